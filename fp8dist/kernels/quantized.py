@@ -1,0 +1,66 @@
+"""Float8 bytes with their scales, and the description of a cast."""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+Block = tuple[int | None, ...]
+"""The extent of one scale along each dim. `None` is the whole dim, however long."""
+
+ScaleRule = Literal["free", "power_of_2", "e8m0"]
+
+
+class Quantized(NamedTuple):
+    """A block-scaled float8 array outside autograd. An element's value is `data * scale`.
+
+    - `scale` has the rank of `data` and one entry for each block that `data` touches. It is
+      float32, or uint8 where it holds e8m0 exponents.
+    - Blocks lie on the grid of the global tensor, so a shard can start `offset[dim]` elements
+      into its first block, and can end inside its last. The offset of a whole dim is 0.
+    - `straddles` says that a finite block may run on into a neighbouring shard. Unlike `offset`,
+      it is the same on every rank, so that ranks can take the same decision from it.
+    - `amax` is the largest magnitude that this rank saw before the cast. Only casts that feed an
+      amax history have it.
+    """
+
+    data: Tensor
+    scale: Tensor
+    block: Block
+    offset: tuple[int, ...]
+    straddles: bool = False
+    amax: Tensor | None = None
+
+    def t(self) -> "Quantized":
+        """The transpose of a matrix, as a view."""
+        block, offset = self.block[::-1], self.offset[::-1]
+        return Quantized(self.data.t(), self.scale.t(), block, offset, self.straddles, self.amax)
+
+
+class Format(NamedTuple):
+    """How a matrix is cast. Two casts of equal format give equal bytes and scales."""
+
+    dtype: torch.dtype
+    block: Block
+    rule: ScaleRule = "free"
+    margin: int = 0
+    """The multiplier is lowered by this many powers of two."""
+    static_scale: float | None = None
+    """A fixed multiplier, which takes the place of the one from amax."""
+    observe: bool = False
+    """Whether to fill in `Quantized.amax`."""
+
+
+class Target(NamedTuple):
+    """One of the copies that a call of `quantize` produces."""
+
+    format: Format
+    dim: int = 1
+    """The dim that the matmul contracts. A back end may make it the contiguous one."""
+    amax: Tensor | None = None
+    """Float32 block amaxes from other ranks or earlier steps. Without them, the tensor's own."""
+
+
+def count_blocks(size: int, block: int | None, offset: int = 0) -> int:
+    """The number of scales along a dim."""
+    return 1 if block is None else (offset + size + block - 1) // block

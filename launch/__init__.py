@@ -1,0 +1,1 @@
+"""The training job: command line, job file, model, data, loop and checkpoints."""

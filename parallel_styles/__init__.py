@@ -1,0 +1,1 @@
+"""Tensor-parallel styles and FSDP2 sharding that communicate in float8."""
