@@ -1,0 +1,160 @@
+"""Recipes as YAML: the named ones in configs/recipes/, and users' own files."""
+
+import dataclasses
+import enum
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from fp8dist import yaml_file
+from fp8dist.config import (
+    DTYPE_NAMES,
+    FLOAT8_DTYPES,
+    SECOND_CASTS,
+    CastConfig,
+    Float8GemmConfig,
+    Float8LinearConfig,
+    Float8LinearRecipeName,
+    ScalingGranularity,
+    ScalingType,
+    native_dtype,
+)
+from fp8dist.yaml_file import Document, Keys
+
+Recipe = Float8LinearConfig | Float8LinearRecipeName | str | os.PathLike[str]
+
+_FOLDER = Path(__file__).parent / "configs" / "recipes"
+_SECOND_FIELDS = {f"cast_config_{b}": f"cast_config_{a}" for a, b in SECOND_CASTS.items()}
+
+
+def recipe_names() -> list[str]:
+    """The names of the recipes that ship with the library."""
+    return [name.value for name in Float8LinearRecipeName]
+
+
+def named_recipe(name: object) -> Float8LinearConfig:
+    """The recipe of this name, in any case."""
+    if str(name).lower() not in recipe_names():
+        raise ValueError(f"Unknown recipe '{name}'. {yaml_file.suggest(name, recipe_names())}")
+    return _shipped(str(name).lower())
+
+
+def load_recipe(recipe: Recipe) -> Float8LinearConfig:
+    """The config that a recipe name, the path of a YAML file or a config stands for."""
+    if isinstance(recipe, Float8LinearConfig):
+        return recipe
+    if isinstance(recipe, Float8LinearRecipeName):
+        return named_recipe(recipe.value)
+    if not isinstance(recipe, str | os.PathLike):
+        raise TypeError(
+            "A recipe is a name, a YAML path or an fp8dist.Float8LinearConfig, "
+            f"not {type(recipe).__module__}.{type(recipe).__name__}."
+        )
+    path = Path(recipe)
+    if str(recipe).lower() in recipe_names() or not (path.suffix or path.expanduser().is_file()):
+        return named_recipe(recipe)
+    document = yaml_file.load(path)
+    return _config(document, (), document.data)
+
+
+def recipe_name(config: Float8LinearConfig) -> str | None:
+    """The name of the shipped recipe that casts as `config` does, if there is one."""
+    for name in recipe_names():
+        named = _shipped(name)
+        same = named.requantize_for_backward == config.requantize_for_backward
+        if same and named.casts == config.casts:
+            return name
+    return None
+
+
+def to_yaml(config: Float8LinearConfig) -> str:
+    """Every field of `config`, so that the file does not depend on defaults."""
+    return yaml.safe_dump(_plain(config), sort_keys=False)
+
+
+@functools.cache
+def _shipped(name: str) -> Float8LinearConfig:
+    return load_recipe(_FOLDER / f"{name}.yaml")
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return {f.name: _plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
+    if isinstance(value, tuple):
+        return {pattern: _plain(config) or "none" for pattern, config in value}
+    if isinstance(value, torch.dtype):
+        return DTYPE_NAMES[value]
+    return value.value if isinstance(value, enum.Enum) else value
+
+
+def _config(document: Document, keys: Keys, data: Any) -> Float8LinearConfig:
+    data = _fields(document, keys, data, Float8LinearConfig, "extends")
+    try:
+        base = named_recipe(data.pop("extends")) if "extends" in data else Float8LinearConfig()
+    except ValueError as error:
+        raise document.error((*keys, "extends"), str(error)) from None
+    for name, value in data.items():
+        if name.startswith("gemm_config_") or name in _SECOND_FIELDS.values():
+            data[name] = _update(document, (*keys, name), value, getattr(base, name))
+    for second, first in _SECOND_FIELDS.items():
+        # A second cast that follows the first in the base recipe follows its changes too.
+        cast = getattr(base, second)
+        cast = data.get(first, cast) if cast == getattr(base, first) else cast
+        data[second] = _update(document, (*keys, second), data.get(second) or {}, cast)
+    data["layers"] = _layers(document, (*keys, "layers"), data.get("layers") or {})
+    return _replace(document, keys, base, data)  # type: ignore[no-any-return]
+
+
+def _layers(document: Document, keys: Keys, data: Any) -> dict[str, Float8LinearConfig | None]:
+    if not isinstance(data, dict):
+        raise document.error(keys, "layers must map name patterns to a recipe or to none.")
+    layers: dict[str, Float8LinearConfig | None] = {}
+    for pattern, recipe in data.items():
+        if str(recipe).lower() == "none":
+            layers[str(pattern)] = None
+        else:
+            fields = recipe if isinstance(recipe, dict) else {"extends": recipe}
+            layers[str(pattern)] = _config(document, (*keys, str(pattern)), fields)
+    return layers
+
+
+def _update(document: Document, keys: Keys, data: Any, base: CastConfig | Float8GemmConfig) -> Any:
+    data = _fields(document, keys, data, type(base))
+    native = {name: native_dtype(name) for name in ("e4m3", "e5m2")}
+    choices: dict[str, dict[str, Any]] = {
+        "scaling_type": {kind.value: kind for kind in ScalingType},
+        "scaling_granularity": {kind.value: kind for kind in ScalingGranularity},
+        "target_dtype": {**FLOAT8_DTYPES, **native, "e4m3fn": torch.float8_e4m3fn, "none": None},
+    }
+    for name in data.keys() & choices.keys():
+        word = str(data[name]).lower().removeprefix("torch.").removeprefix("float8_")
+        if word not in choices[name]:
+            hint = yaml_file.suggest(word, choices[name])
+            raise document.error((*keys, name), f"Unknown {name} '{data[name]}'. {hint}")
+        data[name] = choices[name][word]
+    if data.get("scaling_type", ScalingType.STATIC) is not ScalingType.STATIC:
+        data.setdefault("static_scale", None)
+    return _replace(document, keys, base, data)
+
+
+def _fields(document: Document, keys: Keys, data: Any, kind: type, *extra: str) -> dict[str, Any]:
+    known = [*extra, *(field.name for field in dataclasses.fields(kind))]
+    if not isinstance(data, dict):
+        raise document.error(keys, f"Expected 'key: value' lines here, such as '{known[0]}: …'.")
+    for key in data:
+        if key not in known:
+            hint = yaml_file.suggest(key, known)
+            raise document.error((*keys, str(key)), f"Unknown key '{key}'. {hint}")
+    return dict(data)
+
+
+def _replace(document: Document, keys: Keys, base: Any, changes: dict[str, Any]) -> Any:
+    try:
+        return dataclasses.replace(base, **changes)
+    except ValueError as error:
+        named = [key for key in changes if key in str(error) and (*keys, key) in document.lines]
+        raise document.error((*keys, *named[:1]), str(error)) from None
