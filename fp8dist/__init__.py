@@ -1,0 +1,62 @@
+"""Float8 training for PyTorch on many devices."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fp8dist.config import (
+        CastConfig,
+        Float8GemmConfig,
+        Float8LinearConfig,
+        Float8LinearRecipeName,
+        ScalingGranularity,
+        ScalingType,
+    )
+    from fp8dist.convert import (
+        convert_from_float8_training,
+        convert_to_float8_training,
+        strip_float8_state,
+    )
+    from fp8dist.inventory import conversion_report
+    from fp8dist.linear import Float8Linear
+    from fp8dist.linear.stepping import (
+        precompute_float8_dynamic_scale_for_fsdp,
+        sync_float8_amax_and_scale_history,
+    )
+    from fp8dist.tensor import Float8Tensor, grad_to_float8, to_float8
+
+__all__ = [
+    "CastConfig",
+    "Float8GemmConfig",
+    "Float8Linear",
+    "Float8LinearConfig",
+    "Float8LinearRecipeName",
+    "Float8Tensor",
+    "ScalingGranularity",
+    "ScalingType",
+    "conversion_report",
+    "convert_from_float8_training",
+    "convert_to_float8_training",
+    "grad_to_float8",
+    "precompute_float8_dynamic_scale_for_fsdp",
+    "strip_float8_state",
+    "sync_float8_amax_and_scale_history",
+    "to_float8",
+]
+
+_HOMES = ("config", "tensor", "convert", "inventory", "linear.stepping")
+
+
+def __getattr__(name: str) -> Any:
+    # Names load on first use, so that the command line can answer without importing torch.
+    if name in __all__:
+        for home in _HOMES:
+            module = importlib.import_module(f"{__name__}.{home}")
+            if hasattr(module, name):
+                globals()[name] = getattr(module, name)
+                return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

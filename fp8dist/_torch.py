@@ -1,0 +1,239 @@
+"""Every private PyTorch name that the library uses, and every difference between versions."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor.placement_types import _StridedShard
+from torch.utils._python_dispatch import _get_current_dispatch_mode
+
+T = TypeVar("T")
+_c10d = torch.ops._c10d_functional
+
+# Tensor subclasses
+
+AsyncCollectiveTensor = funcol.AsyncCollectiveTensor
+TRACING_TENSORS = (FakeTensor, FunctionalTensor)
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+current_dispatch_mode = _get_current_dispatch_mode
+real_tensors = unset_fake_temporarily
+assert_async = torch._assert_async
+foreach_copy_ = torch._foreach_copy_
+foreach_zero_ = torch._foreach_zero_
+TO_COPY_OP = torch.ops.aten._to_copy.default
+RESHAPE_OPS = (torch.ops.aten._unsafe_view.default, torch.ops.aten._reshape_alias.default)
+
+
+def wrapper_subclass(cls: type[T], like: Tensor, dtype: torch.dtype) -> T:
+    """A tensor without storage that has the shape, strides and device of `like`."""
+    make: Any = Tensor._make_wrapper_subclass
+    return make(cls, like.shape, like.stride(), dtype=dtype, device=like.device)  # type: ignore[no-any-return]
+
+
+def reshape_new(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """Reshapes a tensor that nothing else refers to, such that autograd sees no view."""
+    return RESHAPE_OPS[0](tensor, shape)  # type: ignore[no-any-return]
+
+
+def version(tensor: Tensor) -> int:
+    """Counts the in-place writes that autograd has seen."""
+    return tensor._version
+
+
+# Autograd and the compiler
+
+
+def in_backward() -> bool:
+    """Whether this thread runs a backward pass, or a recomputation within one."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def set_even_in_checkpoint(owner: object, name: str, value: object) -> None:
+    """Sets an attribute. Dynamo refuses that in a checkpointed region, unless told it is safe."""
+
+    def set_attribute() -> None:
+        setattr(owner, name, value)
+
+    if torch.compiler.is_dynamo_compiling():
+        torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(set_attribute)
+    else:
+        set_attribute()
+
+
+def never_compiled(function: Callable[..., T]) -> Callable[..., T]:
+    """`torch.compiler.disable`, without importing the compiler before it is needed."""
+    return torch._disable_dynamo(function)
+
+
+# Collectives, on groups given by name
+
+ALL_GATHER_OP = _c10d.all_gather_into_tensor.default
+WAIT_OP = _c10d.wait_tensor.default
+ALL_TO_ALL_OP = torch.ops._dtensor.shard_dim_alltoall.default
+# From 2.13 on, this op puts the AsyncCollectiveTensor inside other subclasses, not around them.
+WRAP_ASYNC_OPS = (
+    [_c10d._wrap_tensor_autograd.default] if hasattr(_c10d, "_wrap_tensor_autograd") else []
+)
+
+
+def wait(tensor: Tensor) -> Tensor:
+    """The result of a collective that may still be in flight. Other tensors pass through."""
+    return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+
+
+def all_reduce(tensor: Tensor, op: str, group: str) -> Tensor:
+    return _c10d.wait_tensor(_c10d.all_reduce(tensor, op, group))  # type: ignore[no-any-return]
+
+
+def all_gather(tensor: Tensor, ranks: int, group: str) -> Tensor:
+    return _c10d.wait_tensor(_c10d.all_gather_into_tensor(tensor, ranks, group))  # type: ignore[no-any-return]
+
+
+def reduce_scatter(tensor: Tensor, ranks: int, group: str) -> Tensor:
+    return _c10d.wait_tensor(_c10d.reduce_scatter_tensor(tensor, "sum", ranks, group))  # type: ignore[no-any-return]
+
+
+def group_named(name: Any) -> dist.ProcessGroup:
+    return dist.distributed_c10d._resolve_process_group(name)
+
+
+def group_of_ranks(ranks: Sequence[int], backend: str) -> str | None:
+    """The name of the oldest process group that has exactly these ranks, if there is one."""
+    for group, members in dist.distributed_c10d._world.pg_group_ranks.items():
+        if members.keys() == set(ranks) and dist.get_backend(group) == backend:
+            return group.group_name
+    return None
+
+
+# DTensor and FSDP
+
+
+def is_strided_shard(placement: Placement) -> bool:
+    """Whether this is FSDP's split of a dim that tensor parallelism has split before."""
+    return isinstance(placement, _StridedShard)
+
+
+def local_tensor(tensor: DTensor) -> Tensor:
+    """The very object that a DTensor wraps, outside autograd."""
+    return tensor._local_tensor
+
+
+def set_local_tensor(tensor: DTensor, local: Tensor) -> None:
+    tensor._local_tensor = local
+
+
+def wrap_local(
+    local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]
+) -> DTensor:
+    """`DTensor.from_local` for a contiguous tensor whose shards may be uneven."""
+    strides = [1]
+    for size in shape[:0:-1]:
+        strides.insert(0, strides[0] * torch.sym_max(size, 1))
+    if not shape:
+        return DTensor.from_local(local, mesh, placements)
+    return DTensor.from_local(
+        local, mesh, placements, shape=torch.Size(shape), stride=tuple(strides)
+    )
+
+
+def is_fsdp_managed(module: nn.Module) -> bool:
+    """Whether `fully_shard` was applied to the module or to one around it."""
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
+def fsdp_is_in_forward(module: Any) -> bool:
+    """Whether FSDP's pre-forward hook on the module has begun, and its forward has not ended."""
+    get_state = getattr(module, "_get_fsdp_state", None)
+    return get_state is not None and get_state()._training_state.name == "FORWARD"
+
+
+def fsdp_reshards_partly(module: Any) -> bool:
+    """Whether the module was sharded with an integer `reshard_after_forward`."""
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return any(group is not None and group._use_post_forward_mesh for group in groups)
+
+
+# Modules
+
+
+def has_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
+    return hook in itertools.chain(
+        module._forward_pre_hooks.values(), module._forward_hooks.values()
+    )
+
+
+def remove_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
+    """Removes a forward hook or pre-hook without its handle, which a deep copy would not follow."""
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, registered in hooks.items() if registered is hook]:
+            del hooks[key]
+            module._forward_hooks_always_called.pop(key, None)
+
+
+# Kernels
+
+
+def scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    fast_accum: bool,
+) -> Tensor:
+    """The one scaled matmul that Inductor's async tensor parallelism matches."""
+    return torch._scaled_mm(
+        a, b, scale_a, scale_b, bias=bias, out_dtype=out_dtype, use_fast_accum=fast_accum
+    )
+
+
+def is_exporting() -> bool:
+    """Whether `torch.export` is running. Some versions of Dynamo answer True under compile too."""
+    return torch.compiler._is_exporting_flag
+
+
+def is_tracing() -> bool:
+    """Whether ops are being recorded into a graph, by Dynamo or beneath it."""
+    return torch.compiler.is_compiling() or _is_active(torch._C._TorchDispatchModeKey.PROXY)
+
+
+def has_memory(x: Tensor) -> bool:
+    """Whether `x` is real and eager, so that code may bypass the dispatcher to reach its bytes."""
+    return (
+        not is_tracing()
+        and type(x) in (Tensor, nn.Parameter)
+        and not x.is_meta
+        and not _is_active(torch._C._TorchDispatchModeKey.FAKE)
+    )
+
+
+def _is_active(mode: torch._C._TorchDispatchModeKey) -> bool:
+    return torch._C._get_dispatch_mode(mode) is not None
+
+
+def known_true(condition: bool) -> bool:
+    """Whether a condition on sizes holds for every size that a graph serves. Adds no guard."""
+    if not torch.compiler.is_compiling() and isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # imports sympy
+
+    return statically_known_true(condition)
+
+
+def constant_result(function: T) -> T:
+    """`torch.compiler.assume_constant_result`, which would import Dynamo with our package."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+WRAPPER_NAMES = ("_checkpoint_wrapped_module", "_orig_mod")

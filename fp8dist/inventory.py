@@ -1,0 +1,114 @@
+"""What was converted, what was left and why, and where float8 cannot be used on the wire."""
+
+import re
+from dataclasses import dataclass
+
+from torch import nn
+
+from fp8dist.config import bytes_suffice
+from fp8dist.convert import LEFT_OUT
+from fp8dist.linear import Float8Linear, rounds
+from fp8dist.recipes import recipe_name
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """One layer that multiplies by a weight matrix."""
+
+    name: str
+    parameters: int
+    """The number of elements of its weight."""
+    recipe: str | None
+    """The name of its recipe, or `custom`. `None` if the layer is not float8."""
+    notes: tuple[str, ...]
+    """Why it was left, or what of it stays in high precision."""
+
+
+@dataclass(frozen=True)
+class ConversionReport:
+    """Print it for a table in which layers that differ only by an index share a line."""
+
+    layers: tuple[LayerReport, ...]
+    float8_parameters: int
+    total_parameters: int
+
+    @property
+    def float8_share(self) -> float:
+        """The share of the model's parameters that are weights of float8 layers."""
+        return self.float8_parameters / max(self.total_parameters, 1)
+
+    def __str__(self) -> str:
+        alike: dict[tuple[str, str], list[str]] = {}
+        for layer in self.layers:
+            outcome = "; ".join([layer.recipe or "not converted", *layer.notes])
+            pattern = re.sub(r"(?<![^.])\d+(?![^.])", "*", layer.name)
+            alike.setdefault((pattern, outcome), []).append(layer.name or "(the module)")
+        rows = [
+            (names[0] if len(names) == 1 else f"{pattern} ({len(names)})", outcome)
+            for (pattern, outcome), names in alike.items()
+        ]
+        width = max((len(name) for name, _ in rows), default=0)
+        converted = sum(layer.recipe is not None for layer in self.layers)
+        summary = (
+            f"{converted} of {len(self.layers)} layers are float8, "
+            f"with {self.float8_share:.1%} of the {self.total_parameters:,} parameters."
+        )
+        return "\n".join([summary, *(f"  {name:<{width}}  {outcome}" for name, outcome in rows)])
+
+
+def conversion_report(module: nn.Module) -> ConversionReport:
+    """Describes `module` as it is now, so it also reflects styles and sharding."""
+    tied = set(rounds.tied_layers([module]))
+    inputs = {
+        layer: note
+        for parent in module.modules()
+        for layer, note in getattr(parent, "_float8_input_notes", dict)().items()
+    }
+    layers, weights = [], {}
+    for name, layer in module.named_modules():
+        if isinstance(layer, Float8Linear):
+            weights[id(layer.weight)] = _count(layer.weight)
+            notes = _notes(layer, layer in tied) + ([inputs[layer]] if layer in inputs else [])
+            recipe = recipe_name(layer.config) or "custom"
+            layers.append(LayerReport(name, _count(layer.weight), recipe, tuple(notes)))
+        elif (reason := _why_left(layer)) is not None:
+            own = [layer.weight] if isinstance(layer, nn.Linear) else layer.parameters(False)
+            matrices = sum(_count(p) for p in own if nn.parameter.is_lazy(p) or p.ndim > 1)
+            layers.append(LayerReport(name, matrices, None, (reason,)))
+    total = sum(_count(parameter) for parameter in module.parameters())
+    return ConversionReport(tuple(layers), sum(weights.values()), total)
+
+
+def _count(parameter: object) -> int:
+    return 0 if nn.parameter.is_lazy(parameter) else parameter.numel()  # type: ignore[attr-defined]
+
+
+def _why_left(layer: nn.Module) -> str | None:
+    if isinstance(layer, nn.Linear):
+        return getattr(layer, LEFT_OUT, "it was not part of a conversion")
+    if isinstance(layer, nn.MultiheadAttention):
+        return "nn.MultiheadAttention multiplies by its weights without an nn.Linear"
+    if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+        return None
+    if any(nn.parameter.is_lazy(p) or p.ndim > 1 for p in layer.parameters(recurse=False)):
+        return f"{type(layer).__name__} is no nn.Linear"
+    return None
+
+
+def _notes(layer: Float8Linear, tied: bool) -> list[str]:
+    config, casts, notes = layer.config, layer.config.casts, []
+    if tied or layer._float8.tied:
+        notes.append("its weight is tied, so FSDP gathers it in high precision")
+    elif not bytes_suffice(config, casts.weight, casts.weight_for_grad_input):
+        notes.append("the recipe needs its weight in high precision, so FSDP gathers that")
+    if casts.input_for_grad_weight is None:
+        notes.append("the recipe keeps and gathers its input and gradient in high precision")
+    elif not all(
+        first and first.format.block[0] in (1, None) and bytes_suffice(config, first, second)
+        for first, second in (
+            (casts.input, casts.input_for_grad_weight),
+            (casts.grad_output, casts.grad_output_for_grad_weight),
+        )
+    ):
+        notes.append("the recipe has its input or gradient gathered in high precision")
+    return notes

@@ -1,0 +1,263 @@
+"""The three matmuls of a linear layer, as one autograd function on local tensors."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8dist import _torch, kernels
+from fp8dist.config import Casts, Float8GemmConfig, Float8LinearConfig, bytes_suffice
+from fp8dist.kernels import Quantized, Target
+from fp8dist.scaling.delayed import AmaxHistory
+from fp8dist.scaling.dynamic import Job, Memo, Operand, cast_together
+from fp8dist.scaling.spans import Cut, Span
+from fp8dist.tensor import collectives
+from fp8dist.tensor.casts import as_matrix, cast_local
+from fp8dist.tensor.float8_tensor import high_precision, unwrap
+
+
+class Scatter(NamedTuple):
+    """A reduce-scatter of the output along a token dim, and so a gather of its gradient."""
+
+    dim: int
+    cut: Cut
+
+
+class Call(NamedTuple):
+    """All that one call of a layer needs besides its tensors."""
+
+    config: Float8LinearConfig
+    casts: Casts
+    dtype: torch.dtype
+    """Of the output and of all three matmuls."""
+    tokens: Span
+    ins: Span
+    outs: Span
+    scatter: Scatter | None
+    needs_dx: bool
+    needs_dw: bool
+    keep_weight: bool
+    """Whether backward gets the weight's cast, or the weight to cast again."""
+    histories: dict[str, AmaxHistory]
+    input_memo: Memo | None
+    weight_memo: Memo | None
+
+
+class _Kept(NamedTuple):
+    """An operand on its way to backward, and the casts that it still needs there, in order."""
+
+    operand: Operand | None = None
+    casts: tuple[Target, ...] = ()
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, call: Call, *, trains: bool) -> Tensor:
+    """`x @ weight.T + bias`. `trains` says whether a call with no backward feeds the histories."""
+    needs_db = bias is not None and bias.requires_grad and torch.is_grad_enabled()
+    if call.needs_dx or call.needs_dw or needs_db:
+        return _Linear.apply(x, weight, bias, call)  # type: ignore[no-any-return]
+    y, _, _, seen = _forward(x, weight, bias, call)
+    if trains:
+        _record(call, input=seen[0], weight=seen[1])
+    return y
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, call: Call) -> Tensor:
+        y, kept_x, kept_w, seen = _forward(x, weight, bias, call)
+        x_tensors, ctx.x_layout = _pack(kept_x.operand)
+        w_tensors, ctx.w_layout = _pack(kept_w.operand)
+        ctx.save_for_backward(*x_tensors, *w_tensors, *seen)
+        ctx.x_casts, ctx.w_casts, ctx.x_shape = kept_x.casts, kept_w.casts, x.shape
+        ctx.call = call._replace(input_memo=None)
+        return y
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x_data, x_scale, w_data, w_scale, x_seen, w_seen = ctx.saved_tensors
+        x = _Kept(_unpack(x_data, x_scale, ctx.x_layout), ctx.x_casts)
+        weight = _Kept(_unpack(w_data, w_scale, ctx.w_layout), ctx.w_casts)
+        with _without_autocast(grad):
+            g = unwrap(grad)
+            db = _bias_gradient(g, ctx.call) if ctx.needs_input_grad[2] else None
+            dx, dw = _backward(g, x, weight, ctx.x_shape, ctx.call)
+        # Recorded here, so that evaluation leaves the histories alone.
+        _record(ctx.call, input=x_seen, weight=w_seen)
+        return dx, dw, db, None
+
+
+def _forward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, call: Call
+) -> tuple[Tensor, _Kept, _Kept, tuple[Tensor | None, Tensor | None]]:
+    casts, config = call.casts, call.config
+    with _without_autocast(x):
+        x_in, w_in = as_matrix(unwrap(x)), unwrap(weight)
+        x_now, x_later = _plan(x_in, casts.input, casts.input_for_grad_weight, config, keep=True)
+        w_now, w_later = _plan(
+            w_in, casts.weight, casts.weight_for_grad_input, config, keep=call.keep_weight
+        )
+        xs, ws = cast_together(
+            Job(x_in, x_now[: 1 + call.needs_dw], (call.tokens, call.ins), call.input_memo),
+            Job(w_in, w_now[: 1 + call.needs_dx], (call.outs, call.ins), call.weight_memo),
+        )
+        if bias is not None:
+            bias = _torch.wait(bias).to(call.dtype)
+            if call.ins.cuts and call.scatter is None:
+                # The ranks' outputs are summed later, and the sum must hold the bias once.
+                bias = bias * all(cut.rank == 0 for cut in call.ins.cuts)
+        fused_bias = bias if call.scatter is None else None
+        y = _matmul(xs[0], ws[0], casts.input, config.gemm_config_output, call, fused_bias)
+        if x.ndim != 2:
+            y = _torch.reshape_new(y, (*x.shape[:-1], y.shape[1]))
+        if call.scatter is not None:
+            y = collectives.scatter_sum(y, *call.scatter)
+            y = y if bias is None else y + bias
+    kept_x = _Kept(xs[-1], x_later) if call.needs_dw else _Kept()
+    kept_w = _Kept(ws[-1], w_later) if call.needs_dx else _Kept()
+    return y, kept_x, kept_w, (_seen(*xs), _seen(*ws))
+
+
+def _plan(
+    operand: Operand,
+    first: Target | None,
+    second: Target | None,
+    config: Float8LinearConfig,
+    *,
+    keep: bool,
+) -> tuple[tuple[Target | None, ...], tuple[Target, ...]]:
+    """The casts to make now, of which backward gets the last, and those left to backward."""
+    if isinstance(operand, Quantized):
+        if first is None or second is None:
+            return (None,), (() if second is None else (second,))
+        fits = first.format == second.format and operand.block == second.format.block
+        return (None,), (() if fits else (second,))
+    if second is None:
+        return (first, None), ()
+    if first is not None and config.requantize_for_backward and first.format != second.format:
+        return ((first,), (second,)) if keep else ((first, None), (first, second))
+    return ((first, second), ()) if keep else ((first, None), (second,))
+
+
+def _backward(
+    g: Operand, x: _Kept, weight: _Kept, x_shape: torch.Size, call: Call
+) -> tuple[Tensor | None, Tensor | None]:
+    if not call.needs_dx and not call.needs_dw:
+        return None, None
+    config, first, second = call.config, call.casts.grad_output, call.casts[4]
+    if call.scatter is not None:
+        g = _gather_gradient(g, x_shape[call.scatter.dim], call.scatter, call)
+    g = as_matrix(g)
+    if isinstance(g, Quantized):
+        _, later = _plan(g, first, second, config, keep=True)
+        g_casts = (None, later[0] if later else None)
+    else:
+        g_casts = (first, second)
+    # A gradient is never requantized where it is at hand: small rows would lose all precision.
+    g_targets = (g_casts[0] if call.needs_dx else None, g_casts[1] if call.needs_dw else None)
+    jobs = [Job(g, g_targets, (call.tokens, call.outs))]
+    if weight.operand is not None:
+        w, spans = _not_before(weight.operand, g), (call.outs, call.ins)
+        if len(weight.casts) == 2:
+            ((w,),) = cast_together(Job(w, weight.casts[:1], spans))
+        jobs.append(Job(w, weight.casts[-1:] or (None,), spans, call.weight_memo))
+    if x.operand is not None:
+        jobs.append(Job(x.operand, x.casts or (None,), (call.tokens, call.ins)))
+    results = cast_together(*jobs)
+    (g_dx, g_dw), dx, dw = results[0], None, None
+    if call.needs_dx:
+        w = results[1][0]
+        dx = _matmul(g_dx, w.t(), first, config.gemm_config_grad_input, call)
+        dx = dx if len(x_shape) == 2 else _torch.reshape_new(dx, x_shape)
+        _record(call, weight=_seen(w))
+    if call.needs_dw:
+        x_dw = results[-1][0]
+        dw = _matmul(g_dw.t(), x_dw.t(), second, config.gemm_config_grad_weight, call)
+        _record(call, input=_seen(x_dw) if x.casts else None)
+    _record(call, grad_output=_seen(g_dx, g_dw))
+    return dx, dw
+
+
+def _matmul(
+    a: Operand,
+    b: Operand,
+    cast: Target | None,
+    options: Float8GemmConfig,
+    call: Call,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """`a @ b.T + bias`, in high precision if the recipe has no `cast` for it."""
+    if cast is None:
+        a, b = high_precision(a, call.dtype), high_precision(b, call.dtype).t()
+        return torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
+    assert isinstance(a, Quantized) and isinstance(b, Quantized)  # noqa: PT018
+    fast, emulate = options.use_fast_accum, call.config.emulate
+    return kernels.scaled_mm(a, b, call.dtype, bias=bias, fast_accum=fast, emulate=emulate)
+
+
+def _gather_gradient(g: Operand, size: int, scatter: Scatter, call: Call) -> Operand:
+    first, second = call.casts.grad_output, call.casts.grad_output_for_grad_weight
+    suffice = not call.needs_dw or bytes_suffice(call.config, first, second)
+    if isinstance(g, Tensor) and first and suffice and first.format.block[0] in (1, None):
+        g = cast_local(g, first, (Span(None, (*call.tokens.cuts, scatter.cut)), call.outs))
+    if isinstance(g, Quantized):
+        return collectives.gather(g, scatter.dim, size, scatter.cut)
+    return collectives.gather_tensor(g, scatter.dim, size, scatter.cut)
+
+
+def _bias_gradient(g: Operand, call: Call) -> Tensor:
+    matrix = as_matrix(g)
+    db = (kernels.dequantize(matrix) if isinstance(matrix, Quantized) else matrix).sum(0)
+    return db if call.scatter is None else _torch.all_reduce(db, "sum", call.scatter.cut.group)
+
+
+def _not_before(weight: Operand, g: Operand) -> Operand:
+    """The weight, as a value that the compiler cannot compute before `g` exists.
+
+    Else it would prepare backward's copy during forward, and that copy outlives FSDP's reshard.
+    """
+    if not torch.compiler.is_compiling():
+        return weight
+    zero = (g.scale if isinstance(g, Quantized) else g)[:0].sum()
+    if isinstance(weight, Tensor):
+        return weight - zero.to(weight.dtype)
+    data = (weight.data.view(torch.uint8) | zero.to(torch.uint8)).view(weight.data.dtype)
+    return weight._replace(data=data, scale=weight.scale - zero.to(weight.scale.dtype))
+
+
+def _seen(*operands: Operand) -> Tensor | None:
+    for operand in operands:
+        if isinstance(operand, Quantized) and operand.amax is not None:
+            return operand.amax
+    return None
+
+
+def _record(call: Call, **amaxes: Tensor | None) -> None:
+    for name, history in call.histories.items():
+        if (amax := amaxes.get(name)) is not None:
+            history.record(amax)
+
+
+def _pack(operand: Operand | None) -> tuple[tuple[Tensor | None, Tensor | None], Any]:
+    if isinstance(operand, Quantized):
+        return (operand.data, operand.scale), (operand.block, operand.offset, operand.straddles)
+    return (operand, None), None
+
+
+def _unpack(data: Any, scale: Any, layout: Any) -> Operand | None:
+    return data if layout is None else Quantized(data, scale, *layout)  # type: ignore[no-any-return]
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """The dtype of autocast on the tensor's device, if it is on."""
+    device = tensor.device.type
+    if device != "meta" and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return None
+
+
+def _without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
+    if autocast_dtype(tensor) is None:
+        return contextlib.nullcontext()
+    return torch.autocast(tensor.device.type, enabled=False)

@@ -1,0 +1,115 @@
+"""What a layer knows besides its parameters."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from fp8dist import _torch
+from fp8dist.config import SECOND_CASTS, Casts, Float8LinearConfig
+from fp8dist.kernels import Target
+from fp8dist.scaling.delayed import AmaxHistory
+from fp8dist.scaling.dynamic import Memo
+from fp8dist.scaling.spans import Cut
+
+
+class Cohort:
+    """The layers of one conversion. If one ran, all take part in the next update of histories.
+
+    Ranks can differ in which layers ran, as with routed experts, but must reduce the same list.
+    """
+
+    def __init__(self, data_parallel: Cut | None = None) -> None:
+        self.data_parallel = data_parallel
+        """The user's group, for data parallelism that the weights' meshes do not show."""
+        self.ran = False
+
+
+class Round:
+    """One forward of a root module. It also serves that forward's recomputation and backward."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self.root: nn.Module | None = root
+        """`None` once the forward has ended."""
+        self.ready: torch.Event | None = None
+        """Recorded after the weights' amaxes, which FSDP reads on another stream."""
+        self.shared_input: tuple[Any, Any, Memo] | None = None
+        """A weak reference to the last input, the conditions of its casts, and the casts."""
+
+
+class LayerState:
+    """Kept apart from the module, whose attribute writes are slow and show in its tree."""
+
+    def __init__(self, config: Float8LinearConfig, device: torch.device, cohort: Cohort) -> None:
+        self.config = config
+        self.cohort = cohort
+        self.histories = {
+            first: AmaxHistory(config.amax_history_len, config.amax_compute_algo, device)
+            for first, second in SECOND_CASTS.items()
+            if any(t and t.format.observe for t in self._pair(first, second))
+        }
+        """By tensor: `input`, `weight` or `grad_output`."""
+        self.mesh: DeviceMesh | None = None
+        """The widest mesh that the weight has had. FSDP hides its own axes during forward."""
+        self.mesh_cuts: tuple[Cut, ...] = ()
+        self.wants_float8_gather = config.enable_fsdp_float8_all_gather
+        self.tied = False
+        """Whether another module holds the same weight, and may need it in high precision."""
+        self.scatter_dim: int | None = None
+        """The dim along which a row-parallel layer scatters its own output."""
+        self.round: Round | None = None
+        self.weight_amax: Tensor | None = None
+        """The amax of each block of the global weight, as agreed for `round`."""
+        self.kept_weight: tuple[Any, Memo] | None = None
+        """The conditions of the weight's casts, and the casts, under `reuse_weight_cast`."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "round": None, "weight_amax": None, "kept_weight": None}
+
+    def _pair(self, first: str, second: str) -> tuple[Target | None, Target | None]:
+        return getattr(self.config.casts, first), getattr(self.config.casts, second)
+
+    def current_round(self) -> Round | None:
+        """The round that covers this moment. Outside one, weights may have changed."""
+        if torch.compiler.is_compiling():
+            return None
+        if self.round is not None and self.round.root is None and not _torch.in_backward():
+            self.round = self.weight_amax = None
+        return self.round
+
+    def casts(self) -> Casts:
+        """The six casts, with the delayed amaxes of this step."""
+        if not self.histories:
+            return self.config.casts
+        changes = {}
+        for first, history in self.histories.items():
+            for name in (first, SECOND_CASTS[first]):
+                target = getattr(self.config.casts, name)
+                if target is not None and target.format.observe:
+                    changes[name] = history.resolve(target)
+        return self.config.casts._replace(**changes)
+
+    def data_parallel_cuts(self, tensor_parallel: tuple[str, ...]) -> tuple[Cut, ...]:
+        """The axes whose ranks hold other batches, if the recipe asks to reduce amax over them."""
+        if not self.config.reduce_amax_over_data_parallel:
+            return ()
+        cuts = tuple(cut for cut in self.mesh_cuts if cut.group not in tensor_parallel)
+        if self.cohort.data_parallel is not None:
+            return (*cuts, self.cohort.data_parallel)
+        if self.mesh is None and _world_size() > 1:
+            raise ValueError(
+                "reduce_amax_over_data_parallel is set, but this layer is not sharded by FSDP, so "
+                "its data-parallel ranks are unknown. Under DDP, pass data_parallel_group= to "
+                "convert_to_float8_training."
+            )
+        return cuts
+
+
+def state_of(module: nn.Module) -> LayerState | None:
+    """The state of a Float8Linear, and `None` for any other module."""
+    return module.__dict__.get("_float8")
+
+
+def _world_size() -> int:
+    return torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1

@@ -1,0 +1,70 @@
+"""What happens at an optimizer step: histories advance, and kept weight casts expire."""
+
+import itertools
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from fp8dist import _torch
+from fp8dist.linear.state import LayerState, state_of
+from fp8dist.scaling import delayed
+from fp8dist.scaling.spans import joint_groups
+
+# In order of creation, which all ranks share.
+_watched: "weakref.WeakValueDictionary[int, LayerState]" = weakref.WeakValueDictionary()
+_serial = itertools.count()
+
+
+def watch(state: LayerState) -> None:
+    """Has every `torch.optim` step look after the layer, if the layer needs that."""
+    if state.histories or state.config.reuse_weight_cast:
+        serial = next(_serial)
+        if serial == 0:
+            register_optimizer_step_post_hook(_after_step)
+        _watched[serial] = state
+
+
+def sync_float8_amax_and_scale_history(
+    model: nn.Module, *, group: dist.ProcessGroup | None = None
+) -> None:
+    """Ends a step: delayed scales advance, and weight casts that were kept for reuse expire.
+
+    Any `torch.optim` step does this by itself, so only a loop without one needs the call. `group`
+    names data-parallel ranks that no mesh shows, as under DDP; call this before the optimizer's
+    step then.
+    """
+    states = [state for module in model.modules() if (state := state_of(module)) is not None]
+    _end_step(states, () if group is None else (group.group_name,))
+
+
+def precompute_float8_dynamic_scale_for_fsdp(module: nn.Module) -> None:
+    """Does nothing, and is here for ported scripts: each forward agrees on the weights' scales."""
+
+
+@_torch.never_compiled
+def _after_step(*_: Any) -> None:
+    _end_step(list(_watched.values()), ())
+
+
+def _end_step(states: Iterable[LayerState], extra_groups: tuple[str, ...]) -> None:
+    batches: dict[tuple[Any, ...], list[delayed.AmaxHistory]] = {}
+    cohorts = []
+    for state in states:
+        state.kept_weight = None
+        if state.histories and state.cohort.ran:
+            cohorts.append(state.cohort)
+            for history in state.histories.values():
+                key = (state.mesh, state.mesh_cuts, state.cohort.data_parallel, history.amax.device)
+                batches.setdefault(key, []).append(history)
+    for (mesh, cuts, data_parallel, _), histories in batches.items():
+        groups = joint_groups(mesh, [cut.group for cut in cuts]) if cuts else ()
+        given = (data_parallel.group,) if data_parallel else ()
+        with torch.no_grad():
+            delayed.advance(histories, list(dict.fromkeys(groups + given + extra_groups)))
+    for cohort in cohorts:
+        cohort.ran = False

@@ -1,0 +1,90 @@
+"""Delayed scaling: a scale from the amaxes of earlier optimizer steps."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fp8dist import _torch
+from fp8dist.kernels import Target, reference
+from fp8dist.scaling.dynamic import all_reduce_amax
+
+
+class AmaxHistory:
+    """The amaxes of one tensor of one layer.
+
+    These are no buffers, since `.bfloat16()` would round a buffer and DDP would overwrite it.
+    Each has its own storage, since views of one tensor share a version counter.
+    """
+
+    def __init__(self, length: int, algo: str, device: torch.device) -> None:
+        self.algo = algo
+        self.values = torch.zeros(length, dtype=torch.float32, device=device)
+        """One amax for each step, the newest first."""
+        self.amax = self.values.new_zeros(1, 1)
+        """What this step's scale is derived from. It changes only between steps."""
+        self.pending = self.values.new_zeros(1, 1)
+        """The largest finite amax that this rank has seen in this step."""
+        self.ready = False
+        """Whether `amax` is set. Kept on the host, since it decides on a collective."""
+
+    def resolve(self, target: Target) -> Target:
+        """`target` with its delayed amax. Until there is one, it is scaled dynamically."""
+        if self.ready:
+            return Target(target.format, target.dim, self.amax)
+        return Target(target.format._replace(margin=0), target.dim)
+
+    def record(self, amax: Tensor) -> None:
+        """Notes an amax. Doing so twice changes nothing, so recomputation is harmless."""
+        finite = amax.reshape(1, 1).nan_to_num(nan=0.0, posinf=0.0)
+        self.pending.copy_(torch.maximum(self.pending, finite))
+
+    def load(self, values: Tensor | None) -> None:
+        """Takes a saved history of any length, or starts afresh."""
+        length = len(self.values)
+        if values is None or values.is_meta:
+            values = torch.zeros_like(self.values)
+        values = values.detach().float()[:length].nan_to_num(nan=0.0, posinf=0.0)
+        self.values.copy_(reference.pad(values, 0, 0, length - len(values)))
+        self.amax.copy_(_summarize(self.values[None], self.algo))
+        self.pending.zero_()
+        self.ready = not self.amax.is_meta and bool(self.amax > 0)
+
+    def move(self, device: torch.device) -> None:
+        """Follows the layer to another device. Leaving the meta device starts afresh."""
+        if self.values.device == device:
+            return
+        self.ready = self.ready and device.type != "meta"
+        with torch.inference_mode(False):
+            self.values, self.amax, self.pending = (
+                torch.zeros_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
+                for tensor in (self.values, self.amax, self.pending)
+            )
+
+
+def advance(histories: Sequence[AmaxHistory], groups: Sequence[str]) -> None:
+    """Agrees on the pending amaxes in one all-reduce, and enters those that are not 0."""
+    seen = torch.cat([history.pending for history in histories])
+    if groups:
+        (seen,) = all_reduce_amax([seen], groups)
+    _torch.foreach_zero_([history.pending for history in histories])
+    kinds: dict[tuple[int, str], list[int]] = {}
+    for index, history in enumerate(histories):
+        kinds.setdefault((len(history.values), history.algo), []).append(index)
+    for (_, algo), indices in kinds.items():
+        alike = [histories[index] for index in indices]
+        new = seen if len(kinds) == 1 else torch.stack([seen[index] for index in indices])
+        old = torch.stack([history.values for history in alike])
+        values = torch.where(new > 0, torch.cat([new, old[:, :-1]], dim=1), old)
+        _torch.foreach_copy_([history.values for history in alike], values.unbind())
+        _torch.foreach_copy_([history.amax for history in alike], _summarize(values, algo).split(1))
+    if not all(history.ready for history in histories):
+        # The only read from the device, and only until every history has its first entry.
+        traced = seen.is_meta or isinstance(seen, _torch.TRACING_TENSORS)
+        entered = [True] * len(histories) if traced else (seen > 0).flatten().tolist()
+        for history, entry in zip(histories, entered, strict=True):
+            history.ready = history.ready or entry
+
+
+def _summarize(values: Tensor, algo: str) -> Tensor:
+    return values.amax(dim=1, keepdim=True) if algo == "max" else values[:, :1]

@@ -1,0 +1,147 @@
+"""Casts of shards whose scales equal one device's.
+
+The one rule: amax is reduced over exactly the mesh axes that split a block.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8dist import _torch, kernels
+from fp8dist.kernels import Block, Format, Quantized, Target, count_blocks, reference
+from fp8dist.scaling.spans import UNSPLIT, Spans
+
+Operand = Tensor | Quantized
+Memo = dict[tuple[Format, int], Quantized]
+
+
+class Job(NamedTuple):
+    """A local matrix and the casts wanted of it. A target of `None` yields the matrix itself."""
+
+    source: Operand
+    targets: tuple[Target | None, ...]
+    spans: Spans = UNSPLIT
+    memo: Memo | None = None
+    """Earlier casts of this matrix, by format and dim. New ones are added."""
+
+
+def cast_together(*jobs: Job) -> list[list[Operand]]:
+    """Runs the casts. Amaxes that the same ranks must agree on share one all-reduce."""
+    todo = [
+        [t for t in job.targets if t is not None and not (job.memo and t[:2] in job.memo)]
+        for job in jobs
+    ]
+    agreed = _agree(jobs, todo)
+    results = []
+    for index, job in enumerate(jobs):
+        made = {} if job.memo is None else job.memo
+        if targets := todo[index]:
+            if agreed:
+                targets = [
+                    Target(t.format, t.dim, agreed.get((index, t.format.block)))
+                    if needs_amax(t)
+                    else t
+                    for t in targets
+                ]
+            for target, cast in zip(targets, cast_shard(job.source, targets, job.spans)):  # noqa: B905
+                made[target.format, target.dim] = cast
+        results.append([job.source if t is None else made[t.format, t.dim] for t in job.targets])
+    return results
+
+
+def cast_shard(source: Operand, targets: Sequence[Target], spans: Spans) -> list[Quantized]:
+    """Casts a shard on the global grid of blocks, with whatever amaxes the targets bring."""
+    rows, columns = spans
+    if not rows.cuts and not columns.cuts:
+        return kernels.quantize(source, targets)
+    starts = [start(spans, target.format.block) for target in targets]
+    first = (max(at[0] for at in starts), max(at[1] for at in starts))
+    casts = kernels.quantize(source, targets, first)
+    return [cast._replace(straddles=straddles(spans, cast.block)) for cast in casts]
+
+
+def needs_amax(target: Target) -> bool:
+    return target.amax is None and target.format.static_scale is None
+
+
+def _agree(jobs: Sequence[Job], todo: list[list[Target]]) -> dict[tuple[int, Block], Tensor]:
+    calls: dict[tuple[str, ...], list[tuple[int, Block]]] = {}
+    for index, job in enumerate(jobs):
+        for target in todo[index]:
+            groups = splitting_groups(job.spans, target.format.block)
+            if groups and needs_amax(target):
+                keys = calls.setdefault(groups, [])
+                if (index, target.format.block) not in keys:
+                    keys.append((index, target.format.block))
+    agreed = {}
+    for groups, keys in calls.items():
+        local, tables = [], []
+        for index, block in keys:
+            source, _, spans, _ = jobs[index]
+            local.append(kernels.amax(source, block, offset(spans, block)))
+            tables.append(to_table(local[-1], spans, block, everywhere=False))
+        for at, table in enumerate(all_reduce_amax(tables, groups)):
+            index, block = keys[at]
+            first = first_blocks(start(jobs[index].spans, block), block)
+            agreed[index, block] = window(table, first, local[at].shape)
+    return agreed
+
+
+def all_reduce_amax(amaxes: Sequence[Tensor], groups: Sequence[str]) -> list[Tensor]:
+    """The elementwise maximum over the ranks of `groups`, in one call for each group."""
+    flat = torch.cat([amax.reshape(-1) for amax in amaxes]) if len(amaxes) > 1 else amaxes[0]
+    # As integers, NaN is the largest value, whereas gloo's float maximum can drop it.
+    bits = flat.view(torch.int32) & 0x7FFFFFFF
+    for group in groups:
+        bits = _torch.all_reduce(bits.contiguous(), "max", group)
+    if len(amaxes) == 1:
+        return [bits.view(torch.float32)]
+    parts = bits.view(torch.float32).split([amax.numel() for amax in amaxes])
+    return [part.view(amax.shape) for part, amax in zip(parts, amaxes, strict=True)]
+
+
+def splitting_groups(spans: Spans, block: Block) -> tuple[str, ...]:
+    """The groups over which the amax of such blocks is reduced."""
+    rows = spans[0].groups() if spans[0].splits(block[0]) else ()
+    return rows + spans[1].groups() if spans[1].splits(block[1]) else rows
+
+
+def start(spans: Spans, block: Block) -> tuple[int, int]:
+    return spans[0].start(block[0]), spans[1].start(block[1])
+
+
+def offset(spans: Spans, block: Block) -> tuple[int, ...]:
+    return reference.block_offset(start(spans, block), block)
+
+
+def straddles(spans: Spans, block: Block) -> bool:
+    return any(block[dim] is not None and spans[dim].splits(block[dim]) for dim in (0, 1))
+
+
+def first_blocks(start: Sequence[int], block: Block) -> list[int]:
+    """The index in the global grid of the block that holds element `start`."""
+    return [0 if extent is None else at // extent for at, extent in zip(start, block, strict=True)]
+
+
+def to_table(amax: Tensor, spans: Spans, block: Block, *, everywhere: bool) -> Tensor:
+    """Places a shard's amaxes in a grid of zeros that is global along the dims that need it.
+
+    Those are the dims where blocks straddle shards, or with `everywhere`, all split dims.
+    """
+    for dim, span in enumerate(spans):
+        extent = block[dim]
+        if extent is not None and span.size and span.cuts and (everywhere or span.splits(extent)):
+            before = span.bounds()[0] // extent
+            after = count_blocks(span.size, extent) - before - amax.shape[dim]
+            amax = reference.pad(amax, dim, before, after)
+    return amax
+
+
+def window(table: Tensor, first: Sequence[int], shape: Sequence[int]) -> Tensor:
+    """The part of a grid that begins at block `first`."""
+    for dim in (0, 1):
+        if table.shape[dim] != shape[dim]:
+            table = table.narrow(dim, first[dim], shape[dim])
+    return table

@@ -1,0 +1,198 @@
+"""Views, slices and joins of block-scaled arrays of any rank, each written once."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fp8dist import _torch
+from fp8dist.kernels import Quantized, count_blocks, reference
+
+
+def is_tensorwise(q: Quantized) -> bool:
+    return all(extent is None for extent in q.block)
+
+
+def to_matrix(q: Quantized) -> Quantized:
+    """Flattens all dims but the last into rows."""
+    if q.data.ndim == 2:
+        return q
+    shape = (math.prod(q.data.shape[:-1]), q.data.shape[-1])
+    outer = 1 if q.block[0] == 1 else None
+    if q.data.ndim < 2 or any(extent != outer for extent in q.block[:-1]):
+        return reshape(q, shape)
+    scale = q.scale.reshape(shape[0] if outer else 1, q.scale.shape[-1])
+    block, offset = (outer, q.block[-1]), (0, q.offset[-1])
+    return Quantized(q.data.reshape(shape), scale, block, offset, q.straddles, q.amax)
+
+
+def from_matrix(q: Quantized, shape: Sequence[int]) -> Quantized:
+    """The inverse of `to_matrix`."""
+    outer, leading = q.block[0], len(shape) - 1
+    if leading == 1:
+        return q
+    if leading < 0 or outer not in (1, None):
+        return reshape(q, shape)
+    scale = q.scale.reshape(*(shape[:-1] if outer else [1] * leading), q.scale.shape[1])
+    block, offset = (outer,) * leading + q.block[1:], (0,) * leading + q.offset[1:]
+    return Quantized(q.data.reshape(shape), scale, block, offset, q.straddles, q.amax)
+
+
+def permute(q: Quantized, dims: Sequence[int]) -> Quantized:
+    block, offset = tuple(q.block[d] for d in dims), tuple(q.offset[d] for d in dims)
+    return q._replace(
+        data=q.data.permute(*dims), scale=q.scale.permute(*dims), block=block, offset=offset
+    )
+
+
+def reshape(q: Quantized, shape: Sequence[int]) -> Quantized:
+    """Raises if the blocks are no blocks in the new shape."""
+    data = q.data.reshape(shape)
+    shape, rank = data.shape, data.ndim
+    block: list[int | None] = [None if is_tensorwise(q) else 1] * rank
+    offset = [0] * rank
+    if data.numel() == 0 and not is_tensorwise(q):
+        block[-1], offset[-1] = q.block[-1], q.offset[-1]
+    elif not is_tensorwise(q):
+        if rank and shape[-1] == q.data.shape[-1] == 1:
+            block[-1] = q.block[-1]
+        for old, new in _matching_dims(q.data.shape, shape):
+            if len(old) == len(new) == 1:
+                block[new[0]], offset[new[0]] = q.block[old[0]], q.offset[old[0]]
+            elif not _regroup(q, old, new, shape, block, offset):
+                raise RuntimeError(
+                    f"Reshaping {tuple(q.data.shape)} to {tuple(shape)} would break up the float8 "
+                    f"blocks {q.block}. Reshape before the cast, or call dequantize() first."
+                )
+    grid = [count_blocks(*args) for args in zip(shape, block, offset, strict=True)]
+    scale = q.scale.reshape(grid) if data.numel() or is_tensorwise(q) else q.scale.new_ones(grid)
+    return q._replace(data=data, scale=scale, block=tuple(block), offset=tuple(offset))
+
+
+def _matching_dims(old: Sequence[int], new: Sequence[int]) -> list[tuple[list[int], list[int]]]:
+    """The shortest runs of old and new dims that hold the same elements, without dims of size 1."""
+    olds, news = ([d for d, size in enumerate(shape) if size != 1] for shape in (old, new))
+    runs = []
+    while olds:
+        a, b = [olds.pop(0)], [news.pop(0)]
+        while (excess := math.prod(old[d] for d in a) - math.prod(new[d] for d in b)) != 0:
+            if excess < 0:
+                a.append(olds.pop(0))
+            else:
+                b.append(news.pop(0))
+        runs.append((a, b))
+    return runs
+
+
+def _regroup(
+    q: Quantized,
+    old: list[int],
+    new: list[int],
+    shape: Sequence[int],
+    block: list[int | None],
+    offset: list[int],
+) -> bool:
+    """Sets the blocks of the `new` dims, if each block is one run of the flattened `old` dims."""
+    run, skip, total = 1, 0, 1
+    for dim in reversed(old):
+        size, extent, at = q.data.shape[dim], q.block[dim], q.offset[dim]
+        if q.scale.shape[dim] == 1:
+            extent, at = size, 0
+        assert extent is not None
+        ragged = dim != old[0] and (at != 0 or size % extent != 0)
+        if extent != 1 and (run != total or ragged):
+            return False
+        run, skip, total = run * extent, skip + at * run, total * size
+    for dim in reversed(new):
+        size = shape[dim]
+        if run % size == 0 and skip % size == 0:
+            block[dim], run, skip = None, run // size, skip // size
+        elif dim == new[0] or (size % run == 0 and skip == 0):
+            block[dim], offset[dim], run, skip = run, skip, 1, 0
+        else:
+            return False
+    return True
+
+
+def narrow(q: Quantized, dim: int, start: int, length: int) -> Quantized:
+    data, extent = q.data.narrow(dim, start, length), q.block[dim]
+    if extent is None:
+        return q._replace(data=data)
+    at = q.offset[dim] + start if length > 0 else 0
+    scale = q.scale.narrow(dim, at // extent, count_blocks(length, extent, at % extent))
+    return q._replace(data=data, scale=scale, offset=_with(q.offset, dim, at % extent))
+
+
+def split(q: Quantized, sizes: Sequence[int], dim: int) -> list[Quantized]:
+    starts = [sum(sizes[:index]) for index in range(len(sizes))]
+    extent = q.block[dim]
+    if extent is not None and any((q.offset[dim] + at) % extent != 0 for at in starts[1:]):
+        q = q._replace(straddles=True)
+    return [narrow(q, dim, at, size) for at, size in zip(starts, sizes, strict=True)]
+
+
+def pad(q: Quantized, dim: int, after: int) -> Quantized:
+    """Appends zeros."""
+    blocks = count_blocks(q.data.shape[dim] + after, q.block[dim], q.offset[dim])
+    scale = reference.pad(q.scale, dim, 0, blocks - q.scale.shape[dim], 1)
+    return q._replace(data=reference.pad(q.data, dim, 0, after), scale=scale)
+
+
+def refine(q: Quantized, dim: int, extent: int) -> Quantized:
+    """The same values with smaller blocks along `dim`, whose scales repeat."""
+    old, count = q.block[dim], count_blocks(q.data.shape[dim], extent)
+    if old == extent and q.offset[dim] == 0:
+        return q
+    starts = torch.arange(count, device=q.scale.device) * extent + q.offset[dim]
+    scale = q.scale.index_select(dim, starts * 0 if old is None else starts // old)
+    return q._replace(
+        scale=scale, block=_with(q.block, dim, extent), offset=_with(q.offset, dim, 0)
+    )
+
+
+def cat(pieces: Sequence[Quantized], dim: int) -> Quantized:
+    """Joins arrays. Where a seam falls inside a finite block, the blocks are refined."""
+    first = pieces[0]
+    if any(_layout(piece, dim) != _layout(first, dim) for piece in pieces):
+        raise RuntimeError(
+            "Float8 tensors of different dtypes or blocks cannot be concatenated. "
+            "Call dequantize() on them first."
+        )
+    data = cat_bytes([piece.data for piece in pieces], dim)
+    extent = first.block[dim]
+    if extent is None:
+        return first._replace(data=data, scale=one_scale([p.scale for p in pieces]), amax=None)
+    pieces = [piece for piece in pieces if piece.data.shape[dim] > 0] or [first]
+    ends = [piece.offset[dim] + piece.data.shape[dim] for piece in pieces[:-1]]
+    seams = ends + [piece.offset[dim] for piece in pieces[1:]]
+    if any(seam % extent != 0 for seam in seams):
+        extent = math.gcd(extent, pieces[0].offset[dim], *map(int, seams))
+        pieces = [refine(piece, dim, extent) for piece in pieces]
+    scale = torch.cat([piece.scale for piece in pieces], dim)
+    return pieces[0]._replace(data=data, scale=scale, amax=None)
+
+
+def cat_bytes(tensors: Sequence[Tensor], dim: int) -> Tensor:
+    """`torch.cat` of float8, which not every device has."""
+    return torch.cat([tensor.view(torch.uint8) for tensor in tensors], dim).view(tensors[0].dtype)
+
+
+def one_scale(scales: Sequence[Tensor]) -> Tensor:
+    """The scale of a block, from its parts. The device checks that they are equal."""
+    if any(scale is not scales[0] for scale in scales):
+        stacked = torch.stack(list(scales)).nan_to_num(nan=-1.0)
+        _torch.assert_async(
+            (stacked == stacked[:1]).all(),
+            "The parts of a float8 block have different scales. Cast the whole tensor or its "
+            "DTensor, not its parts, or call dequantize() on them first.",
+        )
+    return scales[0]
+
+
+def _layout(q: Quantized, dim: int) -> tuple[object, ...]:
+    return q.data.dtype, q.scale.dtype, q.block, _with(q.offset, dim, 0)
+
+
+def _with(values: tuple, dim: int, value: int) -> tuple:  # type: ignore[type-arg]
+    return (*values[:dim], value, *values[dim + 1 :])

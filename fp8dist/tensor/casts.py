@@ -1,0 +1,160 @@
+"""The differentiable casts, for plain tensors and DTensors."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from fp8dist import _torch
+from fp8dist.config import CastConfig, ScalingType, cast_format
+from fp8dist.kernels import Quantized, Target
+from fp8dist.scaling.dynamic import Job, Operand, cast_together
+from fp8dist.scaling.spans import UNSPLIT, Cut, Span, Spans, axis_cut, matrix_spans
+from fp8dist.tensor import blocks, collectives
+from fp8dist.tensor.float8_tensor import Float8Tensor, wrap
+
+
+def to_float8(tensor: Tensor, cast: CastConfig = CastConfig()) -> Tensor:  # noqa: B008
+    """Casts to a `Float8Tensor`, or a DTensor to a `DTensor(Float8Tensor)` with one device's scales.
+
+    Blocks run along the last dim. The gradient passes straight through, and so does a tensor that
+    is float8 already.
+    """
+    target = _target(tensor, cast, "e4m3")
+    if target is None or is_float8(tensor):
+        return tensor
+    return _Cast.apply(summed(tensor), target, (), None)  # type: ignore[no-any-return]
+
+
+def grad_to_float8(tensor: Tensor, cast: CastConfig = CastConfig()) -> Tensor:  # noqa: B008
+    """Returns `tensor`, and casts its gradient as `to_float8` would. The default dtype is e5m2."""
+    target = _target(tensor, cast, "e5m2")
+    return tensor if target is None else _CastGradient.apply(tensor, target)
+
+
+def cast_and_redistribute(
+    tensor: DTensor, target: Target, batch_cuts: tuple[Cut, ...], placement: Placement
+) -> DTensor:
+    """Casts a DTensor on a 1-D mesh, before a gather and after any other move."""
+    (current,) = tensor.placements
+    if isinstance(current, Shard) and placement.is_replicate():
+        return _Cast.apply(tensor, target, batch_cuts, current.dim)  # type: ignore[no-any-return]
+    if current != placement:
+        tensor = tensor.redistribute(placements=(placement,))
+    if placement.is_partial():
+        return tensor
+    return _Cast.apply(tensor, target, batch_cuts, None)  # type: ignore[no-any-return]
+
+
+def is_float8(tensor: Tensor) -> bool:
+    """Whether there is a Float8Tensor inside any wrappers."""
+    if isinstance(tensor, DTensor):
+        tensor = _torch.local_tensor(tensor)
+    if isinstance(tensor, _torch.AsyncCollectiveTensor):
+        tensor = tensor.elem
+    return isinstance(tensor, Float8Tensor)
+
+
+def summed(tensor: Tensor) -> Tensor:
+    """Reduces a partial DTensor: the cast of a sum is not the sum of the casts."""
+    if not isinstance(tensor, DTensor) or not any(p.is_partial() for p in tensor.placements):
+        return tensor
+    return tensor.redistribute(placements=_without_partial(tensor.placements))
+
+
+def as_matrix(operand: Operand) -> Operand:
+    """Flattens all dims but the last into rows."""
+    if isinstance(operand, Quantized):
+        return blocks.to_matrix(operand)
+    if operand.ndim == 2:
+        return operand
+    return operand.reshape(math.prod(operand.shape[:-1]), operand.shape[-1] if operand.ndim else 1)
+
+
+def cast_local(local: Tensor, target: Target, spans: Spans) -> Quantized:
+    """Casts a shard of any rank."""
+    ((q,),) = cast_together(Job(as_matrix(local), (target,), spans))
+    assert isinstance(q, Quantized)
+    return blocks.from_matrix(q._replace(data=q.data.contiguous()), local.shape)
+
+
+def _without_partial(placements: Sequence[Placement]) -> list[Placement]:
+    return [Replicate() if placement.is_partial() else placement for placement in placements]
+
+
+def _target(tensor: Tensor, cast: CastConfig, dtype: str) -> Target | None:
+    if cast.scaling_type is ScalingType.DISABLED:
+        return None
+    if cast.scaling_type is ScalingType.DELAYED:
+        raise ValueError(
+            "Delayed scaling needs the amax history of a Float8Linear. "
+            "Give this cast the scaling_type DYNAMIC or STATIC."
+        )
+    if not tensor.dtype.is_floating_point or tensor.dtype.itemsize == 1:
+        raise TypeError(f"Expected a floating-point tensor of 16 bits or more, not {tensor.dtype}.")
+    format = cast_format(cast, 1, dtype)
+    if tensor.ndim != 2 and format.block[0] not in (1, None):
+        raise ValueError(
+            f"{cast.scaling_granularity.name} tiles a matrix, but the tensor has the shape "
+            f"{tuple(tensor.shape)}. Flatten it to two dims first."
+        )
+    return Target(format)
+
+
+def _cast(
+    tensor: Tensor, target: Target, batch_cuts: tuple[Cut, ...], gather_dim: int | None
+) -> Tensor:
+    if not isinstance(tensor, DTensor):
+        return wrap(cast_local(_torch.wait(tensor), target, UNSPLIT), tensor.dtype)
+    mesh, placements = tensor.device_mesh, tensor.placements
+    rows, columns = matrix_spans(mesh, placements, tensor.shape)
+    if batch_cuts and target.format.block[0] is None:
+        rows = Span(None, rows.cuts + batch_cuts)
+    q = cast_local(_torch.wait(tensor.to_local()), target, (rows, columns))
+    if gather_dim is not None:
+        placements = (Replicate(),)
+        if mesh.size() > 1:
+            q = collectives.gather(q, gather_dim, tensor.shape[gather_dim], axis_cut(mesh, 0))
+    return _torch.wrap_local(wrap(q, tensor.dtype), mesh, placements, tensor.shape)
+
+
+class _Cast(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, tensor: Tensor, target: Target, cuts: tuple[Cut, ...], gather_dim: int | None
+    ) -> Tensor:
+        ctx.gather_dim = gather_dim
+        return _cast(tensor, target, cuts, gather_dim)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> tuple[Tensor, None, None, None]:
+        if ctx.gather_dim is not None:
+            grad = grad.redistribute(placements=(Shard(ctx.gather_dim),), async_op=True)
+        return grad, None, None, None
+
+
+class _CastGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, target: Target) -> Tensor:
+        ctx.target = target
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return (grad if is_float8(grad) else _cast(summed(grad), ctx.target, (), None)), None
+
+
+def _dequantize_dtensor(tensor: DTensor) -> Tensor:
+    """The values of a `DTensor(Float8Tensor)` in high precision, in the same layout."""
+    if not is_float8(tensor):
+        return Tensor.dequantize(tensor)
+    local = Float8Tensor.dequantize(tensor.to_local())  # type: ignore[arg-type]
+    return _torch.wrap_local(local, tensor.device_mesh, tensor.placements, tensor.shape)
+
+
+# DTensor inherits a `dequantize` that has neither a sharding rule nor a derivative, and it offers
+# the tensor inside no way to supply one.
+DTensor.dequantize = _dequantize_dtensor  # type: ignore[method-assign, assignment]

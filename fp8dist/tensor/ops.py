@@ -1,0 +1,238 @@
+"""The ATen ops of Float8Tensor."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from fp8dist import _torch, kernels
+from fp8dist.kernels import Quantized
+from fp8dist.tensor import blocks, collectives
+from fp8dist.tensor.float8_tensor import (
+    OPS,
+    Float8Tensor,
+    high_precision,
+    parts,
+    unsupported,
+    unwrap,
+    wrap,
+)
+
+aten = torch.ops.aten
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def implements(*ops: object) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        OPS.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+def _map(x: Float8Tensor, function: Callable[[Tensor], Tensor]) -> Float8Tensor:
+    q = parts(x)
+    return wrap(q._replace(data=function(q.data), scale=function(q.scale)), x.dtype)
+
+
+# Views
+
+
+@implements(aten.detach.default, aten.alias.default)
+def _alias(op: Any, x: Float8Tensor) -> Tensor:
+    return _map(x, op)
+
+
+@implements(aten.view.default, *_torch.RESHAPE_OPS)
+def _view(op: Any, x: Float8Tensor, shape: Sequence[int], *_: Any) -> Tensor:
+    if tuple(shape) == tuple(x.shape):
+        return _map(x, aten.alias.default)
+    return wrap(blocks.reshape(parts(x), shape), x.dtype)
+
+
+@implements(aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
+def _squeeze(op: Any, x: Float8Tensor, *args: Any) -> Tensor:
+    return _view(op, x, op(x._data, *args).shape)
+
+
+@implements(aten.as_strided.default)
+def _as_strided(op: Any, x: Float8Tensor, size: Any, stride: Any, offset: Any = None) -> Tensor:
+    # FSDP does this to every gathered weight.
+    q = parts(x)
+    contiguous = q.data.is_contiguous() and op(q.data, size, stride).is_contiguous()
+    if offset or tuple(size) != tuple(x.shape) or not (contiguous or tuple(stride) == x.stride()):
+        raise unsupported(op, " with another shape or order")
+    return _map(x, aten.alias.default)
+
+
+@implements(aten.permute.default)
+def _permute(op: Any, x: Float8Tensor, dims: Sequence[int]) -> Tensor:
+    return wrap(blocks.permute(parts(x), dims), x.dtype) if x.ndim else _map(x, aten.alias.default)
+
+
+@implements(aten.t.default, aten.transpose.int)
+def _transpose(op: Any, x: Float8Tensor, a: int = 0, b: int = -1) -> Tensor:
+    dims = list(range(x.ndim))
+    if dims:
+        dims[a], dims[b] = dims[b], dims[a]
+    return _permute(op, x, dims)
+
+
+@implements(aten.expand.default)
+def _expand(op: Any, x: Float8Tensor, shape: Sequence[int], **kwargs: Any) -> Tensor:
+    q = blocks.reshape(parts(x), [1] * (len(shape) - x.ndim) + list(x.shape))
+    data = op(q.data, shape)
+    grown = [old != new for old, new in zip(q.data.shape, data.shape, strict=True)]
+    block = tuple(None if grown[dim] else extent for dim, extent in enumerate(q.block))
+    offset = tuple(0 if grown[dim] else at for dim, at in enumerate(q.offset))
+    return wrap(q._replace(data=data, block=block, offset=offset), x.dtype)
+
+
+@implements(aten.slice.Tensor)
+def _slice(
+    op: Any, x: Float8Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Tensor:
+    if step != 1:
+        raise unsupported(op, " with a step")
+    length = op(x._data, dim, start, end).shape[dim]
+    start = x.shape[dim] - op(x._data, dim, start).shape[dim]
+    return wrap(blocks.narrow(parts(x), dim % x.ndim, start, length), x.dtype)
+
+
+@implements(aten.select.int)
+def _select(op: Any, x: Float8Tensor, dim: int, index: int) -> Tensor:
+    dim, data = dim % x.ndim, op(x._data, dim, index)
+    q = blocks.narrow(parts(x), dim, index % x.shape[dim], 1)
+    block, offset = q.block[:dim] + q.block[dim + 1 :], q.offset[:dim] + q.offset[dim + 1 :]
+    scale = q.scale.squeeze(dim)
+    return wrap(q._replace(data=data, scale=scale, block=block, offset=offset), x.dtype)
+
+
+@implements(aten.unbind.int)
+def _unbind(op: Any, x: Float8Tensor, dim: int = 0) -> list[Tensor]:
+    return [_select(aten.select.int, x, dim, index) for index in range(x.shape[dim])]
+
+
+@implements(aten.split.Tensor, aten.split_with_sizes.default)
+def _split(op: Any, x: Float8Tensor, split: Any, dim: int = 0) -> list[Tensor]:
+    sizes = [piece.shape[dim] for piece in op(x._data, split, dim)]
+    return [wrap(piece, x.dtype) for piece in blocks.split(parts(x), sizes, dim % x.ndim)]
+
+
+# Copies
+
+
+@implements(aten.clone.default)
+def _clone(op: Any, x: Float8Tensor, **kwargs: Any) -> Tensor:
+    return _map(x, lambda part: op(part, **kwargs))
+
+
+@implements(_torch.TO_COPY_OP)
+def _to_copy(op: Any, x: Float8Tensor, *, dtype: Any = None, **kwargs: Any) -> Tensor:
+    if dtype is not None and not (dtype.is_floating_point and dtype.itemsize > 1):
+        raise unsupported(op, f" to {dtype}")
+    q = parts(x)
+    amax = None if q.amax is None else q.amax.to(kwargs.get("device") or q.amax.device)
+    q = q._replace(data=op(q.data, **kwargs), scale=op(q.scale, **kwargs), amax=amax)
+    return wrap(q, dtype or x.dtype)
+
+
+@implements(aten.copy_.default)
+def _copy(op: Any, to: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    if isinstance(to, Float8Tensor):
+        raise unsupported(op, " as the destination")
+    return to.copy_(high_precision(unwrap(source), to.dtype), non_blocking)
+
+
+@implements(aten.cat.default)
+def _cat(op: Any, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    pieces = [piece for piece in map(unwrap, tensors) if isinstance(piece, Quantized)]
+    if len(pieces) < len(tensors):
+        raise unsupported(op, " with a high-precision tensor")
+    return wrap(blocks.cat(pieces, dim % tensors[0].ndim), tensors[0].dtype)
+
+
+@implements(aten.constant_pad_nd.default)
+def _pad(op: Any, x: Float8Tensor, widths: Sequence[int], value: float = 0) -> Tensor:
+    if value != 0 or any(widths[::2]) or any(width < 0 for width in widths):
+        raise unsupported(op, " other than with zeros at the end")
+    q = parts(x)
+    for index, after in enumerate(widths[1::2]):
+        q = blocks.pad(q, x.ndim - 1 - index, after)
+    return wrap(q, x.dtype)
+
+
+@implements(aten.zeros_like.default, aten.ones_like.default, aten.empty_like.default)
+@implements(aten.new_empty_strided.default)
+def _new_plain(op: Any, x: Float8Tensor, *args: Any, dtype: Any = None, **kwargs: Any) -> Tensor:
+    return op(x._data, *args, dtype=dtype or x.dtype, **kwargs)  # type: ignore[no-any-return]
+
+
+@implements(aten.new_zeros.default, aten.new_empty.default)
+def _new(op: Any, x: Float8Tensor, shape: Sequence[int], **kwargs: Any) -> Tensor:
+    # DTensor makes empty shards this way, and they must take part in gathers as float8.
+    if len(shape) == x.ndim and 0 in shape:
+        empty = blocks.narrow(parts(x), list(shape).index(0), 0, 0)
+        if tuple(empty.data.shape) == tuple(shape):
+            return wrap(empty, x.dtype)
+    return _new_plain(op, x, shape, **kwargs)
+
+
+# Collectives
+
+
+@implements(_torch.ALL_GATHER_OP)
+def _all_gather(op: Any, x: Float8Tensor, ranks: int, group: str) -> Tensor:
+    q = unwrap(x)
+    assert isinstance(q, Quantized)
+    return wrap(collectives.stack_ranks(q, ranks, group), x.dtype)
+
+
+@implements(_torch.WAIT_OP, *_torch.WRAP_ASYNC_OPS)
+def _wait(op: Any, x: Float8Tensor) -> Tensor:
+    return _map(x, op)
+
+
+@implements(_torch.ALL_TO_ALL_OP)
+def _all_to_all(op: Any, x: Float8Tensor, gather_dim: int, shard_dim: int, group: str) -> Tensor:
+    ranks, rank = _torch.group_named(group).size(), _torch.group_named(group).rank()
+    whole = torch.cat(_torch.all_gather(x, ranks, group).chunk(ranks), gather_dim)
+    return whole.chunk(ranks, shard_dim)[rank].contiguous()
+
+
+# Arithmetic
+
+
+@implements(aten.mm.default)
+def _mm(op: Any, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[0]:
+        raise RuntimeError(f"Shapes {tuple(a.shape)} and {tuple(b.shape)} cannot be multiplied.")
+    left, right = unwrap(a), unwrap(b)
+    if isinstance(left, Quantized) and isinstance(right, Quantized):
+        same_grid = left.offset[1] == right.offset[0] or None in (left.block[1], right.block[0])
+        return kernels.scaled_mm(left, right.t(), a.dtype, bias=bias, emulate=not same_grid)
+    # As in backward, when the gradient has not been through `grad_to_float8`.
+    out = high_precision(left, a.dtype) @ high_precision(right, a.dtype)
+    return out if bias is None else out + bias
+
+
+@implements(aten.addmm.default)
+def _addmm(op: Any, bias: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    bias = high_precision(unwrap(bias), a.dtype)
+    if beta == 1 and alpha == 1 and bias.shape == b.shape[1:]:
+        return _mm(op, a, b, bias)
+    out = _mm(op, a, b) * alpha
+    return out if beta == 0 else out + beta * bias  # type: ignore[no-any-return]
+
+
+@implements(aten.bmm.default)
+def _bmm(op: Any, a: Tensor, b: Tensor) -> Tensor:
+    products = [_mm(op, left, right) for left, right in zip(a.unbind(), b.unbind(), strict=True)]
+    return torch.stack(products) if products else a.new_zeros(0, a.shape[1], b.shape[2])
+
+
+@implements(aten.sum.dim_IntList)
+def _sum(op: Any, x: Float8Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    # The gradient of `addmm`'s bias.
+    return op(high_precision(unwrap(x), x.dtype), *args, **kwargs)  # type: ignore[no-any-return]

@@ -1,0 +1,125 @@
+"""Models and probes that many tests share."""
+
+import contextlib
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fp8dist import Float8Tensor, kernels
+from fp8dist.recipes import recipe_names
+
+RECIPES = recipe_names()
+ALL_FLOAT8 = [name for name in RECIPES if name != "rowwise_with_gw_hp"]
+
+
+class SwiGLU(nn.Module):
+    def __init__(self, width=32, hidden=64, bias=True):
+        super().__init__()
+        self.gate = nn.Linear(width, hidden, bias)
+        self.up = nn.Linear(width, hidden, bias)
+        self.down = nn.Linear(hidden, width, bias)
+
+    def forward(self, x):
+        return self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+def mlp(*widths, bias=True):
+    layers = [nn.Linear(a, b, bias) for a, b in zip(widths, widths[1:], strict=False)]  # noqa: RUF007
+    return nn.Sequential(*[part for layer in layers for part in (nn.Tanh(), layer)][1:])
+
+
+def full(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def step(model, x, grad=None):
+    """The output, then the gradients of the input and of each parameter that has one."""
+    model.zero_grad()
+    x = x.detach().requires_grad_()
+    y = model(x)
+    if grad is None:
+        grad = torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).to(y)
+    y.backward(grad)
+    return [y.detach(), x.grad, *(full(p.grad) for p in model.parameters() if p.grad is not None)]
+
+
+def assert_identical(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def assert_same_but_for_summation(actual, expected):
+    """One flipped float8 byte moves a result by over 1e-3 of its size, so this would show it."""
+    top = expected.abs().max().item() if expected.numel() else 0
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-5 * top)
+
+
+def relative_error(actual, expected):
+    return ((actual.float() - expected.float()).norm() / expected.float().norm()).item()
+
+
+@contextlib.contextmanager
+def matmuls():
+    """Records the two `Quantized` operands of every scaled matmul."""
+    seen, real = [], kernels.scaled_mm
+
+    def record(a, b, *args, **kwargs):
+        seen.append([q._replace(data=q.data.clone(), scale=q.scale.clone()) for q in (a, b)])
+        return real(a, b, *args, **kwargs)
+
+    with mock.patch.object(kernels, "scaled_mm", record):
+        yield seen
+
+
+def elementwise(q):
+    """The bytes of a `Quantized`, and the scale of each of its elements."""
+    scale = kernels.reference.float_scale(q.scale)
+    scale = kernels.reference.spread(scale, q.data.shape, q.block, q.offset)
+    return q.data.view(torch.uint8), scale.expand(q.data.shape)
+
+
+@contextlib.contextmanager
+def saved_for_backward():
+    """Collects the bytes of each storage that autograd saves, by address."""
+    storages = {}
+
+    def pack(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        yield storages
+
+
+class Collective(NamedTuple):
+    kind: str
+    dtype: torch.dtype
+    bytes: int
+    """What this rank puts in."""
+
+
+class Wire(TorchDispatchMode):
+    """Watches the collectives that reach the process groups."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def of(self, kind):
+        return [call for call in self.calls if call.kind == kind]
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if any(issubclass(kind, DTensor | Float8Tensor) for kind in types):
+            return NotImplemented
+        name = op.__name__.replace("_", "")
+        if "c10d" in op.namespace:
+            for kind in ("all_gather", "all_reduce", "reduce_scatter", "all_to_all"):
+                if kind.replace("_", "") in name:
+                    sent = args[op.namespace == "c10d" and kind != "all_reduce"]
+                    sent = sent[0] if isinstance(sent, list) else sent
+                    self.calls.append(Collective(kind, sent.dtype, sent.nbytes))
+        return op(*args, **(kwargs or {}))
