@@ -1,32 +1,44 @@
 """The casts in plain PyTorch. They define the bytes that every other back end must give."""
 
+import struct
 from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fp8dist import _torch
+from fp8dist.kernels.hardware import DTYPES
 from fp8dist.kernels.quantized import Block, Format, Quantized, Target, count_blocks
 
 _MIN_AMAX = 1e-12
 _EXPONENT = 0x7F800000
 _MANTISSA = 0x007FFFFF
+_MAX_BITS: dict[torch.dtype, int] = {
+    dtype: struct.unpack("i", struct.pack("f", torch.finfo(dtype).max))[0] for dtype in DTYPES
+}
+
+# A CPU decodes float8 one value at a time, with branches. Looking up two bytes at once is several
+# times faster, once a tensor is large enough to pay for the extra ops.
+_LOOKUP_FROM = 4096
+_PAIRS = torch.arange(1 << 16, device="cpu").to(torch.uint16)
+_DECODED = {dtype: _PAIRS.view(dtype).float().view(torch.int64) for dtype in DTYPES}
 
 
 def amax(x: Tensor | Quantized, block: Block, offset: tuple[int, ...]) -> Tensor:
     """The largest magnitude in each block, as float32. NaN wins, and an empty block gives 0."""
     if isinstance(x, Quantized):
         x = dequantize(x)
-    grid = [count_blocks(*args) for args in zip(x.shape, block, offset, strict=True)]
     if x.numel() == 0:
-        return x.new_zeros(grid, dtype=torch.float32)
+        return x.new_zeros(_grid_shape(x, block, offset), dtype=torch.float32)
     x, dims = x.abs(), []
     for dim, extent in enumerate(block):
         if extent is None:
             dims.append(dim)
         elif extent > 1:
-            after = grid[dim] * extent - offset[dim] - x.shape[dim]
-            x = pad(x, dim, offset[dim], after).unflatten(dim, (grid[dim], extent)).amax(dim + 1)
+            count = count_blocks(x.shape[dim], extent, offset[dim])
+            x = pad(x, dim, offset[dim], count * extent - offset[dim] - x.shape[dim])
+            x = torch.unflatten(x, dim, (count, extent)).amax(dim + 1)
     return (x.amax(dims, keepdim=True) if dims else x).float()
 
 
@@ -35,18 +47,34 @@ def scales(amax: Tensor, format: Format) -> tuple[Tensor, Tensor]:
 
     Both are NaN where amax is not finite, so that the whole block shows it.
     """
-    top = torch.finfo(format.dtype).max
+    if format.rule == "free":
+        top = torch.finfo(format.dtype).max * 2.0**-format.margin
+        amax = amax.clamp_min(_MIN_AMAX).nan_to_num_(nan=torch.nan, posinf=torch.nan)
+        multiplier = _divide(top, amax)
+        return multiplier, _divide(1.0, multiplier)
+    finite = amax < torch.inf
     if format.rule == "e8m0":
-        # ceil(log2(amax / top)) on the bits, since log2 rounds near a power of two.
-        bits = (amax / torch.full_like(amax, top)).view(torch.int32)
-        exponent = torch.where(amax.isfinite(), (bits + _MANTISSA) >> 23, 0xFF).to(torch.uint8)
-        return float_scale(exponent).reciprocal(), exponent
-    # Tensor by tensor: `top / amax` would multiply by a reciprocal and be an ulp off.
-    multiplier = torch.full_like(amax, top * 2.0**-format.margin) / amax.clamp(min=_MIN_AMAX)
-    if format.rule == "power_of_2":
-        multiplier = (multiplier.view(torch.int32) & _EXPONENT).view(torch.float32)
-    multiplier = torch.where(amax < torch.inf, multiplier, torch.nan)
-    return multiplier, multiplier.reciprocal()
+        exponent = ((amax.view(torch.int32) + exponent_addend(format)) >> 23).clamp(0, 254)
+        exponent = torch.where(finite, exponent, 0xFF).to(torch.uint8)
+        return _divide(1.0, float_scale(exponent)), exponent
+    bits = amax.clamp_min(_MIN_AMAX).view(torch.int32) + exponent_addend(format)
+    scale = torch.where(finite, (bits & _EXPONENT).view(torch.float32), torch.nan)
+    return _divide(1.0, scale), scale
+
+
+def exponent_addend(format: Format) -> int:
+    """Added to the bits of amax, this leaves `ceil(log2(amax / MAX)) + margin` as the exponent.
+
+    A division or a logarithm could round across a power of two.
+    """
+    return (127 + format.margin) * (1 << 23) + _MANTISSA - _MAX_BITS[format.dtype]
+
+
+def _divide(numerator: float, x: Tensor) -> Tensor:
+    """The correctly rounded quotient. `numerator / x` multiplies by a reciprocal, an ulp off."""
+    if x.is_cuda and _torch.is_tracing():  # Inductor's float32 division is approximate there
+        return torch.div(numerator, x.double()).float()
+    return x.reciprocal() if numerator == 1 else torch.div(numerator, x)
 
 
 def quantize(
@@ -57,7 +85,8 @@ def quantize(
         x = dequantize(x)
     results: list[Quantized] = []
     for index, target in enumerate(targets):
-        repeated = index > 0 and target.format == targets[index - 1].format
+        last = targets[index - 1]
+        repeated = index > 0 and target.format == last.format and target.amax is last.amax
         results.append(results[-1] if repeated else _cast(x, target, offset))
     return results
 
@@ -66,7 +95,9 @@ def _cast(x: Tensor, target: Target, start: tuple[int, ...]) -> Quantized:
     format, block = target.format, target.format.block
     offset = block_offset(start, block)
     if format.static_scale is not None:
-        multiplier = x.new_full([1] * x.ndim, format.static_scale, dtype=torch.float32)
+        multiplier = x.new_full(
+            _grid_shape(x, block, offset), format.static_scale, dtype=torch.float32
+        )
         scale = multiplier.reciprocal()
     else:
         found = amax(x, block, offset) if target.amax is None else target.amax
@@ -82,7 +113,20 @@ def _cast(x: Tensor, target: Target, start: tuple[int, ...]) -> Quantized:
 
 def dequantize(q: Quantized) -> Tensor:
     """The values of `q` in float32."""
-    return q.data.float() * spread(float_scale(q.scale), q.data.shape, q.block, q.offset)
+    scale = spread(float_scale(q.scale), q.data.shape, q.block, q.offset)
+    if q.data.is_cpu and not _torch.is_tracing() and q.data.numel() >= _LOOKUP_FROM:
+        return _look_up(q.data).mul_(scale)
+    return q.data.float() * scale
+
+
+def _look_up(data: Tensor) -> Tensor:
+    if data.ndim == 2 and not data.is_contiguous() and data.t().is_contiguous():
+        return _look_up(data.t()).t()
+    in_pairs = data.is_contiguous() and data.numel() % 2 == data.storage_offset() % 2 == 0
+    if not (in_pairs and _torch.has_memory(data)):
+        return data.float()
+    pairs = data.view(-1).view(torch.uint16).int()
+    return _DECODED[data.dtype].index_select(0, pairs).view(torch.float32).view(data.shape)
 
 
 def float_scale(scale: Tensor) -> Tensor:
@@ -102,6 +146,10 @@ def spread(grid: Tensor, shape: Sequence[int], block: Block, offset: tuple[int, 
     return grid
 
 
+def _grid_shape(x: Tensor, block: Block, offset: tuple[int, ...]) -> list[int]:
+    return [count_blocks(*args) for args in zip(x.shape, block, offset, strict=True)]
+
+
 def block_offset(start: tuple[int, ...], block: Block) -> tuple[int, ...]:
     """How far into its first block a shard lies that begins at `start`."""
     return tuple(
@@ -111,9 +159,21 @@ def block_offset(start: tuple[int, ...], block: Block) -> tuple[int, ...]:
 
 def pad(x: Tensor, dim: int, before: int, after: int, value: float = 0) -> Tensor:
     """Pads one dim. Float8 is padded as bytes, which every device can do."""
-    if before == 0 and after == 0:
+    if _torch.known_true(before == 0) and _torch.known_true(after == 0):
         return x
     widths = [0, 0] * (x.ndim - 1 - dim) + [before, after]
+    # Padding by a symbolic amount that turns out to be 0 keeps the strides of its input, whatever
+    # the graph has assumed.
+    x = x.contiguous()
     if x.is_floating_point() and x.element_size() == 1:
         return F.pad(x.view(torch.uint8), widths).view(x.dtype)
     return F.pad(x, widths, value=value)
+
+
+def dense(data: Tensor, rows: int, cols: int, before: int) -> Tensor:
+    """A row-major matrix of zeros that holds `data` from column `before` on. It may be `data`."""
+    data = pad(pad(data, 0, 0, rows - data.shape[0]), 1, before, cols - before - data.shape[1])
+    # `contiguous` would leave any stride on a dim of size 1, and the matmul checks both.
+    if _torch.known_true(data.stride(0) == cols) and _torch.known_true(data.stride(1) == 1):
+        return data
+    return data.clone(memory_format=torch.contiguous_format)

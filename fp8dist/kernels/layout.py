@@ -1,0 +1,46 @@
+"""Float8 matrices that are born padded, so that a ragged shape costs the matmul no copy."""
+
+import weakref
+
+import torch
+from torch import Tensor
+
+ALIGNMENT = 16
+"""The native matmul wants sizes, strides and addresses that are multiples of this."""
+
+# Strides cannot tell zero padding from the rest of a larger matrix, so the buffers that have
+# it are listed, each with the (outer, inner) sizes of its contents and of itself.
+_PADDED: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[tuple[int, int], tuple[int, int]]]
+_PADDED = weakref.WeakKeyDictionary()
+
+
+def round_up(size: int, multiple: int) -> int:
+    return (size + multiple - 1) // multiple * multiple
+
+
+def allocate(
+    shape: tuple[int, int], padded: tuple[int, int], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """A row-major matrix in the corner of a buffer, whose rest the caller must fill with zeros."""
+    buffer = torch.empty(padded, dtype=dtype, device=device)
+    if shape == padded:
+        return buffer
+    _PADDED[buffer.untyped_storage()] = shape, padded
+    return buffer[: shape[0], : shape[1]]
+
+
+def view_padded(data: Tensor, rows: int, cols: int) -> Tensor | None:
+    """`data` with zeros up to `rows` and `cols`, if memory holds just that, dense and aligned."""
+    if data.stride() != (cols, 1) or data.storage_offset() % ALIGNMENT:
+        return None
+    if data.shape == (rows, cols):
+        return data
+    shape, padded = _PADDED.get(data.untyped_storage(), (None, (0, 0)))
+    if (
+        data.shape == shape
+        and data.storage_offset() == 0
+        and rows <= padded[0]
+        and cols == padded[1]
+    ):
+        return data.as_strided((rows, cols), (cols, 1))
+    return None

@@ -1,0 +1,128 @@
+"""Brings two operands into a form that `aten._scaled_mm` takes on every GPU that has it.
+
+A scale can always be repeated over smaller blocks, so each pair of operands goes to the coarsest
+kind of native matmul that can express both.
+"""
+
+import torch
+from torch import Tensor
+
+from fp8dist import _torch
+from fp8dist.kernels import backend
+from fp8dist.kernels.hardware import E4M3_DTYPES, Kind
+from fp8dist.kernels.layout import ALIGNMENT, round_up
+from fp8dist.kernels.quantized import Quantized
+from fp8dist.kernels.reference import float_scale, pad, spread
+
+_K_EXTENT = {"blockwise": 128, "mx": 32}
+_HALF = (torch.bfloat16, torch.float16)
+
+
+def kind_of(a: Quantized, b: Quantized) -> Kind | None:
+    """The coarsest arrangement of scales that fits `a` and `b`, if there is one."""
+    # A finite block may cover all of K. PyTorch then sees rowwise scales, whose rules apply.
+    split = [q for q in (a, b) if q.scale.shape[1] != 1]
+    if not split:
+        return "tensorwise" if a.block[0] is None and b.block[0] is None else "rowwise"
+    if split[0].offset[1] != split[-1].offset[1]:
+        return None
+    if all(q.block[1] == 128 for q in split):
+        return "blockwise"
+    if all(q.block[1] == 32 for q in split) and a.scale.dtype == b.scale.dtype == torch.uint8:
+        return "mx"
+    return None
+
+
+def scaled_mm(
+    a: Quantized,
+    b: Quantized,
+    kind: Kind,
+    out_dtype: torch.dtype,
+    bias: Tensor | None,
+    fast_accum: bool,
+) -> Tensor:
+    """`a @ b.T + bias` by one native matmul. No dim is empty, and `bias` has `out_dtype`."""
+    (m, k), n = a.data.shape, b.data.shape[0]
+    blocked = kind in _K_EXTENT
+    # A shard that starts inside a block is padded back to where the block starts.
+    before = (a if a.scale.shape[1] != 1 else b).offset[1] if blocked else 0
+    padded_m = round_up(m, ALIGNMENT) if blocked else m
+    padded_n = round_up(n, ALIGNMENT)
+    padded_k = round_up(before + k, 32 if kind == "mx" else ALIGNMENT)
+    data_a = backend.dense(a.data, padded_m, padded_k, before)
+    data_b = backend.dense(b.data, padded_n, padded_k, before)
+
+    # The rowwise kernel is sure to take only an e4m3 `b` and to give only bfloat16. Rounding
+    # through that would lose bits, so other cases multiply bare bytes and scale the product.
+    scale_after = kind == "rowwise" and not (
+        out_dtype == torch.bfloat16 and b.data.dtype in E4M3_DTYPES
+    )
+    if scale_after:
+        scale_a = scale_b = a.data.new_ones((1, 1), dtype=torch.float32)
+    else:
+        scale_a, scale_b = _scales(a, b, kind, padded_m, padded_n)
+    direct = out_dtype in _HALF and not scale_after  # float32 output takes no bias
+    fused = None
+    if direct and bias is not None:
+        fused = _aligned(pad(bias, 0, 0, padded_n - n).contiguous())
+    out = _torch.scaled_mm(
+        data_a,
+        data_b.t(),
+        _aligned(scale_a),
+        _aligned(scale_b),
+        fused,
+        out_dtype if direct else torch.float32,
+        fast_accum and not blocked,
+    )
+
+    if not (_torch.known_true(padded_m == m) and _torch.known_true(padded_n == n)):
+        out = out.narrow(0, 0, m).narrow(1, 0, n).clone(memory_format=torch.contiguous_format)
+    if scale_after:
+        out = out * (float_scale(_per_row(a)) * float_scale(_per_row(b)).t())
+    if bias is not None and not direct:
+        out = out + bias
+    return out.to(out_dtype)
+
+
+def _scales(a: Quantized, b: Quantized, kind: Kind, m: int, n: int) -> tuple[Tensor, Tensor]:
+    """The scales as the kernel reads them, for operands padded to `m` and `n` rows."""
+    if kind == "tensorwise":
+        return float_scale(a.scale), float_scale(b.scale)
+    blocks = (a if a.scale.shape[1] != 1 else b).scale.shape[1]
+    if kind == "mx":
+        return swizzle(_per_row(a).expand(-1, blocks)), swizzle(_per_row(b).expand(-1, blocks))
+
+    def k_major(q: Quantized, rows: int) -> Tensor:
+        scale = float_scale(_per_row(q)).expand(-1, blocks).t()
+        return pad(scale, 1, 0, rows - q.data.shape[0], value=1).contiguous()
+
+    # cuBLAS reads 128×128 scales with a stride rounded up to 4, which this op cannot describe.
+    square = kind == "blockwise" and b.block == (128, 128) and b.offset[0] == 0
+    if square and b.scale.shape[1] % 4 == 0:
+        return k_major(a, m).t(), float_scale(b.scale).contiguous().t()
+    return k_major(a, m).t(), k_major(b, n)
+
+
+def _per_row(q: Quantized) -> Tensor:
+    """The scales of `q`, with a row for each row of its data."""
+    scale = spread(q.scale, q.data.shape, (q.block[0], None), q.offset)
+    return scale.expand(q.data.shape[0], -1)
+
+
+def swizzle(scale: Tensor) -> Tensor:
+    """Lays e8m0 scales out for Blackwell, in tiles of 128 rows by 4 blocks.
+
+    Within a tile, the scale of row `r` and block `c` is byte `16 * (r % 32) + 4 * (r // 32) + c`.
+    """
+    rows, blocks = scale.shape
+    scale = pad(scale, 0, 0, round_up(rows, 128) - rows)
+    scale = pad(scale, 1, 0, round_up(blocks, 4) - blocks)
+    tiles = scale.reshape((rows + 127) // 128, 4, 32, (blocks + 3) // 4, 4)
+    return tiles.permute(0, 3, 2, 1, 4).flatten().view(torch.float8_e8m0fnu)
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """`x` at an address that cuBLAS takes. A slice of a table of scales may not have one."""
+    if _torch.is_tracing() or x.storage_offset() * x.element_size() % ALIGNMENT == 0:
+        return x
+    return x.clone()

@@ -1,0 +1,269 @@
+# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
+"""One family of Triton kernels for every block shape.
+
+Each program loads one tile and views it as (blocks down, block rows, blocks across, block
+columns). A block that spans a whole dim is as long as the tile there. Tiles start `shift` before
+the matrix, on the grid of the global tensor's blocks. All positions are int64.
+
+Magnitudes are compared as int32 bits, which order like the floats and let NaN win. Triton's
+float `max` would drop it.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from triton.language import target_info
+
+
+class Matrix(NamedTuple):
+    pointer: Any
+    rows: int
+    cols: int
+    row_stride: int
+    col_stride: int
+
+
+class Grid(NamedTuple):
+    """One value per block of a matrix. An extent of 0 is the whole dim."""
+
+    pointer: Any
+    row_stride: int
+    col_stride: int
+    ROWS: tl.constexpr
+    COLS: tl.constexpr
+
+
+class Output(NamedTuple):
+    """A cast to write. `data` includes its padding, which gets zeros."""
+
+    data: Matrix
+    scale: Grid
+    amax: Grid | None
+    """`None` where the tile holds whole blocks, or the scale is static."""
+    constant: float
+    """The static multiplier, the free rule's numerator, or `reference.exponent_addend`."""
+    RULE: tl.constexpr
+    MAX: tl.constexpr
+    INF_TO_NAN: tl.constexpr
+    """For a scale that has not seen the values, where the clamp would hide an inf."""
+
+
+@triton.jit
+def quantize(x, x_scale, outputs, observed, width, shift, ROWS: tl.constexpr, COLS: tl.constexpr):
+    """Reads `x` once and writes each output.
+
+    `x_scale` is given where `x` is float8. `observed`, if given, is raised to the bits of amax.
+    """
+    top, left = _corner(tl.program_id(0), width, shift, ROWS, COLS)
+    values = _load_values(x, x_scale, top, left, ROWS, COLS)
+    if observed is not None:
+        tl.atomic_max(observed, tl.max(_magnitude(values)), sem="relaxed")
+    for i in tl.static_range(len(outputs)):
+        _cast(values, outputs[i], x, top, left, ROWS, COLS)
+
+
+@triton.jit
+def amax(x, x_scale, grids, shift, ROWS: tl.constexpr, COLS: tl.constexpr):
+    """Reads `x` once and raises each grid, which starts at zero, to the bits of its amaxes."""
+    top, left = _corner(tl.program_id(0), x.cols, shift, ROWS, COLS)
+    values = _load_values(x, x_scale, top, left, ROWS, COLS)
+    for i in tl.static_range(len(grids)):
+        _accumulate(values, grids[i], x, top, left, ROWS, COLS)
+
+
+@triton.jit
+def amax_many(
+    table,
+    count,
+    first,
+    out,
+    SLOTS: tl.constexpr,
+    ALIGN: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+):
+    """`amax` of `count` matrices of the dtype of `first`, into parts of the grid `out`.
+
+    `table` has a column for each: its first program, address, rows, columns, row stride, the two
+    shifts, and the start and row stride of its grid. `ALIGN` divides whatever bears on addresses.
+    """
+    program = tl.program_id(0)
+    slots = tl.arange(0, SLOTS)
+    starts = tl.load(table + slots, slots < count, other=program + 1)
+    entry = table + tl.sum((starts <= program).to(tl.int32)) - 1
+    x = Matrix(
+        tl.multiple_of(tl.load(entry + count).to(first.dtype), ALIGN),
+        tl.load(entry + 2 * count),
+        tl.multiple_of(tl.load(entry + 3 * count), ALIGN),
+        tl.multiple_of(tl.load(entry + 4 * count), ALIGN),
+        1,
+    )
+    shift = tl.load(entry + 5 * count), tl.multiple_of(tl.load(entry + 6 * count), ALIGN)
+    start, stride = tl.load(entry + 7 * count), tl.load(entry + 8 * count)
+    top, left = _corner(program - tl.load(entry), x.cols, shift, ROWS, COLS)
+    values = _load_values(x, None, top, left, ROWS, COLS)
+    _accumulate(
+        values, Grid(out.pointer + start, stride, 1, out.ROWS, out.COLS), x, top, left, ROWS, COLS
+    )
+
+
+@triton.jit
+def copy(x, out, before, ROWS: tl.constexpr, COLS: tl.constexpr):
+    """Copies bytes to other strides, `before` columns to the right, with zeros around them."""
+    top, left = _corner(tl.program_id(0), out.cols, (0, 0), ROWS, COLS)
+    source, present = _elements(x, top, left - before, ROWS, COLS)
+    target, inside = _elements(out, top, left, ROWS, COLS)
+    tl.store(target, tl.load(source, present, other=0), inside)
+
+
+@triton.jit
+def _cast(values, out, x, top, left, ROWS: tl.constexpr, COLS: tl.constexpr):
+    scale_pointers, inside = _blocks(out.scale, x, top, left, ROWS, COLS)
+    if out.RULE == "static":
+        multiplier = tl.full(scale_pointers.shape, out.constant, tl.float32)
+        scale = tl.div_rn(1.0, multiplier)
+    else:
+        if out.amax is None:
+            found = _block_amax(values, out.scale, ROWS, COLS).to(tl.float32, bitcast=True)
+        else:
+            amax_pointers, _ = _blocks(out.amax, x, top, left, ROWS, COLS)
+            found = tl.load(amax_pointers, inside, other=0.0)
+        multiplier, scale = _scales(found, out.constant, out.RULE)
+    # Of the tiles that share a block, the first writes its scale.
+    first = ((out.scale.ROWS != 0) | (top <= 0)) & ((out.scale.COLS != 0) | (left <= 0))
+    tl.store(scale_pointers, scale, inside & first)
+
+    scaled = values * _spread(multiplier, ROWS, COLS)
+    scaled = tl.clamp(scaled, -out.MAX, out.MAX, propagate_nan=tl.PropagateNan.ALL)
+    if out.INF_TO_NAN:
+        scaled = tl.where(tl.abs(values) < float("inf"), scaled, float("nan"))
+    pointers, inside = _elements(out.data, top, left, ROWS, COLS)
+    tl.store(pointers, _to_float8(scaled, pointers.dtype.element_ty), inside)
+
+
+@triton.jit
+def _scales(amax, constant, RULE: tl.constexpr):
+    """`reference.scales`, with no division where the scale is a power of two."""
+    finite = amax < float("inf")
+    if RULE != "e8m0":
+        amax = tl.maximum(amax, 1e-12)
+    if RULE == "free":
+        multiplier = tl.div_rn(tl.full(amax.shape, constant, tl.float32), amax)
+        scale = tl.div_rn(1.0, multiplier)  # `/` is approximate
+    else:
+        exponent = tl.minimum(tl.maximum((_magnitude(amax) + constant) >> 23, 0), 254)
+        multiplier, scale = _power_of_2(254 - exponent), _power_of_2(exponent)
+    if RULE == "e8m0":
+        scale = tl.where(finite, exponent, 0xFF).to(tl.uint8)
+    else:
+        scale = tl.where(finite, scale, float("nan"))
+    return tl.where(finite, multiplier, float("nan")), scale
+
+
+@triton.jit
+def _to_float8(values, dtype: tl.constexpr):
+    if target_info.cuda_capability_geq(8, 9) and not target_info.cuda_capability_geq(9, 0):
+        # For Ada, Triton converts through float16 and so rounds twice.
+        cvt: tl.constexpr = "cvt.rn.satfinite." + ("e4m3" if dtype == tl.float8e4nv else "e5m2")
+        asm: tl.constexpr = (
+            "{ .reg .b16 lo, hi; "
+            + (cvt + "x2.f32 lo, $2, $1; ")
+            + (cvt + "x2.f32 hi, $4, $3; ")
+            + "mov.b32 $0, {lo, hi}; }"
+        )
+        raw = tl.inline_asm_elementwise(asm, "=r,f,f,f,f", [values], tl.uint8, True, pack=4)
+        result = raw.to(dtype, bitcast=True)
+    else:
+        result = values.to(dtype)
+    return result
+
+
+@triton.jit
+def _load_values(x, x_scale, top, left, ROWS: tl.constexpr, COLS: tl.constexpr):
+    """A tile in float32, with zeros outside the matrix."""
+    pointers, inside = _elements(x, top, left, ROWS, COLS)
+    if x_scale is None:
+        values = tl.load(pointers, inside, other=0.0).to(tl.float32)
+    else:
+        raw = tl.load(pointers.to(tl.pointer_type(tl.uint8)), inside, other=0)
+        values = raw.to(pointers.dtype.element_ty, bitcast=True).to(tl.float32)
+        scale_pointers, present = _blocks(x_scale, x, top, left, ROWS, COLS)
+        scale = tl.load(scale_pointers, present, other=0)
+        if scale.dtype == tl.uint8:
+            scale = tl.where(scale == 0xFF, float("nan"), _power_of_2(scale.to(tl.int32)))
+        # A NaN scale must not turn the padding into NaN.
+        values = tl.where(inside, values * _spread(scale, ROWS, COLS), 0.0)
+    return values
+
+
+@triton.jit
+def _accumulate(values, grid, x, top, left, ROWS: tl.constexpr, COLS: tl.constexpr):
+    pointers, inside = _blocks(grid, x, top, left, ROWS, COLS)
+    tl.atomic_max(pointers, _block_amax(values, grid, ROWS, COLS), inside, sem="relaxed")
+
+
+@triton.jit
+def _block_amax(values, grid, ROWS: tl.constexpr, COLS: tl.constexpr):
+    """The bits of the amax of each block's part of the tile."""
+    R: tl.constexpr = ROWS if grid.ROWS == 0 else grid.ROWS
+    C: tl.constexpr = COLS if grid.COLS == 0 else grid.COLS
+    blocks = tl.reshape(_magnitude(values), (ROWS // R, R, COLS // C, C))
+    return tl.max(tl.max(blocks, 3), 1)
+
+
+@triton.jit
+def _spread(per_block, ROWS: tl.constexpr, COLS: tl.constexpr):
+    """Repeats one value per block over the tile."""
+    DOWN: tl.constexpr = per_block.shape[0]
+    ACROSS: tl.constexpr = per_block.shape[1]
+    blocks = per_block[:, None, :, None].broadcast_to(DOWN, ROWS // DOWN, ACROSS, COLS // ACROSS)
+    return tl.reshape(blocks, (ROWS, COLS))
+
+
+@triton.jit
+def _corner(program, width, shift, ROWS: tl.constexpr, COLS: tl.constexpr):
+    """The position of a program's tile. Neighbouring programs lie side by side."""
+    across = (tl.cast(width, tl.int64) + shift[1] + COLS - 1) // COLS
+    return program // across * ROWS - shift[0], program % across * COLS - shift[1]
+
+
+@triton.jit
+def _elements(matrix, top, left, ROWS: tl.constexpr, COLS: tl.constexpr):
+    """Pointers to a tile, and which of them lie inside the matrix."""
+    row = (top + tl.arange(0, ROWS))[:, None]
+    col = (left + tl.arange(0, COLS))[None, :]
+    inside = (row >= 0) & (row < matrix.rows) & (col >= 0) & (col < matrix.cols)
+    return matrix.pointer + row * matrix.row_stride + col * matrix.col_stride, inside
+
+
+@triton.jit
+def _blocks(grid, x, top, left, ROWS: tl.constexpr, COLS: tl.constexpr):
+    """Pointers to the entries of `grid` for a tile's blocks, and which blocks `x` touches."""
+    row, row_inside = _block_indices(top, x.rows, grid.ROWS, ROWS)
+    col, col_inside = _block_indices(left, x.cols, grid.COLS, COLS)
+    pointers = grid.pointer + row[:, None] * grid.row_stride + col[None, :] * grid.col_stride
+    return pointers, row_inside[:, None] & col_inside[None, :]
+
+
+@triton.jit
+def _block_indices(corner, size, EXTENT: tl.constexpr, TILE: tl.constexpr):
+    if EXTENT == 0:
+        index = tl.zeros((1,), tl.int64)
+        inside = index == 0
+    else:
+        start = corner + tl.arange(0, TILE // EXTENT) * EXTENT
+        index = (start + EXTENT - 1) // EXTENT  # block 0 may start before the matrix
+        inside = (start + EXTENT > 0) & (start < size)
+    return index, inside
+
+
+@triton.jit
+def _magnitude(values):
+    return values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def _power_of_2(biased):
+    """`2 ** (biased - 127)`. The least of these is subnormal."""
+    return tl.maximum(biased << 23, 1 << 22).to(tl.float32, bitcast=True)

@@ -1,0 +1,49 @@
+"""Compiles the kernels for GPUs that are not here, through the real launchers."""
+
+import contextlib
+import re
+import subprocess
+import tempfile
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from fp8dist.kernels import backend
+
+TARGETS = {
+    "sm_89": GPUTarget("cuda", 89, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "sm_100": GPUTarget("cuda", 100, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+
+
+@contextlib.contextmanager
+def building_for(name):
+    """Yields a list that collects each kernel that a call on meta tensors would launch."""
+    driver = mock.Mock()
+    driver.get_current_target.return_value = TARGETS[name]
+    driver.get_current_device.return_value = name  # keys Triton's cache of kernels
+    kernels, run = [], JITFunction.run
+
+    def build(function, *args, warmup, **kwargs):
+        kernels.append(run(function, *args, warmup=True, **kwargs))
+
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", driver),
+        mock.patch.object(JITFunction, "run", build),
+        mock.patch.object(backend, "uses_triton", return_value=True),
+    ):
+        yield kernels
+
+
+def resources(kernel):
+    """What a thread of an NVIDIA kernel uses, such as `{"REG": 64, "STACK": 0, ...}`."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return {name: int(value) for name, value in re.findall(r"([A-Z]+):(\d+)", report)}

@@ -1,0 +1,96 @@
+"""A stand-in for the GPU's scaled matmul: its rules for operands, and how it reads their memory.
+
+The rules are those of PyTorch's `ScaledBlas.cpp` and of cuBLAS, taking the strictest GPU for each.
+"""
+
+import contextlib
+from unittest import mock
+
+import torch
+
+from fp8dist import _torch
+from fp8dist.kernels import hardware
+
+
+def ceil_div(size, block):
+    return -(-size // block)
+
+
+def check_operands(a, b, scale_a, scale_b, bias, out_dtype, fast_accum):
+    """Asserts that every GPU with this kind of matmul takes the call. Returns the kind."""
+    (m, k), n = a.shape, b.shape[1]
+    assert a.stride() == (k, 1)
+    assert b.stride() == (1, k)
+    assert k % 16 == n % 16 == 0
+    assert a.dtype in hardware.E4M3_DTYPES or b.dtype in hardware.E4M3_DTYPES
+    assert out_dtype in (torch.float32, torch.bfloat16, torch.float16)
+    for x in (a, b, scale_a, scale_b, bias):
+        assert x is None or x.storage_offset() * x.element_size() % 16 == 0
+    if bias is not None:
+        assert bias.dtype == out_dtype != torch.float32
+        assert (bias.shape, bias.stride()) == ((n,), (1,))
+
+    if scale_a.dtype == torch.float8_e8m0fnu:
+        assert k % 32 == 0
+        for scale, rows in ((scale_a, m), (scale_b, n)):
+            assert scale.dtype == torch.float8_e8m0fnu
+            assert scale.is_contiguous()
+            assert scale.numel() == ceil_div(rows, 128) * 128 * ceil_div(k, 128) * 4
+        return "mx"
+    assert scale_a.dtype == scale_b.dtype == torch.float32
+    if scale_a.numel() == scale_b.numel() == 1:
+        return "tensorwise"
+    if (scale_a.shape, scale_b.shape) == ((m, 1), (1, n)):
+        assert scale_a.is_contiguous()
+        assert scale_b.is_contiguous()
+        assert b.dtype in hardware.E4M3_DTYPES
+        assert out_dtype == torch.bfloat16
+        return "rowwise"
+    blocks = ceil_div(k, 128)
+    assert not fast_accum
+    assert m % 4 == 0
+    assert (scale_a.shape, scale_a.stride()) == ((m, blocks), (1, m))
+    if scale_b.shape == (blocks, n):
+        assert scale_b.is_contiguous()
+        return "1x128"
+    assert scale_b.shape == (blocks, ceil_div(n, 128))
+    assert scale_b.t().is_contiguous()
+    assert blocks % 4 == 0  # cuBLAS rounds the stride up
+    return "128x128"
+
+
+def multiply(kind, a, b, scale_a, scale_b, bias, out_dtype):
+    k = torch.arange(a.shape[1])
+
+    def values(data, scale, rows_per_scale=1):
+        row = torch.arange(len(data))[:, None]
+        if kind == "mx":
+            tile = row // 128 * ceil_div(len(k), 128) + k // 128
+            within = row % 32 * 16 + row % 128 // 32 * 4 + k // 32 % 4
+            scale = scale.flatten().double()[tile * 512 + within]
+        elif kind in ("1x128", "128x128"):
+            scale = scale[row // rows_per_scale, k // 128]
+        return data.double() * scale
+
+    scale_b = scale_b if kind == "mx" else scale_b.t()
+    out = values(a, scale_a) @ values(b.t(), scale_b, 128 if kind == "128x128" else 1).t()
+    return (out if bias is None else out + bias).to(out_dtype)
+
+
+@contextlib.contextmanager
+def checking():
+    """Checks each native matmul, and yields a list of their kinds and whether they fuse a bias.
+
+    Meta tensors go on to PyTorch's own checks. CPU tensors are multiplied here.
+    """
+    calls, native = [], _torch.scaled_mm
+
+    def scaled_mm(a, b, scale_a, scale_b, bias, out_dtype, fast_accum):
+        kind = check_operands(a, b, scale_a, scale_b, bias, out_dtype, fast_accum)
+        calls.append((kind, bias is not None))
+        if a.is_meta:
+            return native(a, b, scale_a, scale_b, bias, out_dtype, fast_accum)
+        return multiply(kind, a, b, scale_a, scale_b, bias, out_dtype)
+
+    with mock.patch.object(_torch, "scaled_mm", scaled_mm):
+        yield calls

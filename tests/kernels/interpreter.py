@@ -1,0 +1,133 @@
+"""Runs the Triton kernels on the CPU, under Triton's interpreter."""
+
+import concurrent.futures
+import contextlib
+import functools
+import multiprocessing
+import os
+import sys
+from unittest import mock
+
+import cloudpickle
+import pytest
+import torch
+
+_DTYPES = {
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "fp32": torch.float32,
+    "fp8e4nv": torch.float8_e4m3fn,
+    "fp8e5": torch.float8_e5m2,
+    "fp8e4b8": torch.float8_e4m3fnuz,
+    "fp8e5b16": torch.float8_e5m2fnuz,
+}
+
+
+def patch():
+    """Sends this process's casts to the interpreted kernels, for good.
+
+    Call it before anything imports Triton, which `torch._dynamo` does, or start the process with
+    `TRITON_INTERPRET=1`.
+    """
+    if "triton" in sys.modules and os.environ.get("TRITON_INTERPRET") != "1":
+        raise RuntimeError("Triton is already imported. Set TRITON_INTERPRET=1 for this process.")
+    os.environ.update(TRITON_INTERPRET="1", FP8DIST_BACKEND="triton")
+    import numpy as np
+    from triton.runtime import interpreter
+
+    interpreter._convert_float = _convert
+    interpreter._patch_lang_core = _with_fnuz(interpreter._patch_lang_core)
+    np.seterr(all="ignore")  # the kernels compute with inf and NaN on purpose
+
+
+def on_triton(test):
+    """Runs a test twice with the Triton back end: on a GPU, and in an interpreting process."""
+
+    @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+    @functools.wraps(test)
+    def wrapper(device, **kwargs):
+        pytest.importorskip("triton", reason="Triton exists only for Linux")
+        if device == "cpu":
+            run(test, device=device, **kwargs)
+        else:
+            test(device=device, **kwargs)
+
+    return wrapper
+
+
+def run(function, **kwargs):
+    """Calls `function` in a shared process that interprets the kernels and checks their bounds."""
+    return (
+        _worker().submit(_call, cloudpickle.dumps(functools.partial(function, **kwargs))).result()
+    )
+
+
+@functools.cache
+def _worker():
+    context = multiprocessing.get_context("spawn")
+    return concurrent.futures.ProcessPoolExecutor(1, context, initializer=patch)
+
+
+def _call(payload):
+    torch.manual_seed(0)
+    with _checked_bounds():
+        return cloudpickle.loads(payload)()
+
+
+@contextlib.contextmanager
+def _checked_bounds():
+    """Fails a launch that reads or writes outside the storage of its arguments."""
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    from fp8dist.kernels import launchers
+
+    storages, launch = [], launchers._launch
+
+    def recording_launch(*arguments):
+        leaves = torch.utils._pytree.tree_leaves(arguments)
+        storages[:] = [x.untyped_storage() for x in leaves if isinstance(x, torch.Tensor)]
+        launch(*arguments)
+
+    def checked(name, pointers_at, mask_at):
+        access = getattr(InterpreterBuilder, name)
+
+        def check(builder, *args, **kwargs):
+            stray = args[pointers_at].data[args[mask_at].data.astype(bool)]
+            for storage in storages:
+                start = storage.data_ptr()
+                stray = stray[(stray < start) | (stray >= start + storage.nbytes())]
+            assert stray.size == 0, f"{name} is out of bounds"
+            return access(builder, *args, **kwargs)
+
+        return mock.patch.object(InterpreterBuilder, name, check)
+
+    with (
+        mock.patch.object(launchers, "_launch", recording_launch),
+        checked("create_masked_load", 0, 1),
+        checked("create_masked_store", 0, 2),
+        checked("create_atomic_rmw", 1, 3),
+    ):
+        yield
+
+
+def _with_fnuz(patch_language):
+    """The interpreter can hold the fnuz dtypes, but does not know their names."""
+
+    def patch_more(language, *args):
+        patch_language(language, *args)
+        to_ir = language.dtype.to_ir
+        fnuz = ("fp8e4b8", "fp8e5b16")
+        language.dtype.to_ir = lambda dtype, ir: dtype if dtype.name in fnuz else to_ir(dtype, ir)
+
+    return patch_more
+
+
+def _convert(array, source, target, rounding):
+    """Stands in for the interpreter's conversions, which round wrongly.
+
+    It does not saturate, as a GPU would, so a kernel that forgets to clamp fails.
+    """
+    raw = torch.from_numpy(array.reshape(-1).copy().view("uint8"))
+    converted = raw.view(_DTYPES[source.name]).float().to(_DTYPES[target.name])
+    unsigned = converted.view(torch.uint8).numpy().view(f"uint{target.primitive_bitwidth}")
+    return unsigned.reshape(array.shape)
