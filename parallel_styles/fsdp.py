@@ -1,21 +1,29 @@
-"""FSDP2 with a float8 all-gather."""
+"""FSDP2 with a float8 all-gather and, if asked for, a float8 gradient reduction."""
 
 from typing import Any, TypeVar
 
+import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 from fp8dist import _torch
 from fp8dist.linear import Float8Linear, rounds
 from fp8dist.linear.agreement import check_same_recipes
+from fp8dist.parallel_styles.reduction import reduce_in_float8
 
 M = TypeVar("M", nn.Module, list[nn.Module])
 
 
-def fully_shard_float8(module: M, **kwargs: Any) -> M:
+def fully_shard_float8(module: M, *, float8_reduce: bool = False, **kwargs: Any) -> M:
     """PyTorch's `fully_shard`, with its arguments, that gathers float8 layers' weights in float8.
 
     All weight scales are agreed in one all-reduce as each forward of the outermost module begins.
+
+    Args:
+        float8_reduce: also send gradients in float8, other than those of norms and biases. Like
+            FSDP's arguments, it applies to the parameters that this call shards.
     """
     roots = [module] if isinstance(module, nn.Module) else list(module)
     linears = [m for root in roots for m in root.modules() if isinstance(m, nn.Linear)]
@@ -33,7 +41,22 @@ def fully_shard_float8(module: M, **kwargs: Any) -> M:
     for layer in layers:
         layer._float8.wants_float8_gather, layer._float8.tied = True, layer in tied
     fully_shard(module, **kwargs)
+    for mesh in _torch.fsdp_meshes(roots[0]):
+        _check_same_reduction(float8_reduce, mesh)
+    if float8_reduce:
+        reduce_in_float8(roots[0])  # the modules of a list share their groups
     for root in roots:
         if any(isinstance(layer, Float8Linear) for layer in root.modules()):
             rounds.add_fsdp_hooks(root)
     return module
+
+
+def _check_same_reduction(float8_reduce: bool, mesh: DeviceMesh) -> None:
+    """Ranks that differ would wait for each other in different collectives."""
+    with _torch.real_tensors():
+        votes = torch.tensor([float8_reduce, not float8_reduce], device=mesh.device_type).int()
+        for group in mesh.get_all_groups():
+            if group.size() > 1 and dist.get_backend(group) != "fake":
+                dist.all_reduce(votes, dist.ReduceOp.MAX, group)
+        if votes.all():
+            raise ValueError("float8_reduce is on for some ranks only. Pass the same on all.")
