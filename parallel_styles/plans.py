@@ -1,0 +1,187 @@
+"""A transformers model's own tensor-parallel plan, in PyTorch's styles and ours."""
+
+import inspect
+import re
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Placement, Replicate, Shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    ParallelStyle,
+    PrepareModuleInput,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
+
+from fp8dist.linear import Float8Linear
+from fp8dist.parallel_styles.tensor_parallel import (
+    Float8ColwiseParallel,
+    Float8RowwiseParallel,
+    PrepareFloat8ModuleInput,
+)
+
+# What each entry gives as its output, for colwise, or takes as its input, for rowwise.
+_COLWISE: dict[str, Placement] = {"colwise": Shard(-1), "colwise_gather_output": Replicate()}
+_ROWWISE: dict[str, Placement] = {"rowwise": Shard(-1), "rowwise_split_input": Replicate()}
+_EMBEDDING = "embedding_rowwise"
+_HEAD_NORM = "replicated_with_grad_allreduce"
+_KNOWN = (*_COLWISE, *_ROWWISE, _EMBEDDING, _HEAD_NORM)
+
+
+def transformers_plan(
+    model: nn.Module, *, sequence_parallel: bool = True
+) -> dict[str, ParallelStyle]:
+    """Translates `model.tp_plan` into a plan for `parallelize_module(model, mesh, plan)`.
+
+    Convert the model first: float8 layers get the float8 styles, and the others PyTorch's. The
+    input of an attention or MLP module is cast and gathered once for all of its layers. A head
+    that is tied to the embedding stays tied. Inputs and logits are whole, plain tensors.
+
+    With `sequence_parallel`, the residual stream is a DTensor split along the sequence, of any
+    length, and the norms work on their own part of it. The mesh size must divide the number of
+    key-value heads.
+
+    Raises:
+        ValueError: if the model has no plan, its plan has an unknown entry, or it has a parameter
+            that the plan would leave with only part of its gradient.
+    """
+    entries = _entries(model)
+    stream = Shard(1) if sequence_parallel else Replicate()
+    # Attention and MLP modules: what lies between a block and the layers that the plan names.
+    parents = {name.rpartition(".")[0] for name, entry in entries.items() if entry in _COLWISE}
+    branches = {name for name in parents if re.search(r"\.\d+\.", f".{name}")}
+
+    plan: dict[str, ParallelStyle] = {}
+    for name, module in model.named_modules():
+        parent = name.rpartition(".")[0]
+        if name in branches:
+            plan[name] = _prepare_branch(module, stream)
+        elif name in entries:
+            arrives = Replicate() if parent in branches else stream
+            plan[name] = _translate(module, entries[name], arrives, stream)
+        if name in entries or next(module.parameters(recurse=False), None) is None:
+            continue
+        if branch := next((b for b in branches if f"{name}.".startswith(f"{b}.")), None):
+            if any(e == "colwise" for n, e in entries.items() if n.startswith(f"{branch}.")):
+                raise ValueError(
+                    f"'{name}' has parameters that the model's plan leaves out, and each rank "
+                    "would train them on its own heads or features only. Write a plan for it."
+                )
+        elif sequence_parallel and "Norm" in type(module).__name__:
+            plan[name] = _keeping_frozen(SequenceParallel())
+        elif sequence_parallel:
+            raise ValueError(
+                f"'{name}' is neither in the model's plan nor a norm, so it cannot work on a part "
+                "of the sequence. Turn sequence_parallel off."
+            )
+    return _keeping_ties(model, plan, entries)
+
+
+def _entries(model: nn.Module) -> dict[str, str]:
+    """The model's plan, by the full name of each module."""
+    patterns = getattr(model, "tp_plan", None) or {}
+    if not any(entry in _ROWWISE for entry in patterns.values()):
+        raise ValueError(f"{type(model).__name__} has no tensor-parallel plan for its layers.")
+    for pattern, entry in patterns.items():
+        if entry not in _KNOWN:
+            raise ValueError(
+                f"The model's plan has the entry '{entry}' for '{pattern}', which has no "
+                f"translation. The known entries are {', '.join(_KNOWN)}."
+            )
+    return {
+        name: entry
+        for name, _ in model.named_modules()
+        for pattern, entry in patterns.items()
+        if name.count(".") == pattern.count(".") and fnmatchcase(name, pattern)
+    }
+
+
+def _translate(
+    module: nn.Module, entry: str, arrives: Placement, stream: Placement
+) -> ParallelStyle:
+    is_float8 = isinstance(module, Float8Linear)
+    if entry in _COLWISE:
+        colwise = Float8ColwiseParallel if is_float8 else ColwiseParallel
+        return colwise(input_layouts=arrives, output_layouts=_COLWISE[entry])
+    if entry == _HEAD_NORM:
+        # It sees this rank's heads. Which dim holds them does not matter to a norm over the last.
+        return _keeping_frozen(SequenceParallel(use_local_output=True))
+    rowwise = Float8RowwiseParallel if is_float8 else RowwiseParallel
+    return rowwise(
+        input_layouts=_ROWWISE.get(entry, Replicate()),
+        output_layouts=stream,
+        # As a DTensor the stream keeps its global length, from which the model makes its masks.
+        use_local_output=stream.is_replicate(),
+    )
+
+
+def _prepare_branch(branch: nn.Module, stream: Placement) -> ParallelStyle:
+    """Gathers the first argument, whether the block passes it by position or by keyword."""
+    names = list(inspect.signature(branch.forward).parameters)
+    is_float8 = any(isinstance(layer, Float8Linear) for layer in branch.children())
+    prepare = (PrepareFloat8ModuleInput if is_float8 else PrepareModuleInput)(
+        input_kwarg_layouts={names[0]: stream}, desired_input_kwarg_layouts={names[0]: Replicate()}
+    )
+
+    def by_keyword(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return (), {**dict(zip(names, args, strict=False)), **kwargs}
+
+    def apply(module: nn.Module, shard: Callable[[ParallelStyle], None]) -> None:
+        module.register_forward_pre_hook(by_keyword, with_kwargs=True)
+        shard(prepare)
+
+    return _Around(apply)
+
+
+def _keeping_frozen(style: SequenceParallel) -> ParallelStyle:
+    """`SequenceParallel` makes every parameter trainable, also a frozen one."""
+
+    def apply(module: nn.Module, shard: Callable[[ParallelStyle], None]) -> None:
+        trainable = [parameter.requires_grad for parameter in module.parameters()]
+        shard(style)
+        for parameter, flag in zip(module.parameters(), trainable, strict=True):
+            parameter.requires_grad_(flag)
+
+    return _Around(apply)
+
+
+def _keeping_ties(
+    model: nn.Module, plan: dict[str, ParallelStyle], entries: dict[str, str]
+) -> dict[str, ParallelStyle]:
+    """Styles give each module a new weight, so the last of a tied pair takes the first's again."""
+    owners: dict[nn.Parameter, str] = {}
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        layer = name.removesuffix(".weight")
+        if (first := owners.setdefault(weight, layer)) == layer or not {first, layer} & {*entries}:
+            continue
+        if entries.get(first) != _EMBEDDING or entries.get(layer) not in _COLWISE:
+            raise ValueError(f"'{first}' and '{layer}' are tied, but the plan shards them apart.")
+        plan[layer] = _tied_to(model.get_submodule(first), plan[layer])
+    return plan
+
+
+def _tied_to(embedding: nn.Module, style: ParallelStyle) -> ParallelStyle:
+    def apply(head: nn.Module, shard: Callable[[ParallelStyle], None]) -> None:
+        shard(style)
+        embedding.weight = head.weight  # both are split along the vocabulary
+
+    return _Around(apply)
+
+
+class _Around(ParallelStyle):
+    """A style made from a function, which gets the module and a way to apply other styles."""
+
+    def __init__(self, apply: Callable[[nn.Module, Callable[[ParallelStyle], None]], None]) -> None:
+        self.apply = apply
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        def shard(style: ParallelStyle) -> None:
+            parallelize_module(module, device_mesh, style, src_data_rank=self.src_data_rank)
+
+        self.apply(module, shard)
+        return module
