@@ -38,6 +38,13 @@ class Document:
 class _Loader(yaml.SafeLoader):
     """YAML 1.1 reads `3e-4` as a string. Nobody means that."""
 
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, KeyError, AttributeError) as error:  # such as a date with no such day
+            problem = f"cannot read this value ({error}); quote it if it is text"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+
 
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float",
@@ -96,7 +103,7 @@ def _check_nesting(text: str, name: str) -> None:
         depth += isinstance(event, yaml.CollectionStartEvent)
         depth -= isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_DEPTH:
-            line = event.start_mark.line + 1
+            line = event.start_mark.line + 1 if event.start_mark else 1
             raise ValueError(f"{name}:{line}: nested more than {MAX_DEPTH} levels deep")
 
 

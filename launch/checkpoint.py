@@ -1,0 +1,171 @@
+"""Checkpoints that count only once they are whole.
+
+A checkpoint is written under a temporary name and then renamed. Its manifest holds the size and
+checksum of every file, and is checked before a byte is loaded.
+"""
+
+import json
+import re
+import shutil
+import sys
+import uuid
+import zlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+
+from fp8dist.launch.files import replace_text, sync_folder
+from fp8dist.launch.job import JobError
+from fp8dist.launch.world import World
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+
+
+class Position(NamedTuple):
+    """How far a job has come. The schedule, the data and all random state follow from `step`."""
+
+    step: int = 0
+    skipped_in_a_row: int = 0
+
+
+def checkpoints(run: Path) -> list[Path]:
+    """The finished checkpoints of a run, newest first."""
+    found = (run / "checkpoints").glob("step-*")
+    named = [path for path in found if re.fullmatch(r"step-\d+", path.name)]
+    return sorted(named, key=lambda path: -int(path.name.removeprefix("step-")))
+
+
+def save(
+    run: Path,
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    position: Position,
+    world: World,
+    *,
+    keep: int,
+) -> Path:
+    """Writes a checkpoint, and only then removes those beyond the newest `keep`."""
+    final = run / "checkpoints" / f"step-{position.step:08d}"
+    partial = final.with_suffix(".partial")
+    with world.together():
+        if world.rank == 0:
+            for leftover in final.parent.glob("step-*.partial"):
+                shutil.rmtree(leftover)
+    try:
+        dcp.save(_state(model, optimizer), checkpoint_id=partial, process_group=world.control)
+        with world.together():
+            # Each rank reads back what it wrote, which its node still has in memory.
+            ours = [*partial.glob(f"__{world.rank}_*"), *[partial / ".metadata"][world.rank :]]
+            sums = {path.name: _checksum(path) for path in ours}
+        files = {name: value for sums in world.gather(sums) for name, value in sums.items()}
+        with world.together():
+            if world.rank == 0:
+                manifest = {"format": FORMAT, "position": position._asdict(), "files": files}
+                replace_text(partial / MANIFEST, json.dumps(manifest, indent=1))
+                partial.rename(final)
+                sync_folder(final.parent)
+    except (dcp.CheckpointException, JobError) as error:
+        if world.rank == 0:
+            shutil.rmtree(partial, ignore_errors=True)
+        raise JobError(
+            f"Could not save {final}: {cause(error)} Earlier checkpoints are intact. "
+            "Put that right, and run the same command again."
+        ) from None
+    with world.together():
+        if world.rank == 0:
+            for old in checkpoints(run)[keep:]:
+                shutil.rmtree(old.rename(old.with_suffix(".partial")))
+    return final
+
+
+def find_whole(run: Path, world: World) -> Path | None:
+    """The newest checkpoint that passes its checks. Newer ones are reported and set aside."""
+    candidates, damaged = world.gather(checkpoints(run))[0], {}
+    for folder in candidates:
+        with world.together():
+            fault = find_fault(folder, slice(world.rank, None, world.size))
+        if not (faults := [fault for fault in world.gather(fault) if fault]):
+            break
+        damaged[folder] = faults[0]
+    else:
+        if damaged:
+            raise JobError(
+                f"{candidates[0]} is damaged ({damaged[candidates[0]]}), and no earlier checkpoint "
+                f"is whole. Restore it, or remove {run / 'checkpoints'} to start again."
+            )
+        return None
+    with world.together():
+        for bad, fault in damaged.items() if world.rank == 0 else ():
+            aside = bad.rename(bad.with_suffix(f".damaged-{uuid.uuid4().hex[:6]}"))
+            print(
+                f"warning: {bad} is damaged ({fault}). Using {folder.name}, the one before it, and "
+                f"keeping the damaged one as {aside.name}.",
+                file=sys.stderr,
+            )
+    return folder
+
+
+def find_fault(folder: Path, share: slice = slice(None)) -> str | None:
+    """What is wrong with a checkpoint, or with a `share` of its files, if anything."""
+    try:
+        manifest = json.loads((folder / MANIFEST).read_text())
+        if manifest["format"] != FORMAT:
+            raise JobError(
+                f"{folder} has checkpoint format {manifest['format']}, and this fp8dist reads "
+                f"{FORMAT}. Use the version that wrote it."
+            )
+        Position(**manifest["position"])
+        files = sorted(manifest["files"].items())[share]
+    except JobError:
+        raise
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return f"{MANIFEST} is missing or unreadable"
+    for name, (size, crc) in files:
+        if not (folder / name).exists():
+            return f"{name} is missing"
+        if (found := (folder / name).stat().st_size) != size:
+            return f"{name} has {found} of its {size} bytes"
+        if _checksum(folder / name) != (size, crc):
+            return f"{name} fails its checksum"
+    return None
+
+
+def load(
+    folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer, world: World
+) -> Position:
+    """Restores a checkpoint in place, whatever layout wrote it."""
+    state = _state(model, optimizer)
+    try:
+        dcp.load(state, checkpoint_id=folder, process_group=world.control)
+    except dcp.CheckpointException as error:
+        raise JobError(f"Could not load {folder}: {cause(error)}") from None
+    model.load_state_dict(state["model"])
+    return Position(**json.loads((folder / MANIFEST).read_text())["position"])
+
+
+def _state(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    # By name, since the optimizer's groups depend on the layout.
+    moments = {name: optimizer.state[p] for name, p in model.named_parameters() if p.requires_grad}
+    return {"model": model.state_dict(), "optimizer": moments}
+
+
+def _checksum(path: Path) -> tuple[int, int]:
+    size = crc = 0
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 22):
+            size, crc = size + len(chunk), zlib.crc32(chunk, crc)
+    return size, crc
+
+
+def cause(error: BaseException) -> str:
+    if isinstance(error, dcp.CheckpointException):
+        error = next(iter(error.failures.values()))[0]
+    text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+    # torch.save reports a failed write as a position in its archive.
+    if "unexpected pos" in text or "file write failed" in text:
+        text = "a write failed; the disk may be full or over its quota"
+    return f"{text.rstrip('.')}."

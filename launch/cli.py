@@ -1,0 +1,57 @@
+"""The `fp8dist` command. Each command imports what it needs, so that `--help` answers at once."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+try:
+    import typer
+
+    from fp8dist.launch.job import JobError
+except ModuleNotFoundError as missing:
+    sys.exit(f"error: {missing.name} is missing. Run: pip install 'fp8dist[train]'")
+
+app = typer.Typer(
+    help="Train language models in float8 on many devices.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+@app.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})
+def train(
+    words: Annotated[list[str], typer.Argument(metavar="JOB.yaml [KEY=VALUE]... [TORCHRUN FLAGS]")],
+) -> None:
+    """Run or resume a job under torchrun.
+
+    KEY=VALUE overrides a key of the job, such as train.steps=100. Flags such as --nproc-per-node,
+    --nnodes, --rdzv-endpoint and --max-restarts go to torchrun. Without them the job takes every
+    GPU of this node, or else two CPU ranks. `fp8dist train tiny` runs the demo.
+    """
+    from fp8dist.launch.torchrun import start
+
+    raise typer.Exit(start(words))
+
+
+@app.command()
+def export(
+    run: Annotated[Path, typer.Argument(help="A job's output_dir, or one of its checkpoints.")],
+    out: Annotated[Path, typer.Option(help="The folder to create.")],
+    format: Annotated[str, typer.Option(help="bf16, fp8 or compressed-tensors.")] = "bf16",
+    shard_gb: Annotated[float, typer.Option(min=0, help="The size of a weights file.")] = 2,
+) -> None:
+    """Write a trained model as a Hugging Face folder."""
+    from fp8dist.launch.export import export_run
+
+    print(export_run(run, out, format=format, shard_bytes=int(shard_gb * 1e9)))
+
+
+def main() -> None:
+    try:
+        app()
+    except JobError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,89 @@
+"""`fp8dist export`: reads a run's checkpoint one tensor at a time, in a single process."""
+
+import os
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+
+from fp8dist.export import export_model
+from fp8dist.launch import checkpoint, hub, run_dir
+from fp8dist.launch.job import Job, JobError
+from fp8dist.launch.model import build_model, constructor
+from fp8dist.serving import ExportReport
+
+
+def export_run(
+    run: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    format: str = "bf16",
+    shard_bytes: int = 2 * 10**9,
+) -> ExportReport:
+    """Exports the newest whole checkpoint of an `output_dir`, or one checkpoint inside it.
+
+    The other arguments are those of `fp8dist.export_model`.
+    """
+    folder = Path(run).expanduser().resolve()
+    candidates = checkpoint.checkpoints(folder)
+    if folder.parent.name == "checkpoints" and folder.is_dir():
+        folder, candidates = folder.parent.parent, [folder]
+    if (record := run_dir.read_record(folder)) is None:
+        raise JobError(f"{run} holds no {run_dir.RECORD}. Give the output_dir of a job.")
+    source = _first_whole(folder, candidates)
+    job = _as_stored(Job.model_validate(record["job"]), folder)
+    model = build_model(job, constructor(job))
+    hub.load_generation_config(job, model)
+    shapes, reader = model.state_dict(), _Reader(source)
+
+    def read(key: str) -> Tensor:
+        tensor = torch.empty_like(shapes[key], device="cpu")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*single process")
+            dcp.load({"model": {key: tensor}}, storage_reader=reader, no_dist=True)
+        return tensor
+
+    tokenizer = hub.load_tokenizer(job) or hub.byte_tokenizer()
+    print(f"Exporting {source} to {out}", file=sys.stderr)
+    try:
+        return export_model(
+            model, out, format=format, tokenizer=tokenizer, shard_bytes=shard_bytes, read=read
+        )
+    except dcp.CheckpointException as error:
+        raise JobError(f"Could not load {source}: {checkpoint.cause(error)}") from None
+    except (OSError, ValueError) as error:
+        raise JobError(str(error)) from None
+
+
+def _first_whole(run: Path, candidates: list[Path]) -> Path:
+    for folder in candidates:
+        if (fault := checkpoint.find_fault(folder)) is None:
+            return folder
+        print(f"warning: {folder} is damaged ({fault}).", file=sys.stderr)
+    raise JobError(f"{run} has no whole checkpoint to export.")
+
+
+def _as_stored(job: Job, run: Path) -> Job:
+    """The job, with the run's own copies of its config, tokenizer and recipe."""
+    stored = run / run_dir.MODEL
+    job.data.tokenizer = str(stored) if (stored / "tokenizer_config.json").exists() else "bytes"
+    if job.float8.recipe != "none":
+        job.float8.recipe = str(stored / run_dir.RECIPE)
+    if job.model.factory is None:
+        job.model.name, job.model.revision, job.model.config = str(stored), None, {}
+    return job
+
+
+class _Reader(dcp.FileSystemReader):
+    """Reads the index of the checkpoint once, rather than once for each tensor."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.metadata = super().read_metadata()
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        return self.metadata

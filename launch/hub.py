@@ -1,0 +1,154 @@
+"""What a job takes from transformers and the Hugging Face hub.
+
+transformers takes seconds to import and a job with its own model may never need it, so each
+function imports it.
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from fp8dist import yaml_file
+from fp8dist.launch.job import Job, JobError
+
+# Keys of published config.json files that transformers accepts and stores under another name.
+_RENAMED = {"rope_theta", "rope_scaling", "torch_dtype", "attn_implementation", "head_dim"}
+_INDEX = "model.safetensors.index.json"
+
+
+def load_config(job: Job) -> Any:
+    """The transformers config of `model.name`, or of a new model, with `model.config` applied."""
+    from transformers import CONFIG_MAPPING, AutoConfig
+
+    settings = dict(job.model.config)
+    if job.model.name:
+        with _explained(job, "model.name"):
+            base = AutoConfig.from_pretrained(job.model.name, **_access(job))
+        if getattr(base, "quantization_config", None):
+            raise job.error("model.name", "this model is quantized. Train from its bf16 weights.")
+        if settings.pop("model_type", base.model_type) != base.model_type:
+            raise job.error(
+                "model.config.model_type",
+                f"{job.model.name} is a {base.model_type}. Remove model.config or model.name.",
+            )
+    else:
+        kind = str(settings.pop("model_type")).lower()
+        if kind not in CONFIG_MAPPING:
+            hint = yaml_file.suggest(kind, CONFIG_MAPPING.keys()).partition("Choose")[0]
+            raise job.error("model.config.model_type", f"transformers has no '{kind}'. {hint}")
+        base = AutoConfig.for_model(kind)
+    # transformers would keep a misspelt key, and build the default size.
+    for key in settings:
+        if not hasattr(base, key) and key not in _RENAMED:
+            hint = yaml_file.suggest(key, base.to_dict())
+            raise job.error(f"model.config.{key}", f"a {base.model_type} has no such key. {hint}")
+    if job.model.name and not settings:
+        return base
+    with _explained(job, "model.config"):
+        config = type(base)(**(base.to_dict() if job.model.name else {}) | settings)
+    config.name_or_path = base.name_or_path
+    return config
+
+
+def causal_lm(job: Job, config: Any) -> nn.Module:
+    """A float32 model on the default device, initialised by its own constructor."""
+    from transformers import AutoModelForCausalLM
+
+    remote = {"code_revision": job.model.revision} if job.model.trust_remote_code else {}
+    with _explained(job, "model"):
+        model: nn.Module = AutoModelForCausalLM.from_config(
+            config, dtype=torch.float32, trust_remote_code=job.model.trust_remote_code, **remote
+        )
+    return model
+
+
+def load_tokenizer(job: Job) -> Any:
+    """The job's transformers tokenizer, or `None` if its tokens are bytes."""
+    name = job.data.tokenizer or job.model.name
+    if name in (None, "bytes"):
+        return None
+    from transformers import AutoTokenizer
+
+    key = "data.tokenizer" if job.data.tokenizer else "model.name"
+    access = _access(job) | ({"revision": None} if job.data.tokenizer else {})
+    with _explained(job, key):
+        tokenizer = AutoTokenizer.from_pretrained(name, **access)
+    # A folder without tokenizer files can yield one that knows its special tokens only.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise job.error(key, f"{name} holds no tokenizer. Set data.tokenizer.")
+    return tokenizer
+
+
+def byte_tokenizer() -> Any:
+    """A transformers tokenizer whose ids are UTF-8 bytes, with 0 as the end of a document."""
+    from tokenizers import Tokenizer, decoders, models
+    from transformers import PreTrainedTokenizerFast
+
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<0x00>")
+
+
+def weight_files(job: Job) -> list[Path]:
+    """The safetensors files of `model.name`, downloaded if need be."""
+    from huggingface_hub import snapshot_download
+
+    assert job.model.name
+    folder = Path(job.model.name)
+    if not folder.is_dir():
+        with _explained(job, "model.name"):
+            patterns = ["model*.safetensors", _INDEX]
+            folder = Path(
+                snapshot_download(
+                    job.model.name, revision=job.model.revision, allow_patterns=patterns
+                )
+            )
+    if (folder / "model.safetensors").is_file():
+        return [folder / "model.safetensors"]
+    if not (folder / _INDEX).is_file():
+        raise job.error(
+            "model.name",
+            f"{job.model.name} has no model.safetensors. Pickled weights can run code, so they are "
+            "not read: convert them, or set model.pretrained=false to train from scratch.",
+        )
+    with _explained(job, "model.name"):
+        names = json.loads((folder / _INDEX).read_text())["weight_map"].values()
+    return [folder / name for name in sorted(set(names))]
+
+
+def load_generation_config(job: Job, model: Any) -> None:
+    """Gives `model` the sampling defaults and stop tokens that `model.name` ships, if any."""
+    if job.model.name and hasattr(model, "generation_config"):
+        from transformers import GenerationConfig
+
+        with suppress(OSError):
+            model.generation_config = GenerationConfig.from_pretrained(
+                job.model.name, revision=job.model.revision or "main"
+            )
+
+
+def _access(job: Job) -> dict[str, Any]:
+    return {"revision": job.model.revision, "trust_remote_code": job.model.trust_remote_code}
+
+
+@contextmanager
+def _explained(job: Job, key: str) -> Iterator[None]:
+    # The hub client and config validation raise many unrelated types for a user's mistake.
+    try:
+        yield
+    except JobError:
+        raise
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            message = (
+                "this model runs code of its own. If you trust it, set model.trust_remote_code."
+            )
+        else:
+            message = " ".join(str(error).split())[:400]
+        raise job.error(key, message) from None

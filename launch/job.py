@@ -1,0 +1,166 @@
+"""The schema of a job. docs/job-keys.md lists the same keys, and a test keeps it so."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr
+
+T = TypeVar("T")
+
+
+class JobError(ValueError):
+    """A problem that the user can fix. Its message is all that they see."""
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number")
+    return value
+
+
+def _folder(value: Any) -> Any:
+    if value == "":  # an unset shell variable, which `Path` would read as "."
+        raise ValueError("Input should name a folder")
+    return str(value) if type(value) is int else value
+
+
+Folder = Annotated[Path, BeforeValidator(_folder)]
+Int = Annotated[int, BeforeValidator(_number)]
+Float = Annotated[float, BeforeValidator(_number), Field(allow_inf_nan=False)]
+Count = Annotated[Int, Field(ge=1)]
+Natural = Annotated[Int, Field(ge=0)]
+Fraction = Annotated[Float, Field(ge=0, lt=1)]
+OneOrMany = Annotated[list[T], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
+AnyCase = Annotated[T, BeforeValidator(lambda v: v.lower() if isinstance(v, str) else v)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+
+class Model(Section):
+    name: str | None = None
+    revision: str | None = None
+    pretrained: bool = True
+    config: dict[str, Any] = {}
+    factory: str | None = None
+    plan: str | None = None
+    trust_remote_code: bool = False
+
+
+class Data(Section):
+    files: Annotated[OneOrMany[str], Field(min_length=1)] | None = None
+    field: str = "text"
+    tokenizer: str | None = None
+    token_dtype: AnyCase[Literal["uint8", "uint16", "uint32", "int32", "int64"]] | None = None
+    sequence_length: Count = 1024
+    cache_dir: Folder | None = None
+
+
+class Float8(Section):
+    recipe: str = "tensorwise"
+    skip: OneOrMany[str] | None = None
+
+
+class Parallel(Section):
+    tp: Count = 1
+    dp_shard: Count | None = None
+    dp_replicate: Count = 1
+    sequence_parallel: bool = True
+    timeout: Annotated[Float, Field(ge=5)] = 600
+
+
+class Train(Section):
+    steps: Count = 1000
+    global_batch_size: Count = 32
+    micro_batch_size: Count = 8
+    seed: Natural = 0
+    dtype: AnyCase[Literal["auto", "bfloat16", "float32"]] = "auto"
+    activation_checkpointing: bool = False
+    compile: bool = False
+    max_skipped_steps: Count = 5
+
+
+class Optimizer(Section):
+    lr: Annotated[Float, Field(gt=0)] = 3e-4
+    betas: tuple[Fraction, Fraction] = (0.9, 0.95)
+    eps: Annotated[Float, Field(gt=0)] = 1e-8
+    weight_decay: Annotated[Float, Field(ge=0)] = 0.1
+    max_grad_norm: Annotated[Float, Field(gt=0)] | None = 1.0
+    warmup_steps: Natural = 20
+    decay: AnyCase[Literal["cosine", "linear", "constant"]] = "cosine"
+    decay_until: Count | None = None
+    min_lr_ratio: Annotated[Float, Field(ge=0, le=1)] = 0.1
+
+
+class Validation(Section):
+    every: Natural = 100
+    sequences: Natural | None = None
+
+
+class Checkpoint(Section):
+    every: Natural = 500
+    keep: Count = 3
+
+
+class Log(Section):
+    every: Count = 10
+    tensorboard: bool = False
+
+
+class Job(Section):
+    output_dir: Folder
+    model: Model
+    data: Data = Data()
+    float8: Float8 = Float8()
+    parallel: Parallel = Parallel()
+    train: Train = Train()
+    optimizer: Optimizer = Optimizer()
+    validation: Validation = Validation()
+    checkpoint: Checkpoint = Checkpoint()
+    log: Log = Log()
+
+    _origins: dict[str, str] = PrivateAttr(default_factory=dict)
+
+    def error(self, key: str, message: str) -> JobError:
+        """An error about a dotted key, which says where the user set it."""
+        return JobError(f"{origin(self._origins, key)}: {key}: {message}")
+
+    def flat(self) -> dict[str, Any]:
+        """Every dotted key with its value, as JSON holds it."""
+        flat: dict[str, Any] = {}
+        for name, value in self.model_dump(mode="json").items():
+            is_section = isinstance(value, dict)
+            flat |= {f"{name}.{k}": v for k, v in value.items()} if is_section else {name: value}
+        return flat
+
+    def layout(self, world_size: int, ranks_per_node: int) -> dict[str, int]:
+        """The size of each mesh axis, outermost first. Raises if the ranks do not fit."""
+        tp, replicas = self.parallel.tp, self.parallel.dp_replicate
+        shards = self.parallel.dp_shard or max(1, world_size // (tp * replicas))
+        if tp * shards * replicas != world_size:
+            raise JobError(
+                "impossible layout: parallel.tp × parallel.dp_shard × "
+                f"parallel.dp_replicate is {tp} × {shards} × {replicas} = {tp * shards * replicas}"
+                f", but the world size is {world_size}. Change these keys or --nproc-per-node."
+            )
+        if ranks_per_node % tp:
+            raise self.error(
+                "parallel.tp",
+                f"tensor parallelism stays inside a node, and {tp} does not divide a node's "
+                f"{ranks_per_node} ranks. Use parallel.dp_shard across nodes.",
+            )
+        if self.train.global_batch_size < shards * replicas:
+            raise self.error(
+                "train.global_batch_size",
+                f"{self.train.global_batch_size} sequences leave some of the {shards * replicas} "
+                "data-parallel ranks idle. Raise it, or use fewer ranks.",
+            )
+        return {"dp_replicate": replicas, "dp_shard": shards, "tp": tp}
+
+
+def origin(origins: dict[str, str], key: str) -> str:
+    """Where `key` was set, or else its nearest parent."""
+    while key and key not in origins:
+        key = key.rpartition(".")[0]
+    return origins.get(key, "job")

@@ -1,0 +1,171 @@
+"""From a job file and `key=value` overrides to a checked job with absolute paths."""
+
+import glob
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from fp8dist import yaml_file
+from fp8dist.launch.job import Job, JobError, Section, origin
+
+_SHIPPED = Path(__file__).parent.parent / "configs"
+_COMMAND_LINE = "command line"
+
+
+def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
+    """Reads a job file, or the shipped job of that name. Every problem is a `JobError`."""
+    if not os.path.isfile(path) and str(path) in (job.stem for job in _SHIPPED.glob("*.yaml")):
+        path = _SHIPPED / f"{path}.yaml"
+    try:
+        document = yaml_file.load(path)
+    except ValueError as error:
+        raise JobError(str(error)) from None
+    if not isinstance(document.data, dict):
+        raise JobError(f"{path}:1: a job file holds 'key: value' lines, such as 'output_dir: run'.")
+    origins = {".".join(map(str, keys)): f"{path}:{n}" for keys, n in document.lines.items()}
+    origins[""] = f"{path}:1"
+    # A section whose lines are all commented out is null.
+    data = {key: value for key, value in document.data.items() if value is not None}
+    for override in overrides:
+        data = _override(data, origins, override)
+    try:
+        job = Job.model_validate(data)
+    except ValidationError as error:
+        raise _explain(error, origins) from None
+    job._origins = origins
+    _check_model(job)
+    _resolve_paths(job, origins, Path(path).expanduser().parent)
+    return job
+
+
+def _override(data: dict[str, Any], origins: dict[str, str], override: str) -> dict[str, Any]:
+    key, equals, text = override.partition("=")
+    if not (key and equals):
+        raise JobError(f"{_COMMAND_LINE}: '{override}' is not key=value, such as train.steps=10.")
+    value: Any = text
+    # A path may hold anything, such as the * of a glob or a #, which YAML would interpret.
+    if key != "output_dir" and not text.startswith(("*", "~")) and " #" not in text:
+        try:
+            value = yaml_file.parse(text, override).data
+        except ValueError as error:
+            raise JobError(f"{_COMMAND_LINE}: {error}") from None
+    for stale in [known for known in origins if known.startswith(f"{key}.")]:
+        del origins[stale]
+    origins[key] = _COMMAND_LINE
+    parts = key.split(".")
+    for depth in range(1, len(parts)):
+        origins.setdefault(".".join(parts[:depth]), _COMMAND_LINE)
+    return _with(data, parts, value)
+
+
+def _with(data: Any, keys: list[str], value: Any) -> dict[str, Any]:
+    # Copies on the way down, since a YAML alias can share one mapping between keys.
+    data = data if isinstance(data, dict) else {}
+    return {**data, keys[0]: _with(data.get(keys[0]), keys[1:], value) if keys[1:] else value}
+
+
+def _explain(error: ValidationError, origins: dict[str, str]) -> JobError:
+    # A misspelt key also leaves the right one missing, so unknown keys come first.
+    first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+    key = ".".join(map(str, first["loc"]))
+    if first["type"] == "extra_forbidden":
+        message = f"unknown key '{key}'. {_suggest_key(key, first['input'])}"
+    elif first["type"] == "missing":
+        message = f"{key} is missing. Add it to the job."
+    elif first["type"] == "model_type":
+        message = f"{key} is a section: put its keys on indented lines below it."
+    else:
+        reason = first["msg"].removeprefix("Value error, ").replace("Input should", "should", 1)
+        message = f"{key}: {reason}, not {first['input']!r:.80}."
+    return JobError(f"{origin(origins, key)}: {message}")
+
+
+def _suggest_key(key: str, value: Any) -> str:
+    sections = {
+        name: [f"{name}.{leaf}" for leaf in field.annotation.model_fields]
+        for name, field in Job.model_fields.items()
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
+    }
+    dotted = [known for keys in sections.values() for known in keys]
+    parent, _, leaf = key.rpartition(".")
+    if key in dotted:
+        return f"In a file, write '{leaf}' on an indented line below '{parent}:'."
+    if elsewhere := [known for known in dotted if known.endswith(f".{leaf}")]:
+        return f"Did you mean '{elsewhere[0]}'?"
+    if parent in sections:
+        return yaml_file.suggest(key, sections[parent])
+    return yaml_file.suggest(
+        key, Job.model_fields if isinstance(value, dict) else [*Job.model_fields, *dotted]
+    )
+
+
+def _check_model(job: Job) -> None:
+    model = job.model
+    if not (model.name or model.factory or "model_type" in model.config):
+        raise job.error(
+            "model",
+            "give a hub name or folder in model.name, an architecture in model.config (with its "
+            "model_type), or your own function in model.factory.",
+        )
+    for key, function in (("model.factory", model.factory), ("model.plan", model.plan)):
+        if function is not None and ":" not in function:
+            raise job.error(key, "name a function as 'file.py:function' or 'module:function'.")
+
+
+def _resolve_paths(job: Job, origins: dict[str, str], job_folder: Path) -> None:
+    def matches(key: str, name: str, *, required: bool) -> list[str]:
+        """What `name` matches beside the job file or in the working directory."""
+        typed = origin(origins, key) == _COMMAND_LINE
+        folders = [Path.cwd()] if typed else [job_folder.absolute(), Path.cwd()]
+        found = [paths for folder in folders if (paths := _glob(folder, name))]
+        if found and found[0] != found[-1]:
+            raise job.error(
+                key, f"'{name}' could be {found[0][0]} or {found[-1][0]}. Give an absolute path."
+            )
+        if required and not found:
+            places = " or ".join(dict.fromkeys(map(str, folders)))
+            where = "" if os.path.isabs(os.path.expanduser(name)) else f" in {places}"
+            raise job.error(key, f"found no '{name}'{where}.")
+        return found[0] if found else []
+
+    def path_or_name(key: str, name: str) -> str:
+        is_path = name.startswith(("/", ".", "~")) or name.endswith((".py", ".yaml", ".yml"))
+        return next(iter(matches(key, name, required=is_path)), name)
+
+    def function(key: str, name: str) -> str:
+        source, _, attribute = name.rpartition(":")
+        return f"{path_or_name(key, source)}:{attribute}" if source.endswith(".py") else name
+
+    model, data = job.model, job.data
+    job.output_dir = job.output_dir.expanduser().absolute()
+    data.cache_dir = (data.cache_dir or job.output_dir / "tokens").expanduser().absolute()
+    model.name = model.name and path_or_name("model.name", model.name)
+    model.factory = model.factory and function("model.factory", model.factory)
+    model.plan = model.plan and function("model.plan", model.plan)
+    if data.tokenizer and data.tokenizer != "bytes":
+        data.tokenizer = path_or_name("data.tokenizer", data.tokenizer)
+    recipe = job.float8.recipe
+    job.float8.recipe = (
+        path_or_name("float8.recipe", recipe) if "." in recipe or "/" in recipe else recipe.lower()
+    )
+    if data.files:
+        lists = [
+            matches(f"data.files.{n}", name, required=True) for n, name in enumerate(data.files)
+        ]
+        data.files = [path for paths in lists for path in paths]
+        for path in filter(os.path.isdir, data.files):
+            raise job.error("data.files", f"{path} is a folder. Use a glob, such as {path}/*.txt.")
+
+
+def _glob(folder: Path, name: str) -> list[str]:
+    name = os.path.expanduser(name)
+    # A file that really is called "part[1].txt" wins over the pattern.
+    names = (
+        [name]
+        if os.path.exists(folder / name)
+        else glob.glob(name, root_dir=folder, recursive=True)
+    )
+    return sorted(os.path.abspath(folder / found) for found in names)

@@ -1,0 +1,128 @@
+"""The training loop. Every decision in it rests on figures that all ranks have seen."""
+
+import math
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from fp8dist import sync_float8_amax_and_scale_history
+from fp8dist.launch import checkpoint
+from fp8dist.launch.batches import Batches
+from fp8dist.launch.checkpoint import Position
+from fp8dist.launch.job import Job, JobError
+from fp8dist.launch.metrics import Metrics, peak_memory_gib
+from fp8dist.launch.step import compute_gradients, evaluate, learning_rate, update
+from fp8dist.launch.world import World
+
+
+@dataclass
+class Run:
+    """A job that is ready to take its next step on this rank."""
+
+    job: Job
+    world: World
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    batches: Batches
+    position: Position
+
+
+def run_steps(run: Run, metrics: Metrics | None) -> bool:
+    """Trains to the last step. Returns false if it was asked to stop, and saved, before that."""
+    job, world = run.job, run.world
+    with _stop_requests() as is_asked_to_stop:
+        for step in range(run.position.step + 1, job.train.steps + 1):
+            record, stop = _step(
+                run, lambda: is_asked_to_stop() or bool(metrics and metrics.failure)
+            )
+            is_last = step == job.train.steps
+            if run.batches.held_out and _is_due(step, job.validation.every, is_last):
+                (losses,) = _from_all_ranks(world, evaluate(run.model, run.batches.validation()))
+                record["val_loss"] = losses.mean().item()
+            if metrics:
+                metrics.write(record)
+            if run.position.skipped_in_a_row >= job.train.max_skipped_steps:
+                raise JobError(
+                    f"Stopped at step {step}: the loss or the gradient was not finite for "
+                    f"{run.position.skipped_in_a_row} steps in a row. None of them was applied. "
+                    "Try a lower optimizer.lr, or a finer float8.recipe such as rowwise."
+                )
+            if stop or is_last or _is_due(step, job.checkpoint.every, is_last):
+                _save(run, metrics)
+            if stop and not is_last:
+                world.say("Stopped on request. Run the same command again to resume.")
+                return False
+    return True
+
+
+def _step(run: Run, wants_to_stop: Callable[[], bool]) -> tuple[dict[str, Any], bool]:
+    """Takes one step. Returns its record, and whether any rank wants it to be the last."""
+    job, step, started = run.job, run.position.step + 1, time.perf_counter()
+    loss, norm = compute_gradients(job, run.model, run.batches.training(step))
+    memory = peak_memory_gib(run.world.device)
+    losses, norms, memories, stops = _from_all_ranks(run.world, loss, norm, memory, wants_to_stop())
+    record: dict[str, Any] = {
+        "step": step,
+        "loss": losses.mean().item(),
+        "grad_norm": norms.max().item(),
+        "lr": learning_rate(job, step),
+    }
+    if math.isfinite(record["loss"]) and math.isfinite(record["grad_norm"]):
+        update(run.optimizer, record["lr"])
+        run.position = Position(step)
+    else:
+        # The optimizer's step would have done this, and a checkpoint holds no pending amax.
+        sync_float8_amax_and_scale_history(run.model)
+        run.position = Position(step, run.position.skipped_in_a_row + 1)
+        record["skipped"] = True
+    if run.world.device.type == "cuda":
+        torch.cuda.synchronize()
+    tokens = job.train.global_batch_size * job.data.sequence_length
+    record["tokens_per_second"] = round(tokens / (time.perf_counter() - started), 1)
+    record["peak_memory_gib"] = round(memories.max().item(), 3)
+    return record, bool(stops.any())
+
+
+def _save(run: Run, metrics: Metrics | None) -> None:
+    with run.world.together():
+        if metrics:
+            metrics.sync()
+    folder, keep = run.job.output_dir, run.job.checkpoint.keep
+    saved = checkpoint.save(folder, run.model, run.optimizer, run.position, run.world, keep=keep)
+    run.world.say(f"Saved {saved}")
+
+
+def _is_due(step: int, every: int, is_last: bool) -> bool:
+    return every > 0 and (step % every == 0 or is_last)
+
+
+def _from_all_ranks(world: World, *figures: Tensor | float) -> Tensor:
+    """One row for each figure, with every rank's value of it, in a single collective."""
+    ours = torch.stack([torch.as_tensor(f, device=world.device).double() for f in figures])
+    table = [torch.empty_like(ours) for _ in range(world.size)]
+    dist.all_gather(table, ours)
+    return torch.stack(table, dim=1).cpu()
+
+
+@contextmanager
+def _stop_requests() -> Iterator[Callable[[], bool]]:
+    """Turns SIGTERM, Ctrl-C and the death of torchrun into a question for the loop to ask."""
+    received: list[int] = []
+    agent = os.getppid() if dist.is_torchelastic_launched() else None
+    previous = {
+        number: signal.signal(number, lambda number, _: received.append(number))
+        for number in (signal.SIGTERM, signal.SIGINT)
+    }
+    try:
+        yield lambda: bool(received) or agent not in (None, os.getppid())
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

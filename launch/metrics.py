@@ -1,0 +1,104 @@
+"""Reports each step to the terminal, metrics.jsonl and TensorBoard. Only rank 0 has one."""
+
+import json
+import math
+import os
+import resource
+import sys
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from rich.progress import MofNCompleteColumn, Progress
+
+from fp8dist.launch.job import Job, JobError
+
+_SHOWN = {
+    "loss": "loss {:.4f}",
+    "grad_norm": "grad norm {:.3f}",
+    "lr": "lr {:.2e}",
+    "tokens_per_second": "{:,.0f} tokens/s",
+    "peak_memory_gib": "{:.2f} GiB",
+    "val_loss": "validation loss {:.4f}",
+}
+
+
+class Metrics(ExitStack):
+    """Opens the logs of a job that goes on after `step`, and drops what they hold beyond it."""
+
+    def __init__(self, job: Job, step: int) -> None:
+        super().__init__()
+        self.job, self.first_step = job, step + 1
+        self.path = job.output_dir / "metrics.jsonl"
+        self.failure: OSError | None = None
+        """A failed write. It waits for `sync`, where all ranks can stop together."""
+        self.board = self.enter_context(_tensorboard(job, step)) if job.log.tensorboard else None
+        self.file = self.enter_context(self.path.open("a+b", buffering=0))
+        self.file.truncate(self._length_through(step))
+        self.progress = self.enter_context(
+            Progress(*Progress.get_default_columns(), MofNCompleteColumn())
+        )
+        self.task = self.progress.add_task("Training", total=job.train.steps, completed=step)
+
+    def write(self, record: dict[str, Any]) -> None:
+        step = record["step"]
+        # JSON has no NaN.
+        plain = {key: value if math.isfinite(value) else None for key, value in record.items()}
+        try:
+            line = json.dumps(plain).encode() + b"\n"
+            while line:  # a disk that fills up takes part of a line, and refuses the rest
+                line = line[self.file.write(line) :]
+            if self.board:
+                for key in _SHOWN.keys() & record.keys():
+                    self.board.add_scalar(key, record[key], step)
+        except OSError as error:
+            self.failure = error
+        skipped = record.get("skipped", False)
+        is_due = step % self.job.log.every == 0 or step in (self.first_step, self.job.train.steps)
+        if is_due or skipped or "val_loss" in record:
+            parts = [form.format(record[key]) for key, form in _SHOWN.items() if key in record]
+            note = ["skipped: not finite"] if skipped else []
+            self.progress.console.out(f"step {step}", *parts, *note, sep="  ", highlight=False)
+        self.progress.update(self.task, completed=step)
+
+    def sync(self) -> None:
+        """Puts every step so far on disk, so that no checkpoint gets ahead of the log."""
+        try:
+            if self.failure:
+                raise self.failure
+            os.fsync(self.file.fileno())
+            if self.board:
+                self.board.flush()
+        except OSError as error:
+            raise JobError(
+                f"Could not write {error.filename or self.path}: {error.strerror}. Earlier "
+                "checkpoints are intact. Put that right, and run the same command again."
+            ) from None
+
+    def _length_through(self, step: int) -> int:
+        length = 0
+        with self.path.open("rb") as file:
+            for line in file:
+                try:
+                    if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                        break
+                except (ValueError, KeyError, TypeError):  # the line that a crash cut short
+                    break
+                length += len(line)
+        return length
+
+
+def peak_memory_gib(device: torch.device) -> float:
+    """The most that this rank has held: tensors on a GPU, or the whole process on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**30
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30
+
+
+def _tensorboard(job: Job, step: int) -> Any:
+    try:
+        from torch.utils.tensorboard import SummaryWriter
+    except ImportError:
+        raise job.error("log.tensorboard", "needs TensorBoard: pip install tensorboard") from None
+    return SummaryWriter(str(job.output_dir / "tensorboard"), purge_step=step + 1)

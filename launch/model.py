@@ -1,0 +1,130 @@
+"""Builds a job's model on the meta device, and converts it to float8."""
+
+import functools
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from fp8dist import Float8Linear, convert_to_float8_training, yaml_file
+from fp8dist.config import Float8LinearConfig
+from fp8dist.launch import hub
+from fp8dist.launch.job import Job
+from fp8dist.recipes import load_recipe
+
+Constructor = Callable[[], nn.Module]
+"""Builds and initialises the unconverted model on the default device."""
+
+
+def constructor(job: Job) -> Constructor:
+    """The user's factory or the transformers architecture, bound to its settings."""
+    if job.model.factory is None:
+        return functools.partial(hub.causal_lm, job, hub.load_config(job))
+    factory = load_function(job, "model.factory", job.model.factory)
+    try:
+        inspect.signature(factory).bind(**job.model.config)
+    except TypeError as error:
+        raise job.error("model.config", f"does not fit model.factory: {error}.") from None
+    return functools.partial(factory, **job.model.config)
+
+
+def recipe(job: Job) -> Float8LinearConfig | None:
+    """The job's float8 config, or `None` for high precision."""
+    try:
+        return None if job.float8.recipe == "none" else load_recipe(job.float8.recipe)
+    except ValueError as error:
+        raise job.error("float8.recipe", str(error)) from None
+
+
+def build_model(job: Job, construct: Constructor) -> nn.Module:
+    """The converted model, with no memory behind it."""
+    with torch.device("meta"):
+        model = construct()
+    if not isinstance(model, nn.Module):
+        raise job.error("model.factory", f"returned {type(model).__name__}, not an nn.Module.")
+    if (config := recipe(job)) is not None:
+        skipped = _skipped_layers(job, model)
+        try:
+            convert_to_float8_training(
+                model, config=config, module_filter_fn=lambda _, name: name not in skipped
+            )
+        except ValueError as error:
+            raise job.error("float8.recipe", str(error)) from None
+        if not any(isinstance(layer, Float8Linear) for layer in model.modules()):
+            raise job.error(
+                "float8", "no layer of this model is left to convert. Set float8.recipe=none."
+            )
+    return model
+
+
+def check_fit(job: Job, model: nn.Module, top_token: int) -> None:
+    """Refuses data that the model would fail on, which a GPU reports only as an assertion."""
+    config = getattr(model, "config", None)
+    embeddings = [m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)]
+    vocabulary = getattr(config, "vocab_size", max(embeddings, default=None))
+    if vocabulary is not None and top_token >= vocabulary:
+        raise job.error(
+            "data",
+            f"holds token {top_token}, but the model's vocabulary has {vocabulary}. "
+            "Use the tokenizer that belongs to the model, or a larger vocab_size.",
+        )
+    positions = getattr(config, "max_position_embeddings", None)
+    if positions is not None and job.data.sequence_length > positions:
+        raise job.error(
+            "data.sequence_length",
+            f"{job.data.sequence_length} exceeds the model's {positions} positions. "
+            "Lower it, or raise model.config.max_position_embeddings.",
+        )
+
+
+def load_function(job: Job, key: str, name: str) -> Callable[..., Any]:
+    """The function that `file.py:function` or `module:function` names."""
+    source, _, attribute = name.rpartition(":")
+    try:
+        names = (
+            _run_file(source) if source.endswith(".py") else vars(importlib.import_module(source))
+        )
+    except (ImportError, SyntaxError) as error:
+        raise job.error(key, f"cannot import {source}: {error}") from None
+    functions: dict[str, Callable[..., Any]]
+    functions = {name: value for name, value in names.items() if callable(value)}
+    if attribute not in functions:
+        hint = yaml_file.suggest(attribute, functions)
+        raise job.error(key, f"{source} has no function '{attribute}'. {hint}")
+    return functions[attribute]
+
+
+@functools.cache
+def _run_file(path: str) -> dict[str, Any]:
+    """Runs a file once, so that a factory and a plan in it see the same classes."""
+    sys.path.append(str(Path(path).parent))  # like a script, it may import its neighbours
+    spec = importlib.util.spec_from_file_location(f"_fp8dist_job_{Path(path).stem}", path)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return vars(module)
+
+
+def _skipped_layers(job: Job, model: nn.Module) -> set[str]:
+    linears = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear)}
+    if job.float8.skip is None:
+        # The output head: transformers knows it, and in other models it comes last.
+        head = getattr(model, "get_output_embeddings", lambda: None)()
+        return {name for name, layer in linears.items() if layer is head} or {*[*linears][-1:]}
+    skipped = set()
+    for index, pattern in enumerate(job.float8.skip):
+        if not (matched := {name for name in linears if fnmatchcase(name, pattern)}):
+            examples = ", ".join(dict.fromkeys([*linears][:1] + [*linears][-1:]))
+            raise job.error(
+                f"float8.skip.{index}",
+                f"'{pattern}' matches no linear layer. Match whole names, such as {examples}.",
+            )
+        skipped |= matched
+    return skipped

@@ -1,0 +1,105 @@
+"""Spreads a model over the mesh: tensor parallel, activation checkpointing, compile, FSDP."""
+
+import functools
+import warnings
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
+from torch.utils.checkpoint import checkpoint
+
+from fp8dist.launch.job import Job
+from fp8dist.launch.model import load_function
+from fp8dist.parallel_styles import fully_shard_float8
+from fp8dist.parallel_styles.plans import transformers_plan
+
+
+def parallelize(job: Job, model: nn.Module, mesh: DeviceMesh) -> None:
+    """Shards a meta model in place. Afterwards every parameter is a DTensor, on one rank too."""
+    if mesh["tp"].size() > 1:
+        _tensor_parallel(job, model, mesh["tp"])
+    dp_mesh = (
+        mesh["dp_replicate", "dp_shard"] if mesh["dp_replicate"].size() > 1 else mesh["dp_shard"]
+    )
+    policy = MixedPrecisionPolicy(compute_dtype(job, mesh.device_type), reduce_dtype=torch.float32)
+    for block in blocks(model):
+        # Wrapping `forward` leaves the parameters' names alone, and FSDP's hooks outside.
+        if job.train.activation_checkpointing:
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+        if job.train.compile:
+            block.forward = torch.compile(block.forward)
+        fully_shard_float8(block, mesh=dp_mesh, mp_policy=policy)
+    # The root's group takes the embedding and the head, so a tied pair stays one parameter.
+    fully_shard_float8(model, mesh=dp_mesh, mp_policy=policy)
+    # The logits may be a view. FSDP warns against changing them in place, which we never do.
+    warnings.filterwarnings("ignore", rf".*\({type(model).__name__}\) returned a view")
+
+
+def compute_dtype(job: Job, device_type: str) -> torch.dtype:
+    """The dtype of activations. Master weights and gradient sums are float32 regardless."""
+    if job.train.dtype == "auto":
+        return torch.float32 if device_type == "cpu" else torch.bfloat16
+    return torch.bfloat16 if job.train.dtype == "bfloat16" else torch.float32
+
+
+def blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The repeated layers: the members of the outermost module lists that have submodules."""
+    for child in module.children():
+        if (
+            isinstance(module, nn.ModuleList | nn.Sequential)
+            and any(True for _ in child.children())
+            and not isinstance(child, nn.ModuleList | nn.ModuleDict)
+        ):
+            yield child
+        else:
+            yield from blocks(child)
+
+
+def _tensor_parallel(job: Job, model: nn.Module, mesh: DeviceMesh) -> None:
+    tp = mesh.size()
+    for key in ("num_key_value_heads", "num_attention_heads", "intermediate_size"):
+        count = getattr(getattr(model, "config", None), key, None)
+        if job.model.plan is None and isinstance(count, int) and count % tp:
+            allowed = [str(n) for n in range(1, min(count, 16) + 1) if count % n == 0]
+            raise job.error(
+                "parallel.tp",
+                f"{tp} ranks cannot split the model's {key} of {count} evenly. "
+                f"Use a divisor of it ({', '.join(allowed)}), and parallel.dp_shard for the rest.",
+            )
+    shared = _sharing(model)
+    parallelize_module(model, mesh, _plan(job, model), src_data_rank=None)
+    for names in shared:
+        first, *others = (model.get_parameter(name) for name in names)
+        if any(_layout(other) != _layout(first) for other in others):
+            raise job.error("model.plan", f"{' and '.join(names)} are tied, so shard them alike.")
+        for name in names[1:]:  # PyTorch's styles give each layer a parameter of its own
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, first)
+
+
+def _plan(job: Job, model: nn.Module) -> dict[str, ParallelStyle]:
+    if job.model.plan is not None:
+        plan = load_function(job, "model.plan", job.model.plan)(model)
+        if not (isinstance(plan, dict) and plan):
+            raise job.error("model.plan", "must return a dict of module names and styles.")
+        return plan
+    try:
+        return transformers_plan(model, sequence_parallel=job.parallel.sequence_parallel)
+    except ValueError as error:
+        raise job.error("parallel.tp", f"{error} A job takes its own plan in model.plan.") from None
+
+
+def _sharing(model: nn.Module) -> list[list[str]]:
+    """The names of each parameter that has several."""
+    names: dict[nn.Parameter, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names.setdefault(parameter, []).append(name)
+    return [group for group in names.values() if len(group) > 1]
+
+
+def _layout(parameter: torch.Tensor) -> object:
+    return parameter.placements if isinstance(parameter, DTensor) else None

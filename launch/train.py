@@ -1,0 +1,88 @@
+"""Sets a job up, new or from its last checkpoint, and hands it to the loop."""
+
+from contextlib import ExitStack
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from fp8dist import conversion_report
+from fp8dist.launch import checkpoint, corpus, hub, run_dir, weights
+from fp8dist.launch.batches import Batches
+from fp8dist.launch.job import Job
+from fp8dist.launch.loop import Run, run_steps
+from fp8dist.launch.metrics import Metrics
+from fp8dist.launch.model import Constructor, build_model, check_fit, constructor, recipe
+from fp8dist.launch.parallelize import parallelize
+from fp8dist.launch.step import build_optimizer
+from fp8dist.launch.world import World
+from fp8dist.recipes import to_yaml
+
+
+def train(job: Job, world: World) -> bool:
+    """Runs or resumes a job. Returns false if it was asked to stop before its last step."""
+    mesh = world.mesh(job)
+    with world.together():
+        construct = constructor(job)
+        model = build_model(job, construct)
+    with world.together():  # a block of its own, since sharding may talk to other ranks
+        parallelize(job, model, mesh)
+    with run_dir.claimed(job, world), ExitStack() as stack:
+        run = _set_up(job, world, mesh, model, construct)
+        if run.position.step >= job.train.steps:
+            world.say(
+                f"{job.output_dir} is already at step {run.position.step}. "
+                "Raise train.steps to go on, or choose another output_dir."
+            )
+            return True
+        with world.together():
+            is_writer = world.rank == 0
+            metrics = stack.enter_context(Metrics(job, run.position.step)) if is_writer else None
+        return run_steps(run, metrics)
+
+
+def _set_up(
+    job: Job, world: World, mesh: DeviceMesh, model: nn.Module, construct: Constructor
+) -> Run:
+    tokenizer = prepared = None
+    with world.together():
+        if world.rank == 0:
+            tokenizer = hub.load_tokenizer(job)
+            prepared = corpus.prepare(job, tokenizer)
+    data = world.gather(prepared)[0]
+    assert data is not None
+    config = recipe(job)
+    contents = {"data": data.sha256, "float8.recipe": to_yaml(config) if config else "none"}
+    with world.together():
+        batches = Batches(job, data.tokens(), mesh)
+        check_fit(job, model, data.top_token)
+        if world.rank == 0:
+            run_dir.check_same(job, contents)
+
+    latest = checkpoint.find_whole(job.output_dir, world)
+    with world.together():
+        weights.allocate(job, model, construct, world.device)
+        if latest is None and job.model.name and job.model.pretrained:
+            weights.load_pretrained(job, model)
+        elif latest is None:
+            weights.initialize(job, model, construct, world.device)
+        optimizer = build_optimizer(job, model)
+    position = checkpoint.load(latest, model, optimizer, world) if latest else checkpoint.Position()
+
+    layout = dict(zip(mesh.mesh_dim_names or (), mesh.shape, strict=True))
+    # Last, so that a job that was refused has not made the folder its own.
+    with world.together():
+        if world.rank == 0 and position.step < job.train.steps:
+            run_dir.write_record(job, contents, layout, position.step)
+            hub.load_generation_config(job, model)
+            run_dir.write_model_files(job, model, tokenizer, contents["float8.recipe"])
+            if config is not None:
+                world.say(str(conversion_report(model)))
+            world.say(
+                f"{sum(p.numel() for p in model.parameters()):,} parameters and {data.length:,} "
+                f"tokens on {world.size} × {world.device.type} "
+                f"({' '.join(f'{axis}={size}' for axis, size in layout.items())}), "
+                f"writing to {job.output_dir}"
+            )
+            if latest:
+                world.say(f"Resuming from {latest}")
+    return Run(job, world, model, optimizer, batches, position)

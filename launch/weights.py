@@ -1,0 +1,140 @@
+"""Gives a sharded meta model its memory and its first values. No rank holds the whole model."""
+
+import warnings
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from fp8dist.launch import hub
+from fp8dist.launch.job import Job
+from fp8dist.launch.model import Constructor
+from fp8dist.launch.seeds import seed_everything
+
+# A new model is built in windows of this many parameters, or larger ones if there would be more
+# than _MAX_WINDOWS. Changing either changes every job's initial weights.
+_WINDOW = 1 << 25
+_MAX_WINDOWS = 128
+
+
+def allocate(job: Job, model: nn.Module, construct: Constructor, device: torch.device) -> None:
+    """Allocates this rank's shards, and computes the buffers, which a file may not hold."""
+    model.to_empty(device=device)
+    seed_everything(job.train.seed, "buffers")
+    skeleton, _ = _construct_window(construct, range(0), device)
+    for name, buffer in skeleton.named_buffers():
+        _copy_shard(model.get_buffer(name), buffer)
+
+
+def initialize(job: Job, model: nn.Module, construct: Constructor, device: torch.device) -> None:
+    """Fills the parameters as the model's own constructor would, the same in every layout."""
+    size = max(_WINDOW, sum(p.numel() for p in model.parameters()) // _MAX_WINDOWS)
+    start, total = 0, 1
+    while start < total:
+        seed_everything(job.train.seed, "weights", start)
+        part, total = _construct_window(construct, range(start, start + size), device)
+        for name, parameter in part.named_parameters():
+            if not parameter.is_meta:
+                _copy_shard(model.get_parameter(name), parameter)
+        start += size
+        del part
+
+
+def load_pretrained(job: Job, model: nn.Module) -> None:
+    """Reads this rank's part of each tensor from the safetensors files of `model.name`."""
+    with ExitStack() as stack:
+        stored: dict[str, Any] = {}
+        for path in hub.weight_files(job):
+            try:
+                file = stack.enter_context(safe_open(path, "pt"))
+            except SafetensorError as error:
+                raise job.error("model.name", f"{path} is damaged ({error}).") from None
+            stored |= {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+        # Some files hold the base model's tensors without its prefix.
+        prefix = f"{getattr(model, 'base_model_prefix', '')}."
+        sources: dict[Tensor, list[tuple[str, Any]]] = {}
+        for name, tensor in (
+            *model.named_parameters(remove_duplicate=False),
+            *model.named_buffers(),
+        ):
+            key = name if name in stored else name.removeprefix(prefix)
+            if key in stored:
+                sources.setdefault(tensor, []).append((name, stored.pop(key)))
+        if missing := [name for name, tensor in model.named_parameters() if tensor not in sources]:
+            raise job.error(
+                "model.name",
+                f"its weights lack {missing[0]} and {len(missing) - 1} more of the model's "
+                "parameters. The files must hold every parameter under the model's own name.",
+            )
+        for tensor, found in sources.items():
+            _load(job, tensor, found)
+    if stored and torch.distributed.get_rank() == 0:
+        warnings.warn(
+            f"The model has no use for {len(stored)} tensors of {job.model.name}, such as "
+            f"{next(iter(stored))}.",
+            stacklevel=1,
+        )
+
+
+def _load(job: Job, tensor: Tensor, sources: list[tuple[str, Any]]) -> None:
+    for index, (name, source) in enumerate(sources):
+        if list(tensor.shape) != source.get_shape():
+            raise job.error(
+                "model.config",
+                f"{name} is {source.get_shape()} in the files but {list(tensor.shape)} in the "
+                "model. Leave its size alone, or set model.pretrained=false.",
+            )
+        local, region = _shard(tensor)
+        if index == 0:
+            _copy_shard(tensor, source)
+        elif local.numel() and not torch.equal(local, source[region].to(local)):
+            raise job.error(
+                "model.name",
+                f"{name} is tied to {sources[0][0]}, but the files hold different values for "
+                "them. Set model.config.tie_word_embeddings=false.",
+            )
+
+
+def _construct_window(
+    construct: Constructor, window: range, device: torch.device
+) -> tuple[nn.Module, int]:
+    """Runs the constructor with only some parameters real, and returns how many it created.
+
+    Parameters are laid end to end in the order of their creation. Those that do not start inside
+    `window` move to the meta device at once, where initialising them costs nothing.
+    """
+    total = 0
+    kept: set[nn.Parameter] = set()
+
+    def register(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        nonlocal total
+        if parameter not in kept:  # a tied parameter comes by again
+            start, total = total, total + parameter.numel()
+            if start not in window:
+                parameter = nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+            kept.add(parameter)
+        return parameter
+
+    hook = register_module_parameter_registration_hook(register)  # type: ignore[arg-type]
+    with hook, torch.device(device):
+        return construct(), total
+
+
+def _shard(tensor: Tensor) -> tuple[Tensor, tuple[slice, ...]]:
+    """This rank's part of a tensor, and where it lies in the whole."""
+    if not isinstance(tensor, DTensor):
+        return tensor.detach(), (slice(None),) * tensor.ndim
+    (chunk,) = tensor.__create_chunk_list__()  # as torch.distributed.checkpoint places it
+    region = (slice(at, at + size) for at, size in zip(chunk.offsets, chunk.sizes, strict=True))
+    return tensor.to_local().detach(), tuple(region)
+
+
+@torch.no_grad()
+def _copy_shard(target: Tensor, whole: Any) -> None:
+    local, region = _shard(target)
+    if local.numel():
+        local.copy_(whole[region])

@@ -1,0 +1,57 @@
+"""The life of a worker process: one message for a failure, and an exit code that tells which."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import torch.distributed as dist
+
+from fp8dist.launch.job import JobError, Parallel
+from fp8dist.launch.job_file import load_job
+from fp8dist.launch.train import train
+from fp8dist.launch.world import connect, is_lost_contact
+
+REFUSED = 2
+LOST_CONTACT = 3
+STOPPED = 128 + signal.SIGTERM
+
+
+def main(path: str, overrides: Sequence[str]) -> NoReturn:
+    try:
+        code = run(path, overrides)
+    except RuntimeError as error:
+        if not is_lost_contact(error):
+            raise
+        cause = str(error).splitlines()[0].rpartition("] ")[2].partition(". This is typ")[0]
+        print(
+            f"error: rank {os.environ.get('RANK', 0)} lost contact with another rank ({cause}). "
+            "A worker died, or a node vanished or was silent for longer than parallel.timeout. "
+            "Run the same command again to resume from the last checkpoint.",
+            file=sys.stderr,
+        )
+        sys.stdout.flush()
+        os._exit(LOST_CONTACT)  # shutting the groups down would wait for the lost rank again
+    dist.destroy_process_group()
+    sys.exit(code)
+
+
+def run(path: str, overrides: Sequence[str]) -> int:
+    """Runs a job on this rank, and returns the exit code."""
+    try:
+        timeout = load_job(path, overrides).parallel.timeout
+    except JobError:
+        timeout = Parallel().timeout  # the ranks still meet, so that only one reports it
+    world = connect(timeout)
+    try:
+        with world.together():
+            job = load_job(path, overrides)
+        code = 0 if train(job, world) else STOPPED
+    except JobError as error:
+        code = REFUSED
+        if world.rank == 0:
+            print(f"error: {error}", file=sys.stderr, flush=True)
+    # torchrun ends all workers as soon as one fails, so none leaves before rank 0 has spoken.
+    dist.barrier(world.control)
+    return code

@@ -1,0 +1,152 @@
+"""Runs jobs on the pooled ranks, or in real processes where those are the point."""
+
+import contextlib
+import functools
+import io
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import psutil
+
+from fp8dist.launch import worker, world
+from tests import ranks
+
+HERE = Path(__file__).parent
+ROOT = HERE.parent.parent
+TINY = ROOT / "configs" / "tiny.yaml"
+TOY = HERE / "toy.yaml"
+FP8DIST = [sys.executable, "-c", "from fp8dist.launch.cli import main; main()"]
+PATIENCE = 300
+
+
+class Outcome(NamedTuple):
+    code: int
+    output: str
+    """What all ranks printed."""
+
+
+def launch(world_size, job, folder, *overrides, during=contextlib.nullcontext):
+    """Runs a job as a worker would, inside the context `during()` on each rank."""
+    arguments = [f"output_dir={folder}", "parallel.timeout=120", *map(str, overrides)]
+    codes, outputs = zip(*ranks.run(world_size, _work, str(job), arguments, during), strict=True)
+    assert len(set(codes)) == 1, f"the ranks disagree: {codes}"
+    return Outcome(codes[0], "".join(outputs))
+
+
+def train(world_size, job, folder, *overrides, **options):
+    """Like `launch`, for a job that must succeed. Returns its metrics."""
+    outcome = launch(world_size, job, folder, *overrides, **options)
+    assert outcome.code == 0, outcome.output
+    return metrics(folder)
+
+
+def refusal(world_size, job, folder, *overrides, **options):
+    """Like `launch`, for a job that must stop with one message. Returns it."""
+    return only_error(launch(world_size, job, folder, *overrides, **options))
+
+
+def only_error(outcome):
+    errors = [line for line in outcome.output.splitlines() if line.startswith("error: ")]
+    assert (outcome.code, len(errors)) == (2, 1), outcome.output
+    assert "Traceback" not in outcome.output
+    return errors[0]
+
+
+def metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def losses(records):
+    return [record["loss"] for record in records]
+
+
+def trajectory(records):
+    """All that must repeat bit for bit."""
+    keys = ("step", "loss", "grad_norm", "lr", "val_loss")
+    return [[record.get(key, 0) for key in keys] for record in records]
+
+
+def fake_mesh(rank=0, dp=1, tp=1):
+    """As much of a mesh as `Batches` asks about."""
+    mesh = mock.MagicMock(device_type="cpu", size=lambda: dp * tp, get_rank=lambda: rank)
+    mesh["tp"].size.return_value = tp
+    return mesh
+
+
+def snapshot(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    return {path: path.read_bytes() for path in files}
+
+
+def _work(job, arguments, during):
+    output = io.StringIO()
+    with (
+        mock.patch.object(worker, "connect", _connect),
+        mock.patch.object(world, "init_device_mesh", _init_device_mesh),
+        contextlib.redirect_stdout(output),
+        contextlib.redirect_stderr(output),
+        during(),
+    ):
+        code = worker.run(job, arguments)
+    return code, output.getvalue()
+
+
+# A pool runs many jobs, and new groups for each would use up its sockets.
+_connect = functools.cache(world.connect)
+_init_device_mesh = functools.cache(world.init_device_mesh)
+
+
+class Process(contextlib.AbstractContextManager):
+    """A command whose whole tree is ended when the block is left."""
+
+    def __init__(self, command, cwd, **env):
+        self.log = cwd / f"log-{time.monotonic_ns()}"
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        defaults = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback}
+        env = {**os.environ, **defaults, "CUDA_VISIBLE_DEVICES": "", **env}
+        with self.log.open("w") as log:
+            self.popen = psutil.Popen(
+                [*map(str, command)], cwd=cwd, env=env, stdout=log, stderr=subprocess.STDOUT
+            )
+        self.tree = {self.popen}
+
+    def wait_for(self, path):
+        deadline = time.monotonic() + PATIENCE
+        while not path.exists():
+            assert self.popen.poll() is None, self.log.read_text()
+            assert time.monotonic() < deadline, self.log.read_text()
+            time.sleep(0.05)
+        self.members()
+
+    def members(self):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self.tree.update(self.popen.children(recursive=True))
+        return self.tree
+
+    def finish(self):
+        return Outcome(int(self.popen.wait(PATIENCE)), self.log.read_text())
+
+    def __exit__(self, *_):
+        for member in self.members():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+        self.popen.wait()
+
+
+def execute(command, cwd, **env):
+    with Process(command, cwd, **env) as process:
+        return process.finish()
+
+
+def can_unshare(*flags):
+    """Whether this user may make these kinds of namespace."""
+    try:
+        return subprocess.run(["unshare", "-r", *flags], capture_output=True).returncode == 0
+    except FileNotFoundError:
+        return False

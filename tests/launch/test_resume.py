@@ -1,0 +1,207 @@
+"""Checkpoints, and folders that a job must leave alone."""
+
+import contextlib
+import json
+import os
+import resource
+import shutil
+import signal
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+
+from fp8dist.launch import loop
+from tests.launch import jobs
+from tests.launch.jobs import TINY, TOY, losses, refusal, snapshot, train, trajectory
+from tests.launch.test_training import poisoned
+
+# Dropout and delayed scaling give the job all the state that it can have.
+STATEFUL = ("model.config.dropout=0.1", "float8.recipe=delayed")
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    train(2, TOY, folder, *STATEFUL)
+    return folder
+
+
+@pytest.fixture
+def unbroken(finished):
+    return trajectory(jobs.metrics(finished))
+
+
+@pytest.fixture
+def run(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "run")
+
+
+def names(run):
+    return sorted(path.name for path in (run / "checkpoints").iterdir())
+
+
+def test_the_last_few_checkpoints_are_kept(finished):
+    assert names(finished) == ["step-00000004", "step-00000006", "step-00000008"]
+
+
+def test_resuming_repeats_no_step_and_changes_no_bit(run, unbroken):
+    for newer in names(run)[1:]:
+        shutil.rmtree(run / "checkpoints" / newer)
+    with (run / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 9, "lo')
+    assert trajectory(train(2, TOY, run, *STATEFUL)) == unbroken
+    launches = json.loads((run / "run.json").read_text())["launches"]
+    assert [launch["from_step"] for launch in launches] == [0, 4]
+
+
+def test_validation_leaves_no_trace_in_training(tmp_path, finished):
+    records = train(2, TOY, tmp_path, *STATEFUL, "validation.every=1")
+    assert losses(records) == losses(jobs.metrics(finished))
+
+
+def test_resuming_right_after_a_skipped_step(tmp_path):
+    whole = train(2, TOY, tmp_path / "a", *STATEFUL, during=lambda: poisoned(1, 4))
+    train(2, TOY, tmp_path / "b", *STATEFUL, "train.steps=4", during=lambda: poisoned(1, 4))
+    assert trajectory(train(2, TOY, tmp_path / "b", *STATEFUL)) == trajectory(whole)
+
+
+def test_a_finished_job_is_left_as_it_is(run):
+    before = snapshot(run)
+    outcome = jobs.launch(2, TOY, run, *STATEFUL)
+    assert (outcome.code, snapshot(run)) == (0, before)
+    assert "already at step 8" in outcome.output
+
+
+@pytest.mark.parametrize(("recipe", "tolerance"), [("none", 1e-5), ("delayed", 1e-2)])
+def test_resuming_under_other_layouts(tmp_path, recipe, tolerance):
+    job = [f"float8.recipe={recipe}", "model.config.tie_word_embeddings=true"]
+    job += ["data.sequence_length=16", "train.global_batch_size=4", "validation.every=0"]
+    train(4, TINY, tmp_path / "moved", *job, "train.steps=2", "parallel.tp=2")
+    train(2, TINY, tmp_path / "moved", *job, "train.steps=4")
+    moved = train(1, TINY, tmp_path / "moved", *job, "train.steps=6")
+    alone = train(1, TINY, tmp_path / "alone", *job, "train.steps=6")
+    assert losses(moved) == pytest.approx(losses(alone), rel=tolerance)
+
+
+def truncate(path):
+    os.truncate(path, path.stat().st_size // 2)
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "said"),
+    [
+        ("__1_0.distcp", truncate, "of its"),
+        ("__0_0.distcp", flip_a_bit, "fails its checksum"),
+        (".metadata", os.remove, "is missing"),
+        ("manifest.json", truncate, "unreadable"),
+    ],
+)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(run, unbroken, name, damage, said):
+    damage(run / "checkpoints" / "step-00000008" / name)
+    outcome = jobs.launch(2, TOY, run, *STATEFUL)
+    (warning,) = [line for line in outcome.output.splitlines() if "is damaged" in line]
+    assert all(part in warning for part in ("step-00000008", name, said, "Using step-00000006"))
+    assert trajectory(jobs.metrics(run)) == unbroken
+    assert any(".damaged" in name for name in names(run))
+
+
+def test_with_no_whole_checkpoint_the_job_does_not_start_over(run):
+    for name in names(run):
+        truncate(run / "checkpoints" / name / ".metadata")
+    before = snapshot(run)
+    assert "no earlier checkpoint is whole" in refusal(2, TOY, run, *STATEFUL)
+    assert snapshot(run) == before
+
+
+def test_a_later_checkpoint_format_is_refused(run):
+    manifest = run / "checkpoints" / "step-00000008" / "manifest.json"
+    manifest.write_text(json.dumps({"format": 2}))
+    assert "has checkpoint format 2" in refusal(2, TOY, run, *STATEFUL)
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ("optimizer.lr=1e-3", "optimizer.lr was 0.003 and is now 0.001"),
+        ("model.config.depth=3", "model.config was"),
+        ("float8.recipe=rowwise", "float8.recipe differs"),
+    ],
+)
+def test_a_folder_with_another_job_is_refused(run, change, said):
+    before = snapshot(run)
+    assert said in refusal(2, TOY, run, *STATEFUL, "train.steps=10", change)
+    assert snapshot(run) == before
+
+
+def test_data_may_move_but_not_change(tmp_path):
+    for name, text in (
+        ("a", "to be or not "),
+        ("moved", "to be or not "),
+        ("new", "to do or die "),
+    ):
+        (tmp_path / f"{name}.txt").write_text(text * 50)
+    run = tmp_path / "run"
+    train(1, TOY, run, f"data.files={tmp_path}/a.txt", "train.steps=1")
+    assert len(train(1, TOY, run, f"data.files={tmp_path}/moved.txt", "train.steps=2")) == 2
+    assert "content of data differs" in refusal(1, TOY, run, f"data.files={tmp_path}/new.txt")
+
+
+def test_another_programs_output_is_refused(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text("theirs")
+    assert "holds another job's metrics.jsonl" in refusal(2, TOY, tmp_path)
+    assert snapshot(tmp_path) == {tmp_path / "metrics.jsonl": b"theirs"}
+
+
+def test_a_refused_job_does_not_claim_its_folder(tmp_path):
+    assert "too little data" in refusal(2, TOY, tmp_path, "data.sequence_length=100_000")
+    train(2, TOY, tmp_path, "train.steps=1")
+
+
+def test_a_signal_to_one_rank_saves_and_stops_all(tmp_path, unbroken):
+    def interrupted():
+        def update(optimizer, lr, real=loop.update):
+            if dist.get_rank() == 1 and lr == 3e-3:  # step 2, after the ranks have compared notes
+                signal.raise_signal(signal.SIGINT)
+            real(optimizer, lr)
+
+        return mock.patch.object(loop, "update", update)
+
+    assert jobs.launch(2, TOY, tmp_path, *STATEFUL, during=interrupted).code == 143
+    assert names(tmp_path)[-1] == "step-00000003"
+    assert trajectory(train(2, TOY, tmp_path, *STATEFUL)) == unbroken
+
+
+@contextlib.contextmanager
+def file_size_limit(rank, size):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    if dist.get_rank() == rank:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def test_a_write_that_fails_on_one_rank_loses_nothing(tmp_path, unbroken):
+    train(2, TOY, tmp_path, *STATEFUL, "train.steps=4")
+    error = refusal(2, TOY, tmp_path, *STATEFUL, during=lambda: file_size_limit(1, 30_000))
+    assert "Could not save" in error
+    assert names(tmp_path) == ["step-00000002", "step-00000004"]
+    assert trajectory(train(2, TOY, tmp_path, *STATEFUL)) == unbroken
+
+
+def test_a_log_that_cannot_be_written_stops_the_job(tmp_path):
+    overrides = ("train.steps=100", "checkpoint.every=0")
+    train(2, TOY, tmp_path, *overrides, "train.steps=10")
+    size = 2 * (tmp_path / "run.json").stat().st_size  # which the log reaches in a few more steps
+    error = refusal(2, TOY, tmp_path, *overrides, during=lambda: file_size_limit(0, size))
+    assert "metrics.jsonl: File too large" in error
+    records = train(2, TOY, tmp_path, "train.steps=12")
+    assert [record["step"] for record in records] == list(range(1, 13))
