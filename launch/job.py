@@ -60,6 +60,7 @@ class Data(Section):
 class Float8(Section):
     recipe: str = "tensorwise"
     skip: OneOrMany[str] | None = None
+    reduce: bool = False
 
 
 class Parallel(Section):

@@ -26,15 +26,18 @@ def parallelize(job: Job, model: nn.Module, mesh: DeviceMesh) -> None:
         mesh["dp_replicate", "dp_shard"] if mesh["dp_replicate"].size() > 1 else mesh["dp_shard"]
     )
     policy = MixedPrecisionPolicy(compute_dtype(job, mesh.device_type), reduce_dtype=torch.float32)
+    shard = functools.partial(
+        fully_shard_float8, mesh=dp_mesh, mp_policy=policy, float8_reduce=job.float8.reduce
+    )
     for block in blocks(model):
         # Wrapping `forward` leaves the parameters' names alone, and FSDP's hooks outside.
         if job.train.activation_checkpointing:
             block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
         if job.train.compile:
             block.forward = torch.compile(block.forward)
-        fully_shard_float8(block, mesh=dp_mesh, mp_policy=policy)
+        shard(block)
     # The root's group takes the embedding and the head, so a tied pair stays one parameter.
-    fully_shard_float8(model, mesh=dp_mesh, mp_policy=policy)
+    shard(model)
     # The logits may be a view. FSDP warns against changing them in place, which we never do.
     warnings.filterwarnings("ignore", rf".*\({type(model).__name__}\) returned a view")
 
