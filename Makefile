@@ -8,7 +8,7 @@ TRITON = $(if $(filter Linux,$(shell uname -s)),$(TRITON_$(TORCH)))
 VENV ?= .venv$(if $(filter-out 2.13.0,$(TORCH)),-$(TORCH))
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu-check
 
 demo: $(VENV)/.train
 	$(BIN)/fp8dist train configs/tiny.yaml
@@ -20,6 +20,18 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# A Python that already sees a GPU is used as it is, from the checkout and with no network.
+gpu-check:
+	@if $(PYTHON) -c 'import pytest, torch; assert torch.cuda.is_available()' 2>/dev/null; \
+	then python=$(PYTHON); else python=$(BIN)/python; $(MAKE) $(VENV)/.dev || exit; fi; \
+	$$python -c 'import torch; assert torch.cuda.is_available(), "no GPU"' || exit; \
+	status=0; set -x; \
+	$$python -m fp8dist.diagnostics.doctor || status=1; \
+	$$python -m pytest -q -m gpu tests/kernels $(ARGS) || status=1; \
+	$$python -m benchmarks.gpu_casts || status=1; \
+	$$python -m benchmarks.gpu_layer || status=1; \
+	exit $$status
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

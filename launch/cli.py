@@ -49,6 +49,37 @@ def export(
     print(export_run(run, out, format=format, shard_bytes=int(shard_gb * 1e9)))
 
 
+Device = Annotated[str | None, typer.Option(help="Such as cuda:1. By default the GPU, if any.")]
+
+
+@app.command()
+def doctor(device: Device = None) -> None:
+    """Check each recipe's casts and matmuls on this device."""
+    from fp8dist.diagnostics.doctor import doctor
+
+    try:
+        raise typer.Exit(0 if doctor(device) else 1)
+    except ValueError as error:
+        raise JobError(str(error)) from None
+
+
+@app.command()
+def bench(
+    shapes: Annotated[list[str] | None, typer.Argument(metavar="[INxOUT]...")] = None,
+    tokens: Annotated[int | None, typer.Option(min=1, help="Rows of a layer's input.")] = None,
+    recipe: Annotated[list[str] | None, typer.Option(help="A name or a file. Repeatable.")] = None,
+    compile: Annotated[bool, typer.Option(help="Time both under torch.compile.")] = False,
+    device: Device = None,
+) -> None:
+    """Time layers such as 4096x14336 against bf16, and say which gain."""
+    from fp8dist.diagnostics.bench import bench
+
+    try:
+        bench(shapes or (), tokens=tokens, recipes=recipe or (), device=device, compile=compile)
+    except ValueError as error:
+        raise JobError(str(error)) from None
+
+
 def main() -> None:
     try:
         app()

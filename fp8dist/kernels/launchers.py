@@ -110,7 +110,7 @@ _captured_tables: list[Tensor] = []
 
 def _padded_shape(rows: int, cols: int, target: Target) -> tuple[int, int]:
     """The shape that the native matmul pads this operand to."""
-    along_k = 32 if target.format.block[target.dim] == 32 else ALIGNMENT
+    along_k = max(target.format.block[target.dim] or 1, ALIGNMENT)
     down, across = (ALIGNMENT, along_k) if target.dim == 1 else (along_k, ALIGNMENT)
     return round_up(rows, down), round_up(cols, across)
 
@@ -137,19 +137,22 @@ def _output(q: Quantized, target: Target, padded: tuple[int, int], amax: Tensor 
     format = target.format
     top = torch.finfo(format.dtype).max
     if format.static_scale is not None:
-        rule, constant, amax = "static", float(format.static_scale), None
+        rule, constant = kernels.STATIC, float(format.static_scale)
     elif format.rule == "free":
-        rule, constant = "free", top * 2.0**-format.margin
+        rule, constant = kernels.FREE, top * 2.0**-format.margin
     else:
-        rule, constant = format.rule, exponent_addend(format)
+        rule = kernels.E8M0 if format.rule == "e8m0" else kernels.POWER_OF_2
+        constant = exponent_addend(format)
+    scale = _grid(q.scale, q.block)
     return Output(
-        Matrix(q.data, *padded, *q.data.stride()),
-        _grid(q.scale, q.block),
-        None if amax is None else _grid(amax.expand_as(q.scale), q.block),
-        constant,
-        tl.constexpr(rule),
-        tl.constexpr(top),
-        tl.constexpr(rule == "static" or format.observe),
+        data=Matrix(q.data, *padded, *q.data.stride()),
+        scale=scale,
+        amax=scale if amax is None else _grid(amax.expand_as(q.scale), q.block),
+        constant=constant,
+        AMAX_GIVEN=tl.constexpr(amax is not None),
+        RULE=rule,
+        MAX=tl.constexpr(top),
+        INF_TO_NAN=tl.constexpr(format.static_scale is not None or format.observe),
     )
 
 

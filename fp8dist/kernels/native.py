@@ -20,8 +20,7 @@ _HALF = (torch.bfloat16, torch.float16)
 
 def kind_of(a: Quantized, b: Quantized) -> Kind | None:
     """The coarsest arrangement of scales that fits `a` and `b`, if there is one."""
-    # A finite block may cover all of K. PyTorch then sees rowwise scales, whose rules apply.
-    split = [q for q in (a, b) if q.scale.shape[1] != 1]
+    split = _split_along_k(a, b)
     if not split:
         return "tensorwise" if a.block[0] is None and b.block[0] is None else "rowwise"
     if split[0].offset[1] != split[-1].offset[1]:
@@ -31,6 +30,11 @@ def kind_of(a: Quantized, b: Quantized) -> Kind | None:
     if all(q.block[1] == 32 for q in split) and a.scale.dtype == b.scale.dtype == torch.uint8:
         return "mx"
     return None
+
+
+def _split_along_k(a: Quantized, b: Quantized) -> list[Quantized]:
+    # A finite block may cover all of K. PyTorch then sees rowwise scales, whose rules apply.
+    return [q for q in (a, b) if q.scale.shape[1] != 1]
 
 
 def scaled_mm(
@@ -44,11 +48,12 @@ def scaled_mm(
     """`a @ b.T + bias` by one native matmul. No dim is empty, and `bias` has `out_dtype`."""
     (m, k), n = a.data.shape, b.data.shape[0]
     blocked = kind in _K_EXTENT
-    # A shard that starts inside a block is padded back to where the block starts.
-    before = (a if a.scale.shape[1] != 1 else b).offset[1] if blocked else 0
-    padded_m = round_up(m, ALIGNMENT) if blocked else m
-    padded_n = round_up(n, ALIGNMENT)
-    padded_k = round_up(before + k, 32 if kind == "mx" else ALIGNMENT)
+    padded_m, padded_n, padded_k, before = m, round_up(n, ALIGNMENT), round_up(k, ALIGNMENT), 0
+    if blocked:
+        # K is padded to whole blocks at both ends, since a shard can start inside one.
+        split = _split_along_k(a, b)[0]
+        padded_m = round_up(m, ALIGNMENT)
+        padded_k, before = split.scale.shape[1] * _K_EXTENT[kind], split.offset[1]
     data_a = backend.dense(a.data, padded_m, padded_k, before)
     data_b = backend.dense(b.data, padded_n, padded_k, before)
 
@@ -88,19 +93,25 @@ def _scales(a: Quantized, b: Quantized, kind: Kind, m: int, n: int) -> tuple[Ten
     """The scales as the kernel reads them, for operands padded to `m` and `n` rows."""
     if kind == "tensorwise":
         return float_scale(a.scale), float_scale(b.scale)
-    blocks = (a if a.scale.shape[1] != 1 else b).scale.shape[1]
+    blocks = 1 if kind == "rowwise" else _split_along_k(a, b)[0].scale.shape[1]
     if kind == "mx":
         return swizzle(_per_row(a).expand(-1, blocks)), swizzle(_per_row(b).expand(-1, blocks))
 
-    def k_major(q: Quantized, rows: int) -> Tensor:
-        scale = float_scale(_per_row(q)).expand(-1, blocks).t()
-        return pad(scale, 1, 0, rows - q.data.shape[0], value=1).contiguous()
-
+    scale_a = _by_block(a, blocks, m).t()
     # cuBLAS reads 128×128 scales with a stride rounded up to 4, which this op cannot describe.
     square = kind == "blockwise" and b.block == (128, 128) and b.offset[0] == 0
     if square and b.scale.shape[1] % 4 == 0:
-        return k_major(a, m).t(), float_scale(b.scale).contiguous().t()
-    return k_major(a, m).t(), k_major(b, n)
+        return scale_a, float_scale(b.scale).contiguous().t()
+    return scale_a, _by_block(b, blocks, n)
+
+
+def _by_block(q: Quantized, blocks: int, rows: int) -> Tensor:
+    """Float scales as a contiguous matrix of (blocks along K, padded rows)."""
+    scale = float_scale(_per_row(q)).expand(-1, blocks).t()
+    scale = pad(scale, 1, 0, rows - q.data.shape[0], value=1).contiguous()
+    if _torch.known_true(scale.stride(1) == 1):
+        return scale
+    return scale.clone(memory_format=torch.contiguous_format)  # even one row's stride is checked
 
 
 def _per_row(q: Quantized) -> Tensor:

@@ -15,6 +15,9 @@ import triton
 import triton.language as tl
 from triton.language import target_info
 
+# Triton 3.6 cannot pass on a tuple that holds a string or None. Hence numbers and flags.
+FREE, POWER_OF_2, E8M0, STATIC = map(tl.constexpr, range(4))
+
 
 class Matrix(NamedTuple):
     pointer: Any
@@ -39,10 +42,11 @@ class Output(NamedTuple):
 
     data: Matrix
     scale: Grid
-    amax: Grid | None
-    """`None` where the tile holds whole blocks, or the scale is static."""
+    amax: Grid
+    """Read only if `AMAX_GIVEN`. Otherwise the tile holds whole blocks, or the scale is static."""
     constant: float
     """The static multiplier, the free rule's numerator, or `reference.exponent_addend`."""
+    AMAX_GIVEN: tl.constexpr
     RULE: tl.constexpr
     MAX: tl.constexpr
     INF_TO_NAN: tl.constexpr
@@ -120,15 +124,15 @@ def copy(x, out, before, ROWS: tl.constexpr, COLS: tl.constexpr):
 @triton.jit
 def _cast(values, out, x, top, left, ROWS: tl.constexpr, COLS: tl.constexpr):
     scale_pointers, inside = _blocks(out.scale, x, top, left, ROWS, COLS)
-    if out.RULE == "static":
+    if out.RULE == STATIC:
         multiplier = tl.full(scale_pointers.shape, out.constant, tl.float32)
         scale = tl.div_rn(1.0, multiplier)
     else:
-        if out.amax is None:
-            found = _block_amax(values, out.scale, ROWS, COLS).to(tl.float32, bitcast=True)
-        else:
+        if out.AMAX_GIVEN:
             amax_pointers, _ = _blocks(out.amax, x, top, left, ROWS, COLS)
             found = tl.load(amax_pointers, inside, other=0.0)
+        else:
+            found = _block_amax(values, out.scale, ROWS, COLS).to(tl.float32, bitcast=True)
         multiplier, scale = _scales(found, out.constant, out.RULE)
     # Of the tiles that share a block, the first writes its scale.
     first = ((out.scale.ROWS != 0) | (top <= 0)) & ((out.scale.COLS != 0) | (left <= 0))
@@ -146,15 +150,15 @@ def _cast(values, out, x, top, left, ROWS: tl.constexpr, COLS: tl.constexpr):
 def _scales(amax, constant, RULE: tl.constexpr):
     """`reference.scales`, with no division where the scale is a power of two."""
     finite = amax < float("inf")
-    if RULE != "e8m0":
+    if RULE != E8M0:
         amax = tl.maximum(amax, 1e-12)
-    if RULE == "free":
+    if RULE == FREE:
         multiplier = tl.div_rn(tl.full(amax.shape, constant, tl.float32), amax)
         scale = tl.div_rn(1.0, multiplier)  # `/` is approximate
     else:
         exponent = tl.minimum(tl.maximum((_magnitude(amax) + constant) >> 23, 0), 254)
         multiplier, scale = _power_of_2(254 - exponent), _power_of_2(exponent)
-    if RULE == "e8m0":
+    if RULE == E8M0:
         scale = tl.where(finite, exponent, 0xFF).to(tl.uint8)
     else:
         scale = tl.where(finite, scale, float("nan"))

@@ -41,8 +41,7 @@ def check_operands(a, b, scale_a, scale_b, bias, out_dtype, fast_accum):
     if scale_a.numel() == scale_b.numel() == 1:
         return "tensorwise"
     if (scale_a.shape, scale_b.shape) == ((m, 1), (1, n)):
-        assert scale_a.is_contiguous()
-        assert scale_b.is_contiguous()
+        assert scale_a.stride(0) == scale_b.stride(1) == 1
         assert b.dtype in hardware.E4M3_DTYPES
         assert out_dtype == torch.bfloat16
         return "rowwise"

@@ -113,6 +113,13 @@ def test_unaligned_slices_are_moved():
         assert_product(native.scaled_mm(a, b, "rowwise", torch.bfloat16, None, False), a, b)
 
 
+def test_the_scale_of_a_single_row_gets_a_unit_stride():
+    a, b = operands(("rowwise", "rowwise"), (1, 16, 32))
+    a = a._replace(scale=a.scale.as_strided((1, 1), (7, 7)))
+    with cublas.checking():
+        assert_product(native.scaled_mm(a, b, "rowwise", torch.bfloat16, None, False), a, b)
+
+
 def test_the_swizzle_is_torchaos():
     utils = pytest.importorskip("torchao.prototype.mx_formats.utils")
     scale = torch.randint(255, (300, 9), dtype=torch.uint8)

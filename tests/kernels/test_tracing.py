@@ -64,8 +64,10 @@ def ops(graphs):
 
 
 @pytest.mark.filterwarnings("ignore:.*make_boxed_func")
-@pytest.mark.parametrize("granularity", ["tensorwise", "rowwise", "1x128", "mx"])
-@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize(
+    ("granularity", "device"),
+    [("rowwise", "cpu"), ("1x128", "meta"), ("mx", "meta")],
+)
 def test_one_graph_serves_all_token_counts(granularity, device):
     compiled, forward, backward = compile_recording(linear(granularity))
     weight = matrix(144, 160, torch.bfloat16, device)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fp8dist import kernels
-from fp8dist.kernels import Format, Quantized, Target, backend, hardware, reference
+from fp8dist.kernels import Format, Quantized, Target, backend, hardware, reference, tiling
 from tests.kernels import interpreter
 from tests.kernels.cases import (
     E4M3,
@@ -147,8 +147,9 @@ def test_blocks_that_fit_a_tile_take_one_read(device):
         assert check(x, both_ways(granularity, device)) == ["amax", "quantize"]
     by_rows = both_ways("rowwise", device)[:1]
     assert check(x, by_rows) == ["quantize"]
-    assert check(matrix(2, 16384, device=device), by_rows) == ["quantize"]
-    assert check(matrix(2, 16385, device=device), by_rows) == ["amax", "quantize"]
+    with mock.patch.object(tiling, "MAX_ROW", 256):
+        assert check(x[:5, :256], by_rows) == ["quantize"]
+        assert check(x[:5, :257], by_rows) == ["amax", "quantize"]
 
 
 @on_triton
@@ -223,10 +224,10 @@ def test_casts_come_out_padded_with_zeros(device, granularity):
 
     with mock.patch.object(torch, "empty", dirty):
         by_rows, by_cols = kernels.quantize(x, both_ways(granularity, device))
-    for data, shape in [
-        (by_rows.data, (32, 64 if granularity == "mx" else 48)),
-        (by_cols.data.t(), (48, 32)),
-    ]:
+    along_k = {"mx": (64, 32), "1x128": (128, 128), "128x128": (128, 128)}.get(
+        granularity, (48, 32)
+    )
+    for data, shape in [(by_rows.data, (32, along_k[0])), (by_cols.data.t(), (48, along_k[1]))]:
         padded = backend.dense(data, *shape)
         assert padded.data_ptr() == data.data_ptr()
         assert_same(padded, reference.dense(data, *shape, 0))
@@ -275,7 +276,9 @@ def test_more_than_two_to_the_31_elements():
 @pytest.mark.gpu
 @each_granularity
 def test_many_programs_at_once(granularity):
-    check(matrix(4099, 2050, torch.bfloat16, "cuda"), both_ways(granularity, "cuda"))
+    targets = both_ways(granularity, "cuda")
+    check(matrix(4099, 2050, torch.bfloat16, "cuda"), targets)
+    check(matrix(512, tiling.MAX_ROW, torch.bfloat16, "cuda"), targets[:1])
 
 
 def test_the_interpreter_notices_a_stray_access():

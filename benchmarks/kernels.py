@@ -1,0 +1,107 @@
+"""Launches and bytes moved by one layer's step on a GPU, outside its matmuls, for each recipe.
+
+It runs the real layer and launchers on meta tensors, so it needs Triton but no GPU:
+
+    python -m benchmarks.kernels [--list]
+"""
+
+import argparse
+import contextlib
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from fp8dist import Float8Linear, sync_float8_amax_and_scale_history
+from fp8dist.config import SECOND_CASTS
+from fp8dist.kernels import backend, launchers
+from fp8dist.recipes import named_recipe, recipe_names
+
+aten = torch.ops.aten
+NOT_COUNTED = {aten.mm, aten._scaled_mm, aten.empty, aten.empty_strided, aten.new_empty}
+
+
+def size_of(*trees):
+    tensors = {x for x in tree_leaves(trees) if isinstance(x, torch.Tensor)}
+    return sum(x.nbytes for x in tensors)
+
+
+@contextlib.contextmanager
+def recording():
+    """Yields a list that gets the name and bytes of each launch, Triton's and PyTorch's."""
+    launches = []
+
+    def launch(kernel, on, programs, tile, *arguments):
+        launches.append((kernel.fn.__name__, size_of(arguments)))
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            out = op(*args, **kwargs or {})
+            moves_nothing = op.is_view or op is aten._unsafe_view.default
+            if not moves_nothing and op.overloadpacket not in NOT_COUNTED:
+                read = () if op.overloadpacket is aten.new_zeros else args
+                launches.append((str(op.overloadpacket), size_of(read, out)))
+            return out
+
+    with (
+        mock.patch.object(backend, "uses_triton", return_value=True),
+        mock.patch.object(launchers, "_launch", launch),
+        Recorder(),
+    ):
+        yield launches
+
+
+def measure(recipe, tokens, ins, outs):
+    options = {"device": "meta", "dtype": torch.bfloat16}
+    layer = Float8Linear(ins, outs, bias=False, config=recipe, **options)
+    x = torch.empty(tokens, ins, requires_grad=True, **options)
+    grad = torch.empty(tokens, outs, **options)
+    torch.autograd.grad(layer(x), [x, layer.weight], grad)
+    sync_float8_amax_and_scale_history(layer)  # delayed scaling's first step is dynamic
+    with recording() as launches:
+        torch.autograd.grad(layer(x), [x, layer.weight], grad)
+    return launches
+
+
+def least(recipe, tokens, ins, outs):
+    """The launches and bytes that no kernels could do without, not counting scales.
+
+    Each bf16 tensor is read once and each float8 copy is written once. A dynamic scale that spans
+    all rows needs a second pass, which reads float8 where the recipe requantizes.
+    """
+    config, launches, moved = named_recipe(recipe), 0, 0
+    elements = {"input": tokens * ins, "weight": outs * ins, "grad_output": tokens * outs}
+    for tensor, second in SECOND_CASTS.items():
+        casts = (getattr(config.casts, name) for name in (tensor, second))
+        formats = [cast.format for cast in casts if cast is not None]
+        twice = any(format.block[0] is None and not format.observe for format in formats)
+        from_bytes = config.requantize_for_backward and tensor != "grad_output"
+        launches += 1 + twice
+        moved += elements[tensor] * (2 + len(formats) + twice * (1 if from_bytes else 2))
+    return launches, moved
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--sizes", type=int, nargs=3, default=[16384, 4096, 14336])
+    parser.add_argument("--list", action="store_true", help="name each launch")
+    args = parser.parse_args()
+    print("{} tokens, {}→{}, bf16, forward and backward\n".format(*args.sizes))
+    print("| recipe | Triton launches | other launches | least launches | MB | least MB | ratio |")
+    print("|---|---|---|---|---|---|---|")
+    for recipe in recipe_names():
+        launches = measure(recipe, *args.sizes)
+        others = sum(name.startswith("aten.") for name, _ in launches)
+        moved = sum(size for _, size in launches)
+        fewest, floor = least(recipe, *args.sizes)
+        print(
+            f"| `{recipe}` | {len(launches) - others} | {others} | {fewest} "
+            f"| {moved / 1e6:.0f} | {floor / 1e6:.0f} | {moved / floor:.2f} |"
+        )
+        if args.list:
+            print(*(f"    {name:<24}{size / 1e6:8.1f} MB" for name, size in launches), sep="\n")
+
+
+if __name__ == "__main__":
+    main()

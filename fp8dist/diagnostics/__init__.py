@@ -1,0 +1,1 @@
+"""Tools that check float8 on a device, and say whether it pays."""

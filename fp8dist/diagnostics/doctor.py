@@ -1,0 +1,222 @@
+"""`fp8dist doctor`: what a device runs natively, and whether its numbers are right."""
+
+import functools
+import importlib.metadata
+import platform
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from fp8dist import kernels
+from fp8dist.config import MATMULS, SECOND_CASTS, Float8LinearConfig, native_dtype
+from fp8dist.kernels import Quantized, Target, backend, matmul, native, reference
+from fp8dist.recipes import named_recipe, recipe_names
+
+# (M, N, K), and where along each the shards start: one aligned, one ragged in every way.
+_PROBLEMS = [((256, 384, 512), 0), ((131, 200, 300), 100)]
+
+
+class Mismatch(Exception):
+    """A result on the device differs from the reference."""
+
+
+def doctor(device: str | None = None) -> bool:
+    """Prints the report, and returns whether every check passed."""
+    on = find_device(device)
+    for name, value in _environment(on).items():
+        print(f"{name:<8}{value}")
+    print(f"\n{'recipe':<20}{'matmuls':<10}checks")
+    failures = []
+    for recipe in recipe_names():
+        config, verdicts = named_recipe(recipe), []
+        for name, check in _checks(config, on).items():
+            try:
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", ".*will not be faster")  # the table says so
+                    check()
+                verdicts.append(f"{name} ok")
+            except Exception as error:  # a kernel that fails to build is a finding too
+                verdicts.append(f"{name} FAILED")
+                failures.append(f"{recipe}, {name}: {type(error).__name__}: {error}")
+        path = "native" if runs_natively(config, on) else "emulated"
+        print(f"{recipe:<20}{path:<10}{', '.join(verdicts)}")
+    if failures:
+        print("", *failures, sep="\n")
+        print("\nDo not train on this device with a recipe that failed. FP8DIST_BACKEND=reference")
+        print("avoids the Triton kernels, and emulate=True the native matmuls.")
+    else:
+        print("\nAll checks passed. An emulated recipe is exact, but no faster than 16-bit.")
+    return not failures
+
+
+def find_device(name: str | None) -> torch.device:
+    """The named device, or else the GPU if there is one. A `ValueError` if it cannot compute."""
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        torch.ones(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(f"Cannot use the device '{name}': {str(error).splitlines()[0]}") from None
+    return device
+
+
+def device_name(device: torch.device) -> str:
+    if device.type != "cuda":
+        return f"{device} ({platform.machine()}, {torch.get_num_threads()} threads)"
+    gpu = torch.cuda.get_device_properties(device)
+    architecture = gpu.gcnArchName if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
+    return f"{device} ({gpu.name}, {architecture})"
+
+
+def runs_natively(config: Float8LinearConfig, device: torch.device) -> bool:
+    """Whether each float8 matmul of the recipe has a native kernel on `device`."""
+    x = torch.empty(512, 512, device="meta")
+    pairs = (kernels.quantize(x, pair) for pair in _matmul_targets(config))
+    return not config.emulate and all(
+        matmul.is_native(native.kind_of(a, b), a.data.dtype, b.data.dtype, device) for a, b in pairs
+    )
+
+
+def _environment(device: torch.device) -> dict[str, str]:
+    def version(package: str) -> str:
+        try:
+            return importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            return "not installed"
+
+    triton = backend.uses_triton(torch.empty(0, device=device), [native_dtype("e4m3")])
+    runtime = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+    return {
+        "device": device_name(device),
+        "python": platform.python_version(),
+        "torch": torch.__version__ + (f", {runtime}" if device.type == "cuda" else ""),
+        "triton": version("triton"),
+        "fp8dist": version("fp8dist"),
+        "casts": "Triton kernels" if triton else "PyTorch reference",
+    }
+
+
+def _checks(config: Float8LinearConfig, device: torch.device) -> dict[str, Callable[[], None]]:
+    checks = {"casts": _check_casts, "amax": _check_amax, "matmuls": _check_matmuls}
+    return {name: functools.partial(check, config, device) for name, check in checks.items()}
+
+
+def _check_casts(config: Float8LinearConfig, device: torch.device) -> None:
+    """Each cast gives the bits that the reference gives on the CPU."""
+    for (rows, _, cols), at in _PROBLEMS:
+        x = _matrix(rows, cols).to(torch.float32 if at else torch.bfloat16)
+        poisoned = x.index_put((torch.tensor(1), torch.tensor(2)), x.new_tensor(torch.inf))
+        for pair in _tensor_targets(config):
+            (first,) = reference.quantize(x, pair[:1], (at, at))
+            cases: list[tuple[Tensor | Quantized, list[Target]]]
+            cases = [(x, pair), (x, pair[:1]), (poisoned, pair), (first, pair[-1:])]
+            if pair[0].format.observe:
+                cases.append((poisoned, [t._replace(amax=torch.ones(1, 1)) for t in pair]))
+            for source, targets in cases:
+                moved = [
+                    t._replace(amax=None if t.amax is None else t.amax.to(device)) for t in targets
+                ]
+                actual = kernels.quantize(_to(source, device), moved, (at, at))
+                expected = reference.quantize(source, targets, (at, at))
+                for q, wanted in zip(actual, expected, strict=True):
+                    _compare_bits("scales", q.scale, wanted.scale)
+                    _compare_bits("bytes", q.data, wanted.data)
+                    if q.amax is not None and wanted.amax is not None:
+                        _compare_bits("recorded amaxes", q.amax, wanted.amax)
+            _check_round_trip(x, kernels.quantize(x.to(device), pair[:1], (at, at))[0])
+
+
+def _check_round_trip(x: Tensor, q: Quantized) -> None:
+    """Needs no reference, so it also means something where the reference is what runs."""
+    q, info = _to_cpu(q), torch.finfo(q.data.dtype)
+    scale = reference.spread(reference.float_scale(q.scale), x.shape, q.block, q.offset)
+    bound = info.eps * torch.maximum(x.float().abs(), info.tiny * scale)
+    _compare_values("cast values", reference.dequantize(q), x.float(), bound)
+
+
+def _check_amax(config: Float8LinearConfig, device: torch.device) -> None:
+    assert config.casts.weight is not None
+    block = config.casts.weight.format.block
+    weights = [
+        (_matrix(n, k), reference.block_offset((at, at), block)) for (_, n, k), at in _PROBLEMS
+    ]
+    for some in (weights[:1], weights):  # the aligned one alone takes another build
+        found = kernels.amax_many([(w.to(device), block, offset) for w, offset in some])
+        for amax, (w, offset) in zip(found, some, strict=True):
+            _compare_bits("amaxes", amax, reference.amax(w, block, offset))
+
+
+def _check_matmuls(config: Float8LinearConfig, device: torch.device) -> None:
+    """Each matmul agrees with the float64 product of its operands' values."""
+    for (m, n, k), at in _PROBLEMS:
+        for index, (left, right) in enumerate(_matmul_targets(config)):
+            (a,) = kernels.quantize(_matrix(m, k).to(device), [left], (at, at))
+            (b,) = kernels.quantize(_matrix(n, k).to(device), [right], (at, at))
+            if index:  # as in backward, where a kept operand may have to be transposed
+                b = b._replace(data=b.data.t().contiguous().t())
+            x, y = (reference.dequantize(_to_cpu(q)).double() for q in (a, b))
+            bias = _matrix(1, n)[0].bfloat16()
+            exact = x @ y.t() + bias
+            # Tensor cores keep about 14 bits while they add up a run of products.
+            slack = (x.abs() @ y.abs().t()) * 2.0 ** (-19 if device.type == "cpu" else -8)
+            for dtype in (torch.bfloat16, torch.float32):
+                out = kernels.scaled_mm(a, b, dtype, bias=bias.to(device), fast_accum=index == 0)
+                bound = slack + torch.finfo(dtype).eps * exact.abs()
+                _compare_values(f"{dtype} outputs", out.cpu(), exact, bound)
+
+
+def _tensor_targets(config: Float8LinearConfig) -> list[list[Target]]:
+    """The one or two casts of the input, of the weight and of the gradient, without repeats."""
+    casts = config.casts._asdict()
+    pairs = dict.fromkeys((casts[first], casts[second]) for first, second in SECOND_CASTS.items())
+    return [[target for target in pair if target is not None] for pair in pairs]
+
+
+def _matmul_targets(config: Float8LinearConfig) -> Iterator[list[Target]]:
+    """The two casts of each float8 matmul, turned so that both contract dim 1."""
+    for operands in MATMULS:
+        if all(pair := [getattr(config.casts, name) for name in operands]):
+            blocks = (t.format.block if t.dim == 1 else t.format.block[::-1] for t in pair)
+            yield [Target(t.format._replace(block=b)) for t, b in zip(pair, blocks, strict=True)]
+
+
+def _matrix(rows: int, cols: int) -> Tensor:
+    """Magnitudes differ by row and by column, so that a scale in the wrong place shows."""
+    generator = torch.Generator().manual_seed(rows * cols)
+    noise = torch.randn(rows + 1, cols + 1, generator=generator)
+    return noise[1:, 1:] * (noise[:1, 1:] + noise[1:, :1]).exp()
+
+
+def _to(x: Tensor | Quantized, device: torch.device) -> Tensor | Quantized:
+    if isinstance(x, Quantized):
+        return x._replace(data=x.data.to(device), scale=x.scale.to(device))
+    return x.to(device)
+
+
+def _to_cpu(q: Quantized) -> Quantized:
+    return q._replace(data=q.data.cpu(), scale=q.scale.cpu())
+
+
+def _compare_bits(what: str, actual: Tensor, expected: Tensor) -> None:
+    """Devices differ in the sign and payload of a NaN, and may differ in nothing else."""
+    actual, expected = actual.cpu().float(), expected.float()
+    same = actual.view(torch.int32) == expected.view(torch.int32)
+    _require(what, same | (actual.isnan() & expected.isnan()), actual, expected)
+
+
+def _compare_values(what: str, actual: Tensor, expected: Tensor, bound: Tensor) -> None:
+    _require(what, (actual - expected).abs() <= bound, actual, expected)
+
+
+def _require(what: str, right: Tensor, actual: Tensor, expected: Tensor) -> None:
+    if not right.all():
+        raise Mismatch(
+            f"{int((~right).sum())} of {right.numel()} {what} are wrong, "
+            f"such as {actual[~right][0].item()} for {expected[~right][0].item()}."
+        )
+
+
+if __name__ == "__main__":  # for an environment without the command line's dependencies
+    sys.exit(0 if doctor() else 1)

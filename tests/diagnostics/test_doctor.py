@@ -1,0 +1,87 @@
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from fp8dist import kernels
+from fp8dist.diagnostics import doctor
+from fp8dist.kernels import hardware
+from fp8dist.launch.cli import app
+from fp8dist.launch.job import JobError
+from fp8dist.recipes import named_recipe, recipe_names
+from tests.kernels.interpreter import on_triton
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, ["doctor", *arguments])
+
+
+@pytest.fixture
+def one_recipe(monkeypatch):
+    monkeypatch.setattr(doctor, "recipe_names", lambda: ["rowwise"])
+
+
+def test_a_healthy_cpu():
+    result = run("--device", "cpu")
+    assert result.exit_code == 0, result.output
+    assert torch.__version__ in result.output
+    rows = [line.split()[:2] for line in result.output.splitlines()]
+    assert all([recipe, "emulated"] in rows for recipe in recipe_names())
+
+
+@on_triton
+def test_the_triton_kernels_pass(device):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(doctor, "_PROBLEMS", [((20, 30, 60), 100)])
+        patch.setattr(doctor, "recipe_names", lambda: ["delayed", "blockwise"])
+        assert doctor._environment(torch.device(device))["casts"] == "Triton kernels"
+        assert doctor.doctor(device)
+
+
+def one_wrong_bit(casts):
+    casts[-1].data.view(torch.uint8)[-1, -1] ^= 1
+    return casts
+
+
+def crash(_):
+    raise RuntimeError("no kernel image")
+
+
+@pytest.mark.usefixtures("one_recipe")
+@pytest.mark.parametrize(
+    ("function", "damage", "finding"),
+    [
+        ("quantize", one_wrong_bit, "rowwise, casts: Mismatch: 1 of"),
+        ("amax_many", lambda found: [amax / 2 for amax in found], "rowwise, amax: Mismatch"),
+        ("scaled_mm", lambda out: out * 1.001, "rowwise, matmuls: Mismatch"),
+        ("scaled_mm", lambda out: out * torch.nan, "rowwise, matmuls: Mismatch"),
+        ("scaled_mm", crash, "rowwise, matmuls: RuntimeError: no kernel image"),
+    ],
+)
+def test_a_fault_is_named_and_fails_the_command(monkeypatch, function, damage, finding):
+    real = getattr(kernels, function)
+    monkeypatch.setattr(kernels, function, lambda *args, **kwargs: damage(real(*args, **kwargs)))
+    result = run("--device", "cpu")
+    assert result.exit_code == 1
+    assert finding in result.output
+
+
+@pytest.mark.parametrize(
+    ("capability", "emulated"),
+    [
+        ((8, 0), set(recipe_names())),
+        ((8, 9), {"blockwise", "mxfp8"}),
+        ((9, 0), {"mxfp8"}),
+        ((10, 0), {"blockwise"}),
+    ],
+)
+def test_which_recipes_are_emulated(monkeypatch, capability, emulated):
+    monkeypatch.setattr(hardware, "support", lambda _: hardware.nvidia_support(capability, (13, 0)))
+    gpu = torch.device("cuda")
+    assert {r for r in recipe_names() if not doctor.runs_natively(named_recipe(r), gpu)} == emulated
+
+
+@pytest.mark.parametrize("device", ["cuda:99", "gpu", "meta"])
+def test_an_unusable_device(device):
+    error = run("--device", device).exception
+    assert isinstance(error, JobError)
+    assert f"Cannot use the device '{device}'" in str(error)
