@@ -1,6 +1,7 @@
 """Every private PyTorch name that the library uses, and every difference between versions."""
 
 import itertools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -157,6 +158,8 @@ def fsdp_is_in_forward(module: Any) -> bool:
 
 def fsdp_reshards_partly(module: Any) -> bool:
     """Whether the module was sharded with an integer `reshard_after_forward`."""
+    if not hasattr(module, "_get_fsdp_state"):
+        return False
     state = module._get_fsdp_state()
     groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
     return any(group is not None and group._use_post_forward_mesh for group in groups)
@@ -247,6 +250,8 @@ FsdpGradient = tuple[nn.Module, str, Tensor, int]
 
 def fsdp_groups(module: Any) -> list[Any]:
     """The groups of parameters that `fully_shard(module)` took. From 2.13 on, one for each mesh."""
+    if not hasattr(module, "_get_fsdp_state"):
+        return False
     state = module._get_fsdp_state()
     groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
     return [group for group in groups if group is not None]
@@ -295,3 +300,51 @@ def _describe(param: Any) -> FsdpGradient:
 def premul_factor(op: Any) -> float:
     """The multiplier of a `PREMUL_SUM`, which has no public name before 2.13."""
     return float(op.__getstate__()[1])
+
+
+# Dry runs
+
+DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
+tree_leaves = torch.utils._pytree.tree_leaves
+NEEDS_VALUES_ERRORS = (
+    torch._subclasses.fake_tensor.DataDependentOutputException,
+    torch._subclasses.fake_tensor.DynamicOutputShapeException,
+)
+"""What a fake tensor raises when code asks for its values."""
+
+
+def init_fake_world(rank: int, size: int) -> None:
+    """Makes this process one rank of a world whose collectives do nothing."""
+    import torch.testing._internal.distributed.fake_pg  # noqa: F401  (registers the back end)
+
+    dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=size)
+
+
+def fake_tensors() -> Any:
+    """A context in which new tensors have no memory."""
+    return torch._subclasses.fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def is_inferring_shapes() -> bool:
+    """Whether DTensor is trying an op on tensors of the global size, to learn its output's."""
+    frame: Any = sys._getframe()
+    while frame is not None and not frame.f_code.co_filename.endswith("_sharding_prop.py"):
+        frame = frame.f_back
+    return frame is not None
+
+
+def collective(op: Any, args: Sequence[Any]) -> tuple[str, list[Tensor], dist.ProcessGroup] | None:
+    """The kind, the inputs and the group of an op that communicates, else `None`."""
+    if op.namespace not in ("c10d", "_c10d_functional", "_dtensor"):
+        return None
+    name = op.__name__.replace("_", "")
+    kinds = ("all_gather", "all_reduce", "reduce_scatter", "all_to_all", "broadcast")
+    kind = next((kind for kind in kinds if kind.replace("_", "") in name), None)
+    if kind is None:
+        return None
+    if op.namespace == "c10d":  # these take their outputs first, unless they work in place
+        group = next(arg for arg in args if isinstance(arg, torch.ScriptObject))
+        inputs = args[kind not in ("all_reduce", "broadcast")]
+        return kind, tree_leaves(inputs), dist.ProcessGroup.unbox(group)
+    group = group_named(args[-1]) if isinstance(args[-1], str) else args[-1]
+    return kind, tree_leaves(args[0]), group
