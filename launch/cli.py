@@ -37,6 +37,36 @@ def train(
 
 
 @app.command()
+def plan(
+    job: Annotated[str, typer.Argument(metavar="JOB.yaml")],
+    world_size: Annotated[int, typer.Option(min=1, help="The number of ranks to plan for.")],
+    overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")] = None,
+    ranks_per_node: Annotated[int, typer.Option(min=1, help="The devices of a node.")] = 8,
+    memory_gib: Annotated[float, typer.Option(min=0, help="Fail if a rank needs more.")] = 0,
+    tflops: Annotated[float, typer.Option(min=0, help="A device's dense bf16 speed.")] = 0,
+    network_gb_per_s: Annotated[float, typer.Option(min=0, help="Per rank, between nodes.")] = 0,
+    node_gb_per_s: Annotated[float, typer.Option(min=0, help="Per rank, within a node.")] = 0,
+    every_layer: Annotated[bool, typer.Option("--every-layer", help="Do not extrapolate.")] = False,
+) -> None:
+    """Predict a job's memory and communication at any world size, with no GPU.
+
+    Given speeds, it also estimates a lower bound on the time of a step.
+    """
+    from fp8dist.launch.job_file import load_job
+
+    # A plan reads no data, which may exist only on the cluster.
+    loaded = load_job(job, [*(overrides or ()), "data.files=null", "data.tokenizer=null"])
+
+    from fp8dist.launch import plan, plan_report
+
+    planned = plan.plan(loaded, world_size, ranks_per_node, every_layer=every_layer)
+    speeds = plan_report.Speeds(tflops, network_gb_per_s, node_gb_per_s)
+    print(plan_report.describe(planned, speeds))
+    if memory_gib:
+        plan_report.check_memory(planned, memory_gib)
+
+
+@app.command()
 def export(
     run: Annotated[Path, typer.Argument(help="A job's output_dir, or one of its checkpoints.")],
     out: Annotated[Path, typer.Option(help="The folder to create.")],

@@ -1,0 +1,38 @@
+# Llama-3 70B from scratch on 256 GPUs. To see what it needs, on any machine and with no download:
+#   fp8dist plan configs/llama3_70b.yaml --world-size 256
+# To train it, add data.files and data.tokenizer.
+output_dir: runs/llama3_70b
+
+model:
+  config:
+    model_type: llama
+    vocab_size: 128256
+    hidden_size: 8192
+    intermediate_size: 28672
+    num_hidden_layers: 80
+    num_attention_heads: 64
+    num_key_value_heads: 8
+    max_position_embeddings: 8192
+    rope_theta: 500000.0
+    rms_norm_eps: 1e-5
+    bos_token_id: 128000
+    eos_token_id: 128001
+
+data:
+  sequence_length: 8192
+
+float8:
+  recipe: rowwise
+
+parallel:
+  tp: 8
+
+train:
+  steps: 100_000
+  global_batch_size: 512
+  micro_batch_size: 2
+  activation_checkpointing: true
+
+optimizer:
+  lr: 1.5e-4
+  warmup_steps: 2000

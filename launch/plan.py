@@ -1,0 +1,152 @@
+"""`fp8dist plan`: what a job will convert, hold and send at a world size that is not at hand."""
+
+import gc
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from fp8dist import Float8Linear, _torch, conversion_report
+from fp8dist.inventory import ConversionReport
+from fp8dist.launch.job import Float8, Job, JobError
+from fp8dist.launch.model import build_model, check_fit, constructor
+from fp8dist.launch.parallelize import blocks, parallelize
+from fp8dist.launch.plan_step import Figures, dry_step, fake_mesh
+from fp8dist.linear.rounds import weight_spans
+from fp8dist.scaling.spans import ceil_div
+
+_DEPTH = 3
+"""A first, a middle and a last block. Every further one adds what the fourth does."""
+_MATMUL_MULTIPLE = 16
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The figures are for one step of the first rank, whose shards are the largest."""
+
+    job: Job
+    layout: dict[str, int]
+    ranks_per_node: int
+    conversion: ConversionReport
+    padding: dict[str, str]
+    """What is padded, by the name of the layer."""
+    figures: Figures
+    baseline: Figures
+    """The same job without float8."""
+
+
+def plan(job: Job, world_size: int, ranks_per_node: int, *, every_layer: bool = False) -> Plan:
+    """Steps `job` on fake tensors. Raises a `JobError` if it cannot work on this many ranks."""
+    ranks_per_node = min(ranks_per_node, world_size)
+    layout = job.layout(world_size, ranks_per_node)
+    job = job.model_copy(deep=True)
+    if job.train.dtype == "auto":
+        job.train.dtype = "bfloat16"  # as on a GPU
+    job.train.compile = False
+    plain = job.model_copy(update={"float8": Float8(recipe="none")})
+    with fake_mesh(layout) as mesh:
+        model = _sharded_model(job, mesh)
+        conversion, padding = conversion_report(model), dict(_padding(model, mesh))
+        figures = baseline = _extrapolate(job, model, mesh, every_layer)
+        if job.float8 != plain.float8:
+            baseline = _extrapolate(plain, _sharded_model(plain, mesh), mesh, every_layer)
+    return Plan(job, layout, ranks_per_node, conversion, padding, figures, baseline)
+
+
+def _sharded_model(job: Job, mesh: DeviceMesh) -> nn.Module:
+    model = build_model(job, constructor(job))
+    check_fit(job, model, top_token=0)
+    with _explained("cannot be sharded", mesh):
+        parallelize(job, model, mesh)
+    return model
+
+
+def _extrapolate(job: Job, model: nn.Module, mesh: DeviceMesh, every_layer: bool) -> Figures:
+    """Steps a few blocks of each kind, and then one more to learn what each of the rest adds."""
+    kinds = [] if every_layer else [kind for kind in _kinds(model) if len(kind) > _DEPTH + 1]
+    # Layers are dropped once they are sharded, since a plan may name them by their index.
+    spare = [name for kind in kinds for name in kind[_DEPTH - 1 : -1]]
+    shallow = _step_without(spare, job, model, mesh)
+    figures = shallow.copy()
+    for kind in kinds:
+        fewer = [name for name in spare if name != kind[_DEPTH - 1]]
+        deeper = _step_without(fewer, job, _sharded_model(job, mesh), mesh)
+        for key, value in deeper.items():
+            figures[key] += (value - shallow[key]) * (len(kind) - _DEPTH)
+    return figures
+
+
+def _kinds(model: nn.Module) -> list[list[str]]:
+    """The names of the blocks, in groups that have the same layers, recipes and sharding."""
+    names = {module: name for name, module in model.named_modules()}
+    kinds: dict[object, list[str]] = {}
+    for block in blocks(model):
+        name = names[block]
+        parameters = [
+            (p.shape, p.requires_grad, getattr(p, "placements", None)) for p in block.parameters()
+        ]
+        recipes = [layer.config for layer in block.modules() if isinstance(layer, Float8Linear)]
+        key = (name.rpartition(".")[0], repr(block), *parameters, *recipes)
+        kinds.setdefault(key, []).append(name)
+    return list(kinds.values())
+
+
+def _step_without(names: list[str], job: Job, model: nn.Module, mesh: DeviceMesh) -> Figures:
+    _drop(model, names)
+    gc.collect()  # an optimizer's step looks after every float8 layer that is still alive
+    hint = " (if it needs its full depth, pass --every-layer)" if names else ""
+    with _explained(f"fails in its first step{hint}", mesh), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # they would be about this machine, not the job's
+        return dry_step(job, model, mesh)
+
+
+def _drop(model: nn.Module, names: list[str]) -> None:
+    places = [(model.get_submodule(n.rpartition(".")[0]), model.get_submodule(n)) for n in names]
+    for parent, block in places:
+        assert isinstance(parent, nn.ModuleList | nn.Sequential)
+        del parent[list(parent).index(block)]
+
+
+def _padding(model: nn.Module, mesh: DeviceMesh) -> Iterator[tuple[str, str]]:
+    """The layers whose shapes do not suit FSDP's equal shards, or the float8 matmul."""
+    shards = mesh["dp_shard"]
+    for name, layer in model.named_modules():
+        if not isinstance(layer, nn.Linear | nn.Embedding):
+            continue
+        assert isinstance(layer.weight, DTensor)
+        spans = [span.without(shards.get_group().group_name) for span in weight_spans(layer.weight)]
+        rows, columns = (span.bounds()[1] for span in spans)
+        notes = []
+        if rows % shards.size():
+            each = ceil_div(rows, shards.size())
+            notes.append(f"FSDP pads {rows} rows to {each * shards.size()}")
+            if empty := shards.size() - ceil_div(rows, each):
+                notes.append(f"{empty} of its {shards.size()} shards are empty")
+        padded = [ceil_div(size, _MATMUL_MULTIPLE) * _MATMUL_MULTIPLE for size in (rows, columns)]
+        if isinstance(layer, Float8Linear) and padded != [rows, columns]:
+            notes.append(f"the matmul pads {rows} × {columns} to {padded[0]} × {padded[1]}")
+        if notes:
+            yield name, "; ".join(notes)
+
+
+@contextmanager
+def _explained(failure: str, mesh: DeviceMesh) -> Iterator[None]:
+    """Whatever PyTorch or the model raises here, it would raise on the cluster."""
+    try:
+        yield
+    except JobError:
+        raise
+    except _torch.NEEDS_VALUES_ERRORS as error:
+        raise JobError(
+            f"The model reads the values of a tensor ({error}), as routing to experts does, and a "
+            "plan has only shapes. Try this job with a short real run instead."
+        ) from None
+    except Exception as error:
+        cause = " ".join(str(error).split())[:400]
+        raise JobError(
+            f"On {mesh.size()} ranks the model {failure}: {type(error).__name__}: {cause}"
+        ) from None

@@ -1,0 +1,128 @@
+"""Watches the ops of a step, on fake tensors or real ones: collectives, matmuls and memory."""
+
+import inspect
+import math
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from fp8dist import Float8Tensor, _torch, kernels
+
+_WRAPPERS = (DTensor, Float8Tensor, _torch.AsyncCollectiveTensor)
+
+
+class Route(NamedTuple):
+    """A kind of collective among certain ranks."""
+
+    kind: str
+    ranks: tuple[int, ...]
+
+    def sent(self, given: float) -> float:
+        """The least that a rank sends if it puts in `given` bytes, as in a ring."""
+        size = len(self.ranks)
+        times = {"all_gather": size, "all_reduce": 2}.get(self.kind, 1)
+        return given * times * (size - 1) / size
+
+
+class Probe(_torch.DispatchMode):
+    """Counts what one rank does.
+
+    A GPU runs each cast and each scaled matmul as one kernel, so the temporaries of their
+    emulation on the CPU do not count as memory.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.counts: Counter[tuple[str, Any]] = Counter()
+        """`calls` and the `bytes` put in for each `Route`, and `flops` for each precision."""
+        self.weight = 1
+        """The number of times that each op counts."""
+        self.peaks = [0]
+        """The most bytes that were held in each phase."""
+        self.activations = 0
+        """The most bytes that a forward has left to its backward."""
+        self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._from_forward: weakref.WeakSet[torch.UntypedStorage] | None = None
+
+    def begin_phase(self) -> None:
+        self.peaks.append(_total(self._storages))
+
+    def begin_forward(self) -> None:
+        self._from_forward = weakref.WeakSet()
+        self.peaks = []
+        self.begin_phase()
+
+    def __torch_dispatch__(
+        self, op: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if any(issubclass(kind, _WRAPPERS) for kind in types):
+            return NotImplemented  # the ops on their local tensors come by next
+        if op.is_view or op.namespace == "prim" or _torch.is_inferring_shapes():
+            return op(*args, **(kwargs or {}))
+        if self._from_forward is not None and _torch.in_backward():
+            self.activations = max(self.activations, _total(self._from_forward))
+            self._from_forward = None
+            self.begin_phase()
+        result = op(*args, **(kwargs or {}))
+        in_kernel = _in_kernel()
+        if (collective := _torch.collective(op, args)) is not None:
+            self._count_collective(*collective)
+        elif flops := _flops(op, args):
+            self.counts["flops", "float8" if in_kernel else "high precision"] += flops * self.weight
+        for tensor in _torch.tree_leaves(result):
+            if isinstance(tensor, Tensor) and not isinstance(tensor, _WRAPPERS):
+                self._note(tensor)
+        if not in_kernel:
+            self.peaks[-1] = max(self.peaks[-1], _total(self._storages))
+        return result
+
+    def _count_collective(self, kind: str, inputs: list[Tensor], group: dist.ProcessGroup) -> None:
+        if group.size() > 1:
+            route = Route(kind, tuple(dist.get_process_group_ranks(group)))
+            self.counts["calls", route] += self.weight
+            self.counts["bytes", route] += self.weight * sum(tensor.nbytes for tensor in inputs)
+
+    def _note(self, tensor: Tensor) -> None:
+        storage = tensor.untyped_storage()
+        if not tensor.is_meta and storage not in self._storages:
+            self._storages.add(storage)
+            if self._from_forward is not None:
+                self._from_forward.add(storage)
+
+
+def local_bytes(tensors: Iterable[Tensor | None]) -> int:
+    """The memory behind this rank's part of these tensors."""
+    local = (_torch.local_tensor(t) if isinstance(t, DTensor) else t for t in tensors)
+    return _total({tensor.untyped_storage() for tensor in local if tensor is not None})
+
+
+def _total(storages: Iterable[torch.UntypedStorage]) -> int:
+    # Asked anew each time, since FSDP frees and refills a storage by resizing it.
+    return sum(storage.nbytes() for storage in storages)
+
+
+def _in_kernel() -> bool:
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__package__") != kernels.__name__:
+        frame = frame.f_back
+    return frame is not None
+
+
+def _flops(op: Any, args: Sequence[Any]) -> int:
+    """Of matmuls and attention. The rest is bound by memory, not by arithmetic."""
+    name = op.overloadpacket.__name__
+    if name in ("mm", "bmm", "addmm", "baddbmm"):
+        a, b = args[-2:]
+        return 2 * math.prod(a.shape) * int(b.shape[-1])
+    if "scaled_dot_product" in name:
+        backward = name.endswith("backward")
+        query, key = args[backward : backward + 2]
+        # Two matmuls forward and four backward, of which a causal mask skips half.
+        return (4 if backward else 2) * math.prod(query.shape) * int(key.shape[-2])
+    return 0

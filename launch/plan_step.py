@@ -1,0 +1,114 @@
+"""Takes a job's own step on fake tensors, as the first rank of a world that does not exist."""
+
+import math
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor
+
+from fp8dist import _torch
+from fp8dist.launch.batches import MicroBatch
+from fp8dist.launch.job import Job
+from fp8dist.launch.parallelize import blocks
+from fp8dist.launch.plan_probe import Probe, local_bytes
+from fp8dist.launch.step import build_optimizer, compute_gradients, update
+
+Figures = Counter[tuple[str, Any]]
+"""A probe's counts, the `memory` of each kind, and the `peak` of each phase."""
+
+_LOGGED_FIGURES = 4
+
+
+@contextmanager
+def fake_mesh(layout: dict[str, int]) -> Iterator[DeviceMesh]:
+    _torch.init_fake_world(0, math.prod(layout.values()))
+    try:
+        yield init_device_mesh("cpu", (*layout.values(),), mesh_dim_names=(*layout,))
+    finally:
+        dist.destroy_process_group()
+
+
+def micro_batches(job: Job, layout: dict[str, int]) -> tuple[int, int]:
+    """How many micro-batches a rank takes in a step, and the sequences of the largest."""
+    sequences = job.train.global_batch_size / (layout["dp_replicate"] * layout["dp_shard"])
+    count = math.ceil(sequences / job.train.micro_batch_size)
+    return count, math.ceil(sequences / count)
+
+
+def dry_step(job: Job, model: nn.Module, mesh: DeviceMesh) -> Figures:
+    """The figures of a step after the first, for a sharded meta model, which is used up."""
+    layout = dict(zip(mesh.mesh_dim_names or (), mesh.shape, strict=True))
+    count, sequences = micro_batches(job, layout)
+    for parameter in model.parameters():
+        # Fake tensors refuse a float8 weight's subclass. `to_empty` marks the new shard again.
+        if isinstance(parameter, DTensor):
+            _torch.set_local_tensor(parameter, _torch.local_tensor(parameter).detach())
+    with _torch.fake_tensors(), _unpacked_sequences(), Probe() as probe:
+        model.to_empty(device="cpu")
+        optimizer = build_optimizer(job, model)
+        tokens = torch.zeros(sequences, job.data.sequence_length + 1, dtype=torch.int64)
+        # FSDP sets itself up in the first step, and delayed scaling has no history yet.
+        _step(job, model, optimizer, [MicroBatch(tokens, 1.0, (0,))])
+        probe.counts.clear()
+        # All micro-batches but the last are alike, so one stands for them.
+        weights = [count - 1, 1] if count > 1 else [1]
+        _mark_phases(model, probe, iter(weights))
+        _step(job, model, optimizer, [MicroBatch(tokens, 1.0, (0,)) for _ in weights])
+    memory = {
+        "parameters": local_bytes(model.parameters()),
+        "gradients": local_bytes(parameter.grad for parameter in model.parameters()),
+        "optimizer": local_bytes(t for state in optimizer.state.values() for t in state.values()),
+        "activations": probe.activations,
+    }
+    figures = probe.counts + Counter({("memory", kind): size for kind, size in memory.items()})
+    # Memory is linear in the depth within a phase, but the highest phase can change with it.
+    # Between the second block and the last but one, it only rises or only falls.
+    for phase in (0, 1, 2, 3, -2, -1):
+        if -len(probe.peaks) <= phase < len(probe.peaks):
+            figures["peak", phase] = probe.peaks[phase]
+    return figures
+
+
+def _step(
+    job: Job, model: nn.Module, optimizer: torch.optim.Optimizer, batches: Sequence[MicroBatch]
+) -> None:
+    """The loop's step, without its decisions, which need values."""
+    compute_gradients(job, model, batches)
+    logged = torch.zeros(_LOGGED_FIGURES, dtype=torch.float64)
+    _torch.all_gather(logged, dist.get_world_size(), dist.group.WORLD.group_name)  # type: ignore[union-attr]
+    update(optimizer, job.optimizer.lr)
+
+
+def _mark_phases(model: nn.Module, probe: Probe, weights: Iterator[int]) -> None:
+    """Phases are the forward, the head's backward, and the backward of each block."""
+
+    def before_model(*_: Any) -> None:
+        probe.weight = next(weights)
+        probe.begin_forward()
+
+    def after_block(module: nn.Module, args: Any, output: Any) -> None:
+        tensors = (leaf for leaf in _torch.tree_leaves(output) if isinstance(leaf, Tensor))
+        if (tensor := next((t for t in tensors if t.requires_grad), None)) is not None:
+            tensor.register_hook(lambda _: probe.begin_phase())
+
+    model.register_forward_pre_hook(before_model, prepend=True)
+    for block in blocks(model):
+        block.register_forward_hook(after_block)
+
+
+@contextmanager
+def _unpacked_sequences() -> Iterator[None]:
+    """transformers cannot read fake positions, and would build a mask that the job never has."""
+    with ExitStack() as stack:
+        if (masking := sys.modules.get("transformers.masking_utils")) is not None:
+            finder = "find_packed_sequence_indices"
+            stack.enter_context(mock.patch.object(masking, finder, lambda _: None, create=True))
+        yield
