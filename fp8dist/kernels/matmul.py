@@ -3,6 +3,7 @@
 import warnings
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fp8dist import _torch
@@ -77,7 +78,7 @@ def _emulate(a: Quantized, b: Quantized, out_dtype: torch.dtype, bias: Tensor | 
     x, y = reference.dequantize(a), reference.dequantize(b)
     if not _torch.is_exporting() and _rounds_float32(x):
         x, y = x.double(), y.double()
-    out = torch.mm(x, y.t()) if bias is None else torch.addmm(bias.to(x.dtype), x, y.t())
+    out = F.linear(x, y, None if bias is None else bias.to(x.dtype))
     return out if out.dtype == out_dtype else out.to(out_dtype)
 
 

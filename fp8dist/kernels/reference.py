@@ -47,11 +47,17 @@ def scales(amax: Tensor, format: Format) -> tuple[Tensor, Tensor]:
 
     Both are NaN where amax is not finite, so that the whole block shows it.
     """
+    top = torch.finfo(format.dtype).max * 2.0**-format.margin
     if format.rule == "free":
-        top = torch.finfo(format.dtype).max * 2.0**-format.margin
         amax = amax.clamp_min(_MIN_AMAX).nan_to_num_(nan=torch.nan, posinf=torch.nan)
         multiplier = _divide(top, amax)
         return multiplier, _divide(1.0, multiplier)
+    if format.rule == "power_of_2" and not _torch.is_tracing():
+        # The same values as below in half the ops, by one that few compilers know. Dividing by
+        # the mantissa leaves the next power of two, and NaN for an amax of inf.
+        half = torch.div(top / 2, amax.clamp_min(_MIN_AMAX))
+        multiplier = half.div_(torch.frexp(half).mantissa)
+        return multiplier, multiplier.reciprocal()
     finite = amax < torch.inf
     if format.rule == "e8m0":
         exponent = ((amax.view(torch.int32) + exponent_addend(format)) >> 23).clamp(0, 254)
@@ -114,7 +120,11 @@ def _cast(x: Tensor, target: Target, start: tuple[int, ...]) -> Quantized:
 def dequantize(q: Quantized) -> Tensor:
     """The values of `q` in float32."""
     scale = spread(float_scale(q.scale), q.data.shape, q.block, q.offset)
-    if q.data.is_cpu and not _torch.is_tracing() and q.data.numel() >= _LOOKUP_FROM:
+    if (
+        q.data.is_cpu
+        and _torch.known_true(q.data.numel() >= _LOOKUP_FROM)
+        and _torch.has_memory(q.data)
+    ):
         return _look_up(q.data).mul_(scale)
     return q.data.float() * scale
 
@@ -122,8 +132,7 @@ def dequantize(q: Quantized) -> Tensor:
 def _look_up(data: Tensor) -> Tensor:
     if data.ndim == 2 and not data.is_contiguous() and data.t().is_contiguous():
         return _look_up(data.t()).t()
-    in_pairs = data.is_contiguous() and data.numel() % 2 == data.storage_offset() % 2 == 0
-    if not (in_pairs and _torch.has_memory(data)):
+    if not data.is_contiguous() or data.numel() % 2 or data.storage_offset() % 2:
         return data.float()
     pairs = data.view(-1).view(torch.uint16).int()
     return _DECODED[data.dtype].index_select(0, pairs).view(torch.float32).view(data.shape)
@@ -152,9 +161,7 @@ def _grid_shape(x: Tensor, block: Block, offset: tuple[int, ...]) -> list[int]:
 
 def block_offset(start: tuple[int, ...], block: Block) -> tuple[int, ...]:
     """How far into its first block a shard lies that begins at `start`."""
-    return tuple(
-        0 if extent is None else at % extent for at, extent in zip(start, block, strict=True)
-    )
+    return tuple([at % extent if extent else 0 for at, extent in zip(start, block, strict=True)])
 
 
 def pad(x: Tensor, dim: int, before: int, after: int, value: float = 0) -> Tensor:

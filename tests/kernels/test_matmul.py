@@ -188,7 +188,7 @@ def test_the_emulation_ignores_the_float32_matmul_precision(device, precision):
 
     class Watch(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
-            if function is torch.mm:
+            if function is torch.nn.functional.linear:
                 seen.append(args[0].dtype)
             return function(*args, **kwargs or {})
 
