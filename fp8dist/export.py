@@ -60,7 +60,7 @@ def export_model(
     if not is_sharded or dist.get_rank() == 0:
         try:
             _write(Path(out).expanduser(), model, tokenizer, plan, _shards(tensors, shard_bytes))
-        except (OSError, ValueError) as error:
+        except Exception as error:  # raised below, on every rank
             outcome = [error]
     if is_sharded:
         deque(tensors, maxlen=0)  # every rank joins every gather, also after a failure

@@ -44,7 +44,7 @@ class ExportReport:
             "in bf16": self.high_precision,
         }
         lines = [
-            f"  {len(names)} {what} ({names[0]}{', …' * (len(names) > 1)})"
+            f"  {len(names)} {what} ({names[0]}{', ...' * (len(names) > 1)})"
             for what, names in groups.items()
             if names
         ]

@@ -53,6 +53,15 @@ _Loader.add_implicit_resolver(
 )
 
 
+def _integer(loader: _Loader, node: yaml.ScalarNode) -> int:
+    # YAML 1.1 reads 0100 as octal.
+    digits = node.value.replace("_", "")
+    return int(digits) if digits.lstrip("+-").isdigit() else loader.construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _integer)
+
+
 def load(path: str | Path) -> Document:
     """Reads a file. Every problem is a `ValueError` that names the file and the line."""
     try:

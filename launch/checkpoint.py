@@ -59,7 +59,9 @@ def save(
         dcp.save(_state(model, optimizer), checkpoint_id=partial, process_group=world.control)
         with world.together():
             # Each rank reads back what it wrote, which its node still has in memory.
-            ours = [*partial.glob(f"__{world.rank}_*"), *[partial / ".metadata"][world.rank :]]
+            ours = list(partial.glob(f"__{world.rank}_*"))
+            if world.rank == 0:
+                ours.append(partial / ".metadata")
             sums = {path.name: _checksum(path) for path in ours}
         files = {name: value for sums in world.gather(sums) for name, value in sums.items()}
         with world.together():

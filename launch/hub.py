@@ -47,11 +47,13 @@ def load_config(job: Job) -> Any:
         if not hasattr(base, key) and key not in _RENAMED:
             hint = yaml_file.suggest(key, base.to_dict())
             raise job.error(f"model.config.{key}", f"a {base.model_type} has no such key. {hint}")
-    if job.model.name and not settings:
-        return base
-    with _explained(job, "model.config"):
-        config = type(base)(**(base.to_dict() if job.model.name else {}) | settings)
-    config.name_or_path = base.name_or_path
+    config = base
+    if settings or not job.model.name:
+        with _explained(job, "model.config"):
+            config = type(base)(**(base.to_dict() if job.model.name else {}) | settings)
+    # transformers fetches a model's code from here, and would otherwise take the main branch's.
+    has_code = job.model.name and job.model.trust_remote_code
+    config.name_or_path = str(_folder(job, "*.py")) if has_code else base.name_or_path
     return config
 
 
@@ -59,10 +61,9 @@ def causal_lm(job: Job, config: Any) -> nn.Module:
     """A float32 model on the default device, initialised by its own constructor."""
     from transformers import AutoModelForCausalLM
 
-    remote = {"code_revision": job.model.revision} if job.model.trust_remote_code else {}
     with _explained(job, "model"):
         model: nn.Module = AutoModelForCausalLM.from_config(
-            config, dtype=torch.float32, trust_remote_code=job.model.trust_remote_code, **remote
+            config, dtype=torch.float32, trust_remote_code=job.model.trust_remote_code
         )
     return model
 
@@ -97,18 +98,7 @@ def byte_tokenizer() -> Any:
 
 def weight_files(job: Job) -> list[Path]:
     """The safetensors files of `model.name`, downloaded if need be."""
-    from huggingface_hub import snapshot_download
-
-    assert job.model.name
-    folder = Path(job.model.name)
-    if not folder.is_dir():
-        with _explained(job, "model.name"):
-            patterns = ["model*.safetensors", _INDEX]
-            folder = Path(
-                snapshot_download(
-                    job.model.name, revision=job.model.revision, allow_patterns=patterns
-                )
-            )
+    folder = _folder(job, "model*.safetensors", _INDEX)
     if (folder / "model.safetensors").is_file():
         return [folder / "model.safetensors"]
     if not (folder / _INDEX).is_file():
@@ -131,6 +121,18 @@ def load_generation_config(job: Job, model: Any) -> None:
             model.generation_config = GenerationConfig.from_pretrained(
                 job.model.name, revision=job.model.revision or "main"
             )
+
+
+def _folder(job: Job, *patterns: str) -> Path:
+    """A local folder with those files of `model.name` that match."""
+    from huggingface_hub import snapshot_download
+
+    name, revision = job.model.name, job.model.revision
+    assert name
+    if Path(name).is_dir():
+        return Path(name)
+    with _explained(job, "model.name"):
+        return Path(snapshot_download(name, revision=revision, allow_patterns=[*patterns]))
 
 
 def _access(job: Job) -> dict[str, Any]:

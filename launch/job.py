@@ -1,5 +1,6 @@
 """The schema of a job. docs/job-keys.md lists the same keys, and a test keeps it so."""
 
+from enum import IntEnum
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -10,6 +11,16 @@ T = TypeVar("T")
 
 class JobError(ValueError):
     """A problem that the user can fix. Its message is all that they see."""
+
+
+class Exit(IntEnum):
+    """The exit codes of a worker that has said why it stops."""
+
+    DONE = 0
+    REFUSED = 2
+    LOST_CONTACT = 3
+    STOPPED = 143
+    """As after SIGTERM. It is not 0, so that torchrun and schedulers know the job is unfinished."""
 
 
 def _number(value: Any) -> Any:

@@ -155,9 +155,11 @@ def _resolve_paths(job: Job, origins: dict[str, str], job_folder: Path) -> None:
         lists = [
             matches(f"data.files.{n}", name, required=True) for n, name in enumerate(data.files)
         ]
-        data.files = [path for paths in lists for path in paths]
-        for path in filter(os.path.isdir, data.files):
-            raise job.error("data.files", f"{path} is a folder. Use a glob, such as {path}/*.txt.")
+        for paths in lists:
+            if all(map(os.path.isdir, paths)):
+                advice = f"Use a glob, such as {paths[0]}/*.txt."
+                raise job.error("data.files", f"{paths[0]} is a folder. {advice}")
+        data.files = [path for paths in lists for path in paths if not os.path.isdir(path)]
 
 
 def _glob(folder: Path, name: str) -> list[str]:

@@ -14,6 +14,7 @@ from torch import nn
 
 from fp8dist import Float8Linear, convert_to_float8_training, yaml_file
 from fp8dist.config import Float8LinearConfig
+from fp8dist.convert import LEFT_OUT
 from fp8dist.launch import hub
 from fp8dist.launch.job import Job
 from fp8dist.recipes import load_recipe
@@ -56,6 +57,8 @@ def build_model(job: Job, construct: Constructor) -> nn.Module:
             )
         except ValueError as error:
             raise job.error("float8.recipe", str(error)) from None
+        for name in skipped:
+            setattr(model.get_submodule(name), LEFT_OUT, "float8.skip leaves it out")
         if not any(isinstance(layer, Float8Linear) for layer in model.modules()):
             raise job.error(
                 "float8", "no layer of this model is left to convert. Set float8.recipe=none."
@@ -120,7 +123,9 @@ def _skipped_layers(job: Job, model: nn.Module) -> set[str]:
         return {name for name, layer in linears.items() if layer is head} or {*[*linears][-1:]}
     skipped = set()
     for index, pattern in enumerate(job.float8.skip):
-        if not (matched := {name for name in linears if fnmatchcase(name, pattern)}):
+        # As in a recipe file, a pattern names a layer or a module around it.
+        matched = {name for name in linears if fnmatchcase(f"{name}.", f"{pattern}.*")}
+        if not matched:
             examples = ", ".join(dict.fromkeys([*linears][:1] + [*linears][-1:]))
             raise job.error(
                 f"float8.skip.{index}",

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import os
 import platform
 import shutil
 import uuid
@@ -65,10 +66,11 @@ def read_record(folder: Path) -> dict[str, Any] | None:
         return None
     try:
         record: dict[str, Any] = json.loads((folder / RECORD).read_text())
-        version, _ = record["format"], record["job"]
+        if (version := record["format"]) == FORMAT:
+            Job.model_validate(record["job"])
     except (ValueError, KeyError, TypeError):
         raise JobError(
-            f"{folder / RECORD} is damaged, or not from fp8dist. Use another folder."
+            f"{folder / RECORD} is damaged, or from another program or a later fp8dist."
         ) from None
     if version != FORMAT:
         raise JobError(f"{folder / RECORD} has format {version}. Use the fp8dist that wrote it.")
@@ -138,8 +140,10 @@ def write_model_files(job: Job, model: Any, tokenizer: Any, recipe: str) -> None
 def _locked(job: Job) -> Iterator[None]:
     # The operating system releases the lock when its holder dies, so a crash leaves none.
     lock = filelock.FileLock(job.output_dir / ".lock")
+    # After an elastic restart, a rank 0 that was cut off may still be waiting for its timeout.
+    is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
     try:
-        lock.acquire(timeout=2)
+        lock.acquire(timeout=job.parallel.timeout if is_restart else 1)
     except filelock.Timeout:
         raise job.error(
             "output_dir", f"{job.output_dir} is in use by a running job. Stop it, or use another."

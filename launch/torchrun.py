@@ -3,16 +3,13 @@
 import logging
 import os
 import re
-import signal
 from collections.abc import Sequence
 
-from fp8dist.launch.job import Job, JobError
+from fp8dist.launch.job import Exit, Job, JobError
 from fp8dist.launch.job_file import load_job
 
 _OVERRIDE = re.compile(r"[\w.]+=")
 _RENDEZVOUS_FLAGS = ("--nnodes", "--rdzv", "--master", "--node", "--standalone")
-_EXPLAINED = (2, 3, 128 + signal.SIGTERM)
-"""The exit codes of a worker that has said why it stops."""
 
 
 def split_arguments(words: Sequence[str]) -> tuple[str, list[str], list[str]]:
@@ -74,7 +71,7 @@ def start(words: Sequence[str]) -> int:
         return 128 + stop.sigval
     except ChildFailedError as failure:
         rank, first = failure.get_first_failure()
-        if first.exitcode in _EXPLAINED:
+        if first.exitcode in set(Exit):
             return first.exitcode
         how = f"was killed by {first.signal_name()}" if first.exitcode < 0 else "failed, see above"
         raise JobError(f"Rank {rank} {how}. Run the same command again to resume.") from None

@@ -2,13 +2,14 @@
 
 import warnings
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fp8dist.launch import hub
 from fp8dist.launch.job import Job
@@ -28,20 +29,30 @@ def allocate(job: Job, model: nn.Module, construct: Constructor, device: torch.d
     skeleton, _ = _construct_window(construct, range(0), device)
     for name, buffer in skeleton.named_buffers():
         _copy_shard(model.get_buffer(name), buffer)
+    for name, module in skeleton.named_modules():
+        unregistered = {k: v for k, v in vars(module).items() if isinstance(v, Tensor)}
+        vars(model.get_submodule(name)).update(unregistered)
 
 
 def initialize(job: Job, model: nn.Module, construct: Constructor, device: torch.device) -> None:
     """Fills the parameters as the model's own constructor would, the same in every layout."""
     size = max(_WINDOW, sum(p.numel() for p in model.parameters()) // _MAX_WINDOWS)
-    start, total = 0, 1
+    start, total, unfilled = 0, 1, dict(model.named_parameters())
     while start < total:
         seed_everything(job.train.seed, "weights", start)
         part, total = _construct_window(construct, range(start, start + size), device)
         for name, parameter in part.named_parameters():
             if not parameter.is_meta:
                 _copy_shard(model.get_parameter(name), parameter)
+                unfilled.pop(name, None)
         start += size
         del part
+    if unfilled:
+        raise job.error(
+            "model",
+            f"its constructor gave {next(iter(unfilled))} no value. It must create the same "
+            "parameters each time, and not compute one from another.",
+        )
 
 
 def load_pretrained(job: Job, model: nn.Module) -> None:
@@ -108,16 +119,16 @@ def _construct_window(
     `window` move to the meta device at once, where initialising them costs nothing.
     """
     total = 0
-    kept: set[nn.Parameter] = set()
+    seen = WeakIdKeyDictionary()  # weak, or it would keep all that moves to meta alive
 
     def register(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         nonlocal total
-        if parameter not in kept:  # a tied parameter comes by again
-            start, total = total, total + parameter.numel()
+        if parameter not in seen:  # a tied parameter comes by again
+            start, total, kept = total, total + parameter.numel(), parameter
             if start not in window:
-                parameter = nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-            kept.add(parameter)
-        return parameter
+                kept = nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+            seen[parameter] = seen[kept] = kept
+        return cast(nn.Parameter, seen[parameter])
 
     hook = register_module_parameter_registration_hook(register)  # type: ignore[arg-type]
     with hook, torch.device(device):

@@ -1,24 +1,22 @@
 """The life of a worker process: one message for a failure, and an exit code that tells which."""
 
+import io
 import os
-import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 import torch.distributed as dist
 
-from fp8dist.launch.job import JobError, Parallel
+from fp8dist.launch.job import Exit, JobError, Parallel
 from fp8dist.launch.job_file import load_job
 from fp8dist.launch.train import train
 from fp8dist.launch.world import connect, is_lost_contact
 
-REFUSED = 2
-LOST_CONTACT = 3
-STOPPED = 128 + signal.SIGTERM
-
 
 def main(path: str, overrides: Sequence[str]) -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a batch system's locale may be ASCII
     try:
         code = run(path, overrides)
     except RuntimeError as error:
@@ -32,7 +30,7 @@ def main(path: str, overrides: Sequence[str]) -> NoReturn:
             file=sys.stderr,
         )
         sys.stdout.flush()
-        os._exit(LOST_CONTACT)  # shutting the groups down would wait for the lost rank again
+        os._exit(Exit.LOST_CONTACT)  # shutting the groups down would wait for that rank again
     dist.destroy_process_group()
     sys.exit(code)
 
@@ -47,9 +45,9 @@ def run(path: str, overrides: Sequence[str]) -> int:
     try:
         with world.together():
             job = load_job(path, overrides)
-        code = 0 if train(job, world) else STOPPED
+        code = Exit.DONE if train(job, world) else Exit.STOPPED
     except JobError as error:
-        code = REFUSED
+        code = Exit.REFUSED
         if world.rank == 0:
             print(f"error: {error}", file=sys.stderr, flush=True)
     # torchrun ends all workers as soon as one fails, so none leaves before rank 0 has spoken.

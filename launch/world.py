@@ -1,6 +1,7 @@
 """The ranks of a job: how they meet, and how they succeed or fail as one."""
 
 import os
+import re
 import threading
 import time
 import uuid
@@ -101,11 +102,10 @@ def connect(timeout_seconds: float) -> World:
     return World(dist.get_rank(), dist.get_world_size(), device, timeout, control)
 
 
-def is_lost_contact(error: BaseException) -> bool:
+def is_lost_contact(error: RuntimeError) -> bool:
     """Whether a collective failed because of another rank. gloo raises a bare `RuntimeError`."""
-    return isinstance(error, dist.DistError) or (
-        isinstance(error, RuntimeError) and "gloo/transport" in str(error)
-    )
+    from_gloo = re.search("gloo/transport|connectFullMesh|pair closure", str(error))
+    return isinstance(error, dist.DistError) or from_gloo is not None
 
 
 def _store() -> tuple[dist.Store, int, int]:

@@ -35,6 +35,7 @@ def test_numbers_case_marks_and_line_ends(load):
     text = "optimizer:\n  lr: 3e-4\n  decay: Linear\ntrain:\n  steps: 10_000\n  seed: 1e3\nlog:\n"
     job = load("\ufeff" + (HEAD + text + "float8:\n  recipe: Rowwise\n").replace("\n", "\r\n"))
     assert (job.optimizer.lr, job.train.steps, job.train.seed) == (3e-4, 10_000, 1000)
+    assert load(HEAD, "train.steps=0100").train.steps == 100
     assert (job.optimizer.decay, job.float8.recipe) == ("linear", "rowwise")
 
 
