@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -55,6 +56,20 @@ def version(tensor: Tensor) -> int:
 def in_backward() -> bool:
     """Whether this thread runs a backward pass, or a recomputation within one."""
     return torch._C._current_graph_task_id() != -1
+
+
+def as_plain_tangent(tensor: Tensor) -> Tensor:
+    """AOTAutograd flattens whatever `__coerce_tangent_metadata__` returns, even a plain tensor."""
+    tensor.__tensor_flatten__ = lambda: ([], None)  # type: ignore[attr-defined]
+    return tensor
+
+
+def in_pipeline_rehearsal() -> bool:
+    """Whether a pipeline stage is learning its shapes, by a step on made-up tensors (2.13 on)."""
+    frame = sys._getframe() if "torch.distributed.pipelining" in sys.modules else None
+    while frame is not None and frame.f_code.co_name != "_forward_metadata_inference":
+        frame = frame.f_back
+    return frame is not None
 
 
 def set_even_in_checkpoint(owner: object, name: str, value: object) -> None:
@@ -250,8 +265,6 @@ FsdpGradient = tuple[nn.Module, str, Tensor, int]
 
 def fsdp_groups(module: Any) -> list[Any]:
     """The groups of parameters that `fully_shard(module)` took. From 2.13 on, one for each mesh."""
-    if not hasattr(module, "_get_fsdp_state"):
-        return False
     state = module._get_fsdp_state()
     groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
     return [group for group in groups if group is not None]
@@ -343,8 +356,8 @@ def collective(op: Any, args: Sequence[Any]) -> tuple[str, list[Tensor], dist.Pr
     if kind is None:
         return None
     if op.namespace == "c10d":  # these take their outputs first, unless they work in place
-        group = next(arg for arg in args if isinstance(arg, torch.ScriptObject))
+        boxed = next(arg for arg in args if isinstance(arg, torch.ScriptObject))
         inputs = args[kind not in ("all_reduce", "broadcast")]
-        return kind, tree_leaves(inputs), dist.ProcessGroup.unbox(group)
+        return kind, tree_leaves(inputs), dist.ProcessGroup.unbox(boxed)
     group = group_named(args[-1]) if isinstance(args[-1], str) else args[-1]
     return kind, tree_leaves(args[0]), group

@@ -38,7 +38,7 @@ class Probe(_torch.DispatchMode):
     """
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.counts: Counter[tuple[str, Any]] = Counter()
         """`calls` and the `bytes` put in for each `Route`, and `flops` for each precision."""
         self.weight = 1

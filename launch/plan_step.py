@@ -60,7 +60,7 @@ def dry_step(job: Job, model: nn.Module, mesh: DeviceMesh) -> Figures:
         probe.counts.clear()
         # All micro-batches but the last are alike, so one stands for them.
         weights = [count - 1, 1] if count > 1 else [1]
-        _mark_phases(model, probe, iter(weights))
+        mark_phases(model, optimizer, probe, iter(weights))
         _step(job, model, optimizer, [MicroBatch(tokens, 1.0, (0,)) for _ in weights])
     memory = {
         "parameters": local_bytes(model.parameters()),
@@ -68,10 +68,11 @@ def dry_step(job: Job, model: nn.Module, mesh: DeviceMesh) -> Figures:
         "optimizer": local_bytes(t for state in optimizer.state.values() for t in state.values()),
         "activations": probe.activations,
     }
-    figures = probe.counts + Counter({("memory", kind): size for kind, size in memory.items()})
+    figures: Figures = probe.counts.copy()
+    figures.update({("memory", kind): size for kind, size in memory.items()})
     # Memory is linear in the depth within a phase, but the highest phase can change with it.
     # Between the second block and the last but one, it only rises or only falls.
-    for phase in (0, 1, 2, 3, -2, -1):
+    for phase in (0, 1, 2, 3, -3, -2, -1):
         if -len(probe.peaks) <= phase < len(probe.peaks):
             figures["peak", phase] = probe.peaks[phase]
     return figures
@@ -87,8 +88,10 @@ def _step(
     update(optimizer, job.optimizer.lr)
 
 
-def _mark_phases(model: nn.Module, probe: Probe, weights: Iterator[int]) -> None:
-    """Phases are the forward, the head's backward, and the backward of each block."""
+def mark_phases(
+    model: nn.Module, optimizer: torch.optim.Optimizer, probe: Probe, weights: Iterator[int]
+) -> None:
+    """Phases are the forward, the backward of the head and of each block, and the update."""
 
     def before_model(*_: Any) -> None:
         probe.weight = next(weights)
@@ -100,6 +103,7 @@ def _mark_phases(model: nn.Module, probe: Probe, weights: Iterator[int]) -> None
             tensor.register_hook(lambda _: probe.begin_phase())
 
     model.register_forward_pre_hook(before_model, prepend=True)
+    optimizer.register_step_pre_hook(lambda *_: probe.begin_phase())
     for block in blocks(model):
         block.register_forward_hook(after_block)
 
@@ -110,5 +114,5 @@ def _unpacked_sequences() -> Iterator[None]:
     with ExitStack() as stack:
         if (masking := sys.modules.get("transformers.masking_utils")) is not None:
             finder = "find_packed_sequence_indices"
-            stack.enter_context(mock.patch.object(masking, finder, lambda _: None, create=True))
+            stack.enter_context(mock.patch.object(masking, finder, return_value=None, create=True))
         yield
