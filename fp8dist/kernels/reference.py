@@ -61,8 +61,11 @@ def scales(amax: Tensor, format: Format) -> tuple[Tensor, Tensor]:
     finite = amax < torch.inf
     if format.rule == "e8m0":
         exponent = ((amax.view(torch.int32) + exponent_addend(format)) >> 23).clamp(0, 254)
-        exponent = torch.where(finite, exponent, 0xFF).to(torch.uint8)
-        return _divide(1.0, float_scale(exponent)), exponent
+        # Not a reciprocal: the least scale is subnormal, and may be flushed to zero.
+        up, down = (
+            torch.where(finite, e, 0xFF).to(torch.uint8) for e in (254 - exponent, exponent)
+        )
+        return float_scale(up), down
     bits = amax.clamp_min(_MIN_AMAX).view(torch.int32) + exponent_addend(format)
     scale = torch.where(finite, (bits & _EXPONENT).view(torch.float32), torch.nan)
     return _divide(1.0, scale), scale

@@ -131,6 +131,15 @@ def test_zeros_stay_zeros(granularity):
     assert_same(reference.dequantize(q), torch.zeros(3, 40))
 
 
+def test_mx_zeros_stay_zeros_where_subnormals_are_flushed():
+    torch.set_flush_denormal(True)
+    try:
+        (q,) = reference.quantize(torch.zeros(3, 40), [target("mx")], (0, 0))
+        assert_same(reference.dequantize(q), torch.zeros(3, 40))
+    finally:
+        torch.set_flush_denormal(False)
+
+
 def test_equal_formats_with_different_amaxes_are_cast_apart():
     targets = [target("tensorwise", amax=torch.tensor([[amax]])) for amax in (448.0, 896.0)]
     casts = reference.quantize(matrix(2, 2), targets, (0, 0))
