@@ -31,10 +31,12 @@ def parallelize(job: Job, model: nn.Module, mesh: DeviceMesh) -> None:
     )
     for block in blocks(model):
         # Wrapping `forward` leaves the parameters' names alone, and FSDP's hooks outside.
-        if job.train.activation_checkpointing:
-            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+        # Checkpointing goes around the compiled block: traced, it allows no side effects, and
+        # those in transformers' layers would quietly send the whole block back to eager mode.
         if job.train.compile:
             block.forward = torch.compile(block.forward)
+        if job.train.activation_checkpointing:
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
         shard(block)
     # The root's group takes the embedding and the head, so a tied pair stays one parameter.
     shard(model)
@@ -75,6 +77,10 @@ def _tensor_parallel(job: Job, model: nn.Module, mesh: DeviceMesh) -> None:
             )
     shared = _sharing(model)
     parallelize_module(model, mesh, _plan(job, model), src_data_rank=None)
+    for module in model.modules():
+        if job.train.compile and isinstance(module, nn.Embedding):
+            # Waits for its collective, or the first block would need a graph of its own.
+            module.register_forward_hook(lambda _, inputs, output: output.clone())
     for names in shared:
         first, *others = (model.get_parameter(name) for name in names)
         if any(_layout(other) != _layout(first) for other in others):

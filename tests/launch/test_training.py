@@ -128,19 +128,21 @@ def test_activation_checkpointing_recomputes_and_changes_nothing(tmp_path):
 def test_compile_builds_one_training_graph_for_all_blocks(tmp_path):
     @contextlib.contextmanager
     def counting():
-        from torch._dynamo.testing import CompileCounterWithBackend
+        from torch._dynamo.testing import CompileCounter
 
-        counter, real = CompileCounterWithBackend("aot_eager"), torch.compile
+        counter, real = CompileCounter(), torch.compile
         torch.compiler.reset()
         with mock.patch.object(torch, "compile", lambda f, **k: real(f, backend=counter, **k)):
             yield
         print(f"{counter.frame_count} graphs")
 
-    overrides = ("validation.every=0", "train.activation_checkpointing=true")
-    outcome = jobs.launch(2, TOY, tmp_path / "a", *overrides, "train.compile=true", during=counting)
-    assert outcome.output.count("\n1 graphs") == 2, outcome.output
-    eager = train(2, TOY, tmp_path / "b", *overrides)
-    assert losses(jobs.metrics(tmp_path / "a")) == pytest.approx(losses(eager), rel=1e-5)
+    overrides = (*SHORT, "validation.every=0", "train.activation_checkpointing=true")
+    overrides += ("parallel.tp=2", "data.sequence_length=16")
+    compiled = ("train.compile=true", *overrides)
+    outcome = jobs.launch(2, TINY, tmp_path / "a", *compiled, during=counting)
+    assert outcome.output.splitlines().count("1 graphs") == 2, outcome.output
+    eager = train(2, TINY, tmp_path / "b", *overrides)
+    assert trajectory(jobs.metrics(tmp_path / "a")) == trajectory(eager)
 
 
 def poisoned(*steps):
