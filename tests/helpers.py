@@ -1,17 +1,25 @@
 """Models and probes that many tests share."""
 
 import contextlib
+import copy
+import dataclasses
 from typing import NamedTuple
 from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fp8dist import Float8Tensor, kernels
-from fp8dist.recipes import recipe_names
+from fp8dist import Float8Tensor, convert_to_float8_training, kernels
+from fp8dist.parallel_styles import (
+    Float8ColwiseParallel,
+    Float8RowwiseParallel,
+    PrepareFloat8ModuleInput,
+)
+from fp8dist.recipes import load_recipe, recipe_names
 
 RECIPES = recipe_names()
 ALL_FLOAT8 = [name for name in RECIPES if name != "rowwise_with_gw_hp"]
@@ -31,6 +39,23 @@ class SwiGLU(nn.Module):
 def mlp(*widths, bias=True):
     layers = [nn.Linear(a, b, bias) for a, b in zip(widths, widths[1:], strict=False)]  # noqa: RUF007
     return nn.Sequential(*[part for layer in layers for part in (nn.Tanh(), layer)][1:])
+
+
+def converted(model, recipe, **changes):
+    """A float8 copy of `model`."""
+    config = dataclasses.replace(load_recipe(recipe), **changes)
+    return convert_to_float8_training(copy.deepcopy(model), config=config)
+
+
+def tensor_parallel(block, mesh, tokens=Shard(1), **options):  # noqa: B008
+    """Applies the float8 styles to a `SwiGLU`."""
+    plan = {
+        "gate": Float8ColwiseParallel(),
+        "up": Float8ColwiseParallel(),
+        "down": Float8RowwiseParallel(output_layouts=tokens, **options),
+    }
+    prepare = PrepareFloat8ModuleInput(input_layouts=tokens, desired_input_layouts=Replicate())
+    return parallelize_module(parallelize_module(block, mesh, prepare), mesh, plan)
 
 
 def full(tensor):

@@ -74,8 +74,13 @@ class _Linear(torch.autograd.Function):
         return y
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            # At once, because `once_differentiable` can drop a second derivative in silence.
+            raise RuntimeError(
+                "Double backward (create_graph=True) through Float8Linear is not supported. Leave "
+                "the layers that need it out of the conversion, with module_filter_fn."
+            )
         x_data, x_scale, w_data, w_scale, x_seen, w_seen = ctx.saved_tensors
         x = _Kept(_unpack(x_data, x_scale, ctx.x_layout), ctx.x_casts)
         weight = _Kept(_unpack(w_data, w_scale, ctx.w_layout), ctx.w_casts)

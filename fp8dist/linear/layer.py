@@ -89,6 +89,7 @@ class Float8Linear(nn.Linear):
 
     def _prepare_histories(self, device: torch.device) -> None:
         if not torch.compiler.is_compiling():
+            self._float8.forget_rehearsal()
             for history in self._float8.histories.values():
                 history.move(device)
         if torch.is_grad_enabled() and not torch.compiler.is_exporting():

@@ -21,6 +21,10 @@ from fp8dist.scaling import dynamic
 from fp8dist.scaling.spans import Spans, joint_groups, matrix_spans
 from fp8dist.tensor.casts import is_float8
 
+NO_PARTIAL_RESHARD = (
+    "FSDP cannot combine a float8 gather with an integer reshard_after_forward. Pass True or False."
+)
+
 _roots: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
@@ -54,6 +58,8 @@ def begin_for_fsdp(layer: nn.Module) -> None:
     ]
     if roots:
         root = max(roots, key=lambda root: len(list(root.modules())))
+        if any(_torch.fsdp_reshards_partly(module) for module in root.modules()):
+            raise ValueError(NO_PARTIAL_RESHARD)
         add_fsdp_hooks(root)
         for module in tied_layers([root]):
             module._float8.tied = True  # type: ignore[union-attr]
@@ -162,6 +168,7 @@ def _begin(root: nn.Module, args: Any) -> None:
             continue
         round = round or Round(root)
         state.round, state.weight_amax = round, None
+        state.forget_rehearsal()  # here too, for layers that are compiled
         if (block := _table_block(layer, state)) is not None:
             states.append(state)
             weights.append((layer.weight, block))

@@ -50,6 +50,7 @@ class LayerState:
             if any(t and t.format.observe for t in self._pair(first, second))
         }
         """By tensor: `input`, `weight` or `grad_output`."""
+        self.rehearsed = False
         self.mesh: DeviceMesh | None = None
         """The widest mesh that the weight has had. FSDP hides its own axes during forward."""
         self.mesh_cuts: tuple[Cut, ...] = ()
@@ -77,6 +78,15 @@ class LayerState:
         if self.round is not None and self.round.root is None and not _torch.in_backward():
             self.round = self.weight_amax = None
         return self.round
+
+    def forget_rehearsal(self) -> None:
+        """Drops the amaxes of a pipeline's trial step: uninitialised inputs, gradients of 1."""
+        if not self.histories or _torch.in_backward():
+            return
+        rehearsed, self.rehearsed = self.rehearsed, _torch.in_pipeline_rehearsal()
+        if rehearsed:
+            for history in self.histories.values():
+                history.pending.zero_()
 
     def casts(self) -> Casts:
         """The six casts, with the delayed amaxes of this step."""

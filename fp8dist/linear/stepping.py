@@ -1,5 +1,6 @@
 """What happens at an optimizer step: histories advance, and kept weight casts expire."""
 
+import gc
 import itertools
 import weakref
 from collections.abc import Iterable
@@ -18,6 +19,7 @@ from fp8dist.scaling.spans import joint_groups
 # In order of creation, which all ranks share.
 _watched: "weakref.WeakValueDictionary[int, LayerState]" = weakref.WeakValueDictionary()
 _serial = itertools.count()
+_met: "weakref.WeakKeyDictionary[torch.optim.Optimizer, set[int]]" = weakref.WeakKeyDictionary()
 
 
 def watch(state: LayerState) -> None:
@@ -47,8 +49,22 @@ def precompute_float8_dynamic_scale_for_fsdp(module: nn.Module) -> None:
 
 
 @_torch.never_compiled
-def _after_step(*_: Any) -> None:
+def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    due = {serial for serial, state in _watched.items() if _is_due(state) and _has_peers(state)}
+    if not due <= _met.setdefault(optimizer, set()):
+        # A discarded model lingers until the garbage collector runs, which differs between ranks.
+        # It must be gone on all of them, or only some would join its all-reduce.
+        gc.collect()
+        _met[optimizer] |= due
     _end_step(list(_watched.values()), ())
+
+
+def _is_due(state: LayerState) -> bool:
+    return bool(state.histories) and state.cohort.ran
+
+
+def _has_peers(state: LayerState) -> bool:
+    return bool(state.mesh_cuts) or state.cohort.data_parallel is not None
 
 
 def _end_step(states: Iterable[LayerState], extra_groups: tuple[str, ...]) -> None:
@@ -56,12 +72,14 @@ def _end_step(states: Iterable[LayerState], extra_groups: tuple[str, ...]) -> No
     cohorts = []
     for state in states:
         state.kept_weight = None
-        if state.histories and state.cohort.ran:
+        if _is_due(state):
             cohorts.append(state.cohort)
             for history in state.histories.values():
                 key = (state.mesh, state.mesh_cuts, state.cohort.data_parallel, history.amax.device)
                 batches.setdefault(key, []).append(history)
     for (mesh, cuts, data_parallel, _), histories in batches.items():
+        if (cuts or data_parallel) and not dist.is_initialized():
+            continue  # its job has ended
         groups = joint_groups(mesh, [cut.group for cut in cuts]) if cuts else ()
         given = (data_parallel.group,) if data_parallel else ()
         with torch.no_grad():

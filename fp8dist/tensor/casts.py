@@ -16,9 +16,12 @@ from fp8dist.scaling.spans import UNSPLIT, Cut, Span, Spans, axis_cut, matrix_sp
 from fp8dist.tensor import blocks, collectives
 from fp8dist.tensor.float8_tensor import Float8Tensor, wrap
 
+_ONE = torch.ones((), device="cpu")
+_ANY_FLOAT8_TENSOR = wrap(Quantized(_ONE.to(torch.float8_e4m3fn), _ONE, (), ()), torch.float32)
+
 
 def to_float8(tensor: Tensor, cast: CastConfig = CastConfig()) -> Tensor:  # noqa: B008
-    """Casts to a `Float8Tensor`, or a DTensor to a `DTensor(Float8Tensor)` with one device's scales.
+    """Casts to a `Float8Tensor`, or to a `DTensor(Float8Tensor)` with one device's scales.
 
     Blocks run along the last dim. The gradient passes straight through, and so does a tensor that
     is float8 already.
@@ -32,6 +35,9 @@ def to_float8(tensor: Tensor, cast: CastConfig = CastConfig()) -> Tensor:  # noq
 def grad_to_float8(tensor: Tensor, cast: CastConfig = CastConfig()) -> Tensor:  # noqa: B008
     """Returns `tensor`, and casts its gradient as `to_float8` would. The default dtype is e5m2."""
     target = _target(tensor, cast, "e5m2")
+    if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+        # A graph can return a subclass as a gradient only if its forward takes or returns one.
+        _ANY_FLOAT8_TENSOR.detach()
     return tensor if target is None else _CastGradient.apply(tensor, target)
 
 

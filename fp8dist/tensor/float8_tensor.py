@@ -81,6 +81,19 @@ class Float8Tensor(Tensor):
         data, scale, amax = inner["_data"], inner["_scale"], inner.get("_amax")
         return Float8Tensor(data, scale, block, offset, straddles, amax, dtype)
 
+    # The compiler assumes that a gradient has the type of its tensor. Ours are high precision.
+
+    def __coerce_tangent_metadata__(self) -> Tensor:
+        return _torch.as_plain_tangent(torch.empty_like(self._data, dtype=self.dtype))
+
+    def __coerce_same_metadata_as_tangent__(self, layout: Any, kind: Any = None) -> Tensor | None:
+        return high_precision(unwrap(self), self.dtype) if kind is Tensor else None
+
+    def contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
+        # Inside a DTensor, the compiler takes the coerced tangent only if this gave a new object.
+        result = super().contiguous(memory_format=memory_format)
+        return result.view_as(result) if isinstance(self._data, _torch.TRACING_TENSORS) else result
+
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: tuple[type, ...], args: Any = (), kwargs: Any = None

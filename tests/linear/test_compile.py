@@ -1,0 +1,136 @@
+"""One graph, eager's numbers, few compiles and float8 memory, on one device."""
+
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.utils.checkpoint import checkpoint
+
+from fp8dist import convert_to_float8_training, sync_float8_amax_and_scale_history
+from tests.helpers import ALL_FLOAT8, RECIPES, SwiGLU, assert_identical, mlp, step
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch._dynamo.reset()
+
+
+class Recorder:
+    """A third-party back end: it notes the graphs that AOTAutograd hands it, and runs them."""
+
+    def __init__(self):
+        self.graphs, self.inputs = [], []
+        self.backend = aot_autograd(
+            fw_compiler=self.note, partition_fn=min_cut_rematerialization_partition
+        )
+
+    def note(self, graph, inputs):
+        self.graphs.append(graph)
+        self.inputs.append(inputs)
+        return make_boxed_func(graph.forward)
+
+
+class Checkpointed(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return checkpoint(self.inner, x, use_reentrant=False)
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, Checkpointed], ids=["plain", "checkpoint"])
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_aot_eager_equals_eager_bit_for_bit(recipe, wrap):
+    eager = convert_to_float8_training(wrap(mlp(40, 136, 24)), config=recipe)
+    model = copy.deepcopy(eager)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    for index in range(3):
+        x = torch.randn(2, 19, 40) * 2**index
+        assert_identical(step(compiled, x), step(eager, x))
+        sync_float8_amax_and_scale_history(eager)
+        sync_float8_amax_and_scale_history(model)
+        assert_identical(model.state_dict(), eager.state_dict())
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_lengths_steps_and_identical_blocks_share_graphs(recipe):
+    blocks = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
+    convert_to_float8_training(blocks, config=recipe)
+    counter = CompileCounterWithBackend("aot_eager")
+    model = nn.Sequential(*(torch.compile(b, backend=counter, fullgraph=True) for b in blocks))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for length in (8, 13, 32, 128, 200):
+        step(model, torch.randn(2, length, 32))
+    assert counter.frame_count <= 2
+    for length in (8, 64, 9):
+        optimizer.step()
+        step(model, torch.randn(2, length, 32))
+    assert counter.frame_count <= 2 + (recipe == "delayed")
+
+
+@pytest.mark.parametrize("recipe", ALL_FLOAT8)
+def test_back_ends_get_standard_ops_and_backward_gets_float8(recipe):
+    recorder, tokens = Recorder(), 512
+    layer = convert_to_float8_training(nn.Linear(128, 64), config=recipe)
+    step(torch.compile(layer, backend=recorder.backend, fullgraph=True), torch.randn(tokens, 128))
+    forward, backward = recorder.graphs
+    nodes = [*forward.graph.nodes, *backward.graph.nodes]
+    ops = {node.target for node in nodes if isinstance(node.target, torch._ops.OpOverload)}
+    assert len({op for op in ops if op.namespace not in ("aten", "prims")}) <= 1
+    values = [node.meta.get("val") for node in nodes]
+    assert all(type(v).__name__ == "FakeTensor" for v in values if isinstance(v, torch.Tensor))
+    saved = [
+        node.meta["val"]
+        for node in backward.graph.find_nodes(op="placeholder")
+        if "tangent" not in node.name and tokens in getattr(node.meta["val"], "shape", ())
+    ]
+    assert 1 <= sum(tensor.nbytes for tensor in saved) / (tokens * 128) <= 1.1
+
+
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "mxfp8"])
+def test_inductor_equals_eager(recipe):
+    # Without a bias, whose gradient Inductor sums in another order, only casts and matmuls remain.
+    layer = convert_to_float8_training(nn.Linear(48, 40, bias=False), config=recipe)
+    compiled, x = torch.compile(layer, fullgraph=True), torch.randn(3, 11, 48)
+    expected = step(layer, x)
+    assert_identical(step(compiled, x), expected)
+    assert_identical(step(compiled, x), expected)
+
+
+def test_a_frozen_layer_with_no_backward_feeds_its_history_when_compiled():
+    model = convert_to_float8_training(Checkpointed(mlp(8, 8, 8)), config="delayed")
+    model.inner[0].requires_grad_(False)
+    x = torch.randn(4, 8)
+    torch.compile(model, backend="aot_eager", fullgraph=True)(x).sum().backward()
+    torch.optim.SGD(model.parameters(), lr=0).step()
+    assert model.state_dict()["inner.0.input_amax_history"][0] == x.abs().max()
+
+
+def test_exported_programs_run_without_the_library(tmp_path):
+    x = torch.randn(2, 5, 32)
+    for recipe in RECIPES:
+        model = convert_to_float8_training(SwiGLU(), config=recipe)
+        step(model, x)
+        sync_float8_amax_and_scale_history(model)
+        length = {"x": {1: torch.export.Dim("length", min=2, max=4096)}}
+        program = torch.export.export(model.eval(), (x,), dynamic_shapes=length)
+        torch.export.save(program, tmp_path / f"{recipe}.pt2")
+        longer = torch.randn(2, 9, 32)
+        torch.save((longer, model(longer).detach()), tmp_path / f"{recipe}.pt")
+    script = """
+import pathlib, sys, torch
+paths = list(pathlib.Path().glob("*.pt2"))
+for path in paths:
+    x, expected = torch.load(path.with_suffix(".pt"))
+    assert torch.equal(torch.export.load(path).module()(x), expected), path
+assert len(paths) == 6 and "fp8dist" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=300)
