@@ -17,6 +17,8 @@ from fp8dist.launch.world import connect, is_lost_contact
 def main(path: str, overrides: Sequence[str]) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a batch system's locale may be ASCII
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         code = run(path, overrides)
     except RuntimeError as error:
