@@ -1,0 +1,141 @@
+"""Collectives and bytes of each recipe on two ranks, beside bf16 and torchao.
+
+    python -m benchmarks.wire
+
+The bytes are the kernel's count on the link, with headers. Gradients of all variants go by
+all-to-all, since gloo's reduce-scatter sends twice what it needs to.
+"""
+
+import dataclasses
+import functools
+from collections import Counter
+
+import torch
+import torch.distributed as dist
+import torchao.float8
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate, Shard, parallel
+from torchao.float8 import float8_tensor_parallel as torchao_styles
+
+import fp8dist
+from benchmarks.slow_link import WIDTH, blocks, multiply_in_float32, shard
+from benchmarks.two_hosts import received_bytes, two_hosts
+from fp8dist import _torch, parallel_styles
+from fp8dist.recipes import recipe_names
+
+SEQUENCE = 1024
+PLAIN_STYLES = (parallel.PrepareModuleInput, parallel.ColwiseParallel, parallel.RowwiseParallel)
+FLOAT8_STYLES = ("PrepareFloat8ModuleInput", "Float8ColwiseParallel", "Float8RowwiseParallel")
+
+
+class Tap(_torch.DispatchMode):
+    """Runs each collective to its end, and books what arrived meanwhile to its kind."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.bytes = Counter(), Counter()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if any(kind not in (torch.Tensor, *_torch.TRACING_TENSORS) for kind in types):
+            return NotImplemented
+        if (collective := _torch.collective(op, args)) is None:
+            return op(*args, **(kwargs or {}))
+        kind, before = collective[0], received_bytes()
+        result = op(*map(as_bytes, args)) if kind == "all_gather" else op(*args)
+        for leaf in _torch.tree_leaves(result):
+            if isinstance(leaf, torch.ScriptObject):
+                dist.Work.unbox(leaf).wait()
+            elif op.namespace != "c10d":
+                _torch.WAIT_OP(leaf)
+        self.calls[kind] += 1
+        self.bytes[kind] += received_bytes() - before
+        return result.view(args[0].dtype) if op is _torch.ALL_GATHER_OP else result
+
+
+def as_bytes(value):
+    """torchao gathers a float8 dtype, which gloo does not take."""
+    return value.view(torch.uint8) if isinstance(value, torch.Tensor) else value
+
+
+def second_step(model, x, after_step=lambda model: None):
+    """Taps a step with its optimizer. The first step sets things up."""
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+    for _ in range(2):
+        with Tap() as step:
+            model(x.detach().requires_grad_()).float().square().mean().backward()
+            optimizer.step()
+            after_step(model)
+    return step
+
+
+def fsdp(convert, mesh, *, after_step=lambda model: None, **options):
+    """Gathered bytes, collectives other than FSDP's own, and bytes for each weight."""
+    model = shard(convert(blocks(depth=2)), mesh, **options)
+    step = second_step(model, torch.randn(16, WIDTH), after_step)
+    weights = sum(parameter.numel() for parameter in model.parameters())
+    # Each of two ranks has half of a tensor already.
+    return step.bytes["all_gather"], step.calls["all_reduce"], 2 * step.bytes.total() / weights
+
+
+def tensor_parallel(convert, mesh, styles):
+    """Collectives and gathered bytes of a block under sequence parallelism."""
+    prepare, colwise, rowwise = styles
+    model = convert(blocks(depth=1).bfloat16())
+    plan = {
+        "0": prepare(input_layouts=Shard(1), desired_input_layouts=Replicate()),
+        "0.gate": colwise(),
+        "0.up": colwise(),
+        "0.down": rowwise(output_layouts=Shard(1)),
+    }
+    parallel.parallelize_module(model, mesh, plan)
+    step = second_step(model, torch.randn(1, SEQUENCE // 2, WIDTH, dtype=torch.bfloat16))
+    return step.calls.total(), step.bytes["all_gather"]
+
+
+def with_torchao(model, recipe, *, float8_gather=False):
+    config = torchao.float8.Float8LinearConfig.from_recipe_name(recipe)
+    config = dataclasses.replace(config, emulate=True, enable_fsdp_float8_all_gather=float8_gather)
+    return torchao.float8.convert_to_float8_training(model, config=config)
+
+
+def rows(mesh):
+    """For each variant: its name, FSDP's figures, the block's, and bytes with float8 reduction."""
+    plain = multiply_in_float32
+    yield "bf16", fsdp(plain, mesh), tensor_parallel(plain, mesh, PLAIN_STYLES), None
+
+    # torchao has a float8 gather and styles of its own for tensorwise alone.
+    for recipe in ("tensorwise", "rowwise", "rowwise_with_gw_hp"):
+        own = recipe == "tensorwise"
+        convert = functools.partial(with_torchao, recipe=recipe)
+        gathering = functools.partial(convert, float8_gather=own)
+        styles = [getattr(torchao_styles, name) for name in FLOAT8_STYLES] if own else PLAIN_STYLES
+        block = tensor_parallel(convert, mesh, styles)
+        yield f"torchao {recipe}", fsdp(gathering, mesh, shard_one=fully_shard), block, None
+        if own:
+            call = torchao.float8.precompute_float8_dynamic_scale_for_fsdp
+            figures = fsdp(gathering, mesh, shard_one=fully_shard, after_step=call)
+            yield "  with its manual call", figures, block, None
+
+    styles = [getattr(parallel_styles, name) for name in FLOAT8_STYLES]
+    for recipe in recipe_names():
+        convert = functools.partial(fp8dist.convert_to_float8_training, config=recipe)
+        reduced = fsdp(convert, mesh, reduce="float8")[2]
+        yield recipe, fsdp(convert, mesh), tensor_parallel(convert, mesh, styles), reduced
+
+
+def main():
+    with two_hosts() as mesh:
+        print(f"{'':28}{'FSDP, 6 weights':<42}SwiGLU block under TP")
+        print(f"{'':28}gathers  all-reduces  B/weight  reduced   collectives  gathers")
+        base = None
+        for name, (gathered, extra, total), (calls, block), reduced in rows(mesh):
+            base = base or (gathered, block)
+            print(
+                f"{name:<28}{gathered / base[0]:7.3f}{extra:13}{total:10.3f}"
+                f"{f'{reduced:.3f}' if reduced else '':>9}{calls:14}{block / base[1]:9.3f}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

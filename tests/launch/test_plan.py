@@ -1,0 +1,202 @@
+"""`fp8dist plan`, against a real run and against sums that can be done by hand."""
+
+import contextlib
+import functools
+import itertools
+import multiprocessing
+import pickle
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+from torch import nn
+from typer.testing import CliRunner
+
+from fp8dist.launch import cli, loop, plan, plan_step
+from fp8dist.launch.job import JobError
+from fp8dist.launch.job_file import load_job
+from fp8dist.launch.model import build_model, constructor
+from fp8dist.launch.plan_probe import Probe, Route, local_bytes
+from fp8dist.launch.plan_report import Speeds, peak, time_bounds
+from tests.helpers import Wire
+from tests.launch import jobs
+from tests.launch.jobs import TINY, TOY
+from tests.launch.toy import Toy
+
+
+@pytest.fixture(scope="module")
+def apart():
+    """Calls a function in another process, since a plan takes over the default process group."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        yield lambda function, *args, **kwargs: pool.submit(function, *args, **kwargs).result()
+
+
+def planned(path, world_size, *overrides, every_layer=False):
+    """A plan's figures, without the time that its baseline takes."""
+    job = load_job(path, overrides)
+    with plan_step.fake_mesh(job.layout(world_size, world_size)) as mesh:
+        return plan._extrapolate(job, plan._sharded_model(job, mesh), mesh, every_layer)
+
+
+def command(*words):
+    result = CliRunner().invoke(cli.app, ["plan", *map(str, words)], catch_exceptions=False)
+    return result.output
+
+
+def select(figures, *kinds):
+    return {key: value for key, value in figures.items() if key[0] in kinds}
+
+
+@contextlib.contextmanager
+def watching_second_step(path):
+    """Has the first rank write down its second step, as a probe and as the tests' `Wire` see it."""
+    real_step = loop._step
+
+    def step(run, *args):
+        if run.position.step != 1:
+            return real_step(run, *args)
+        probe.counts.clear()
+        plan_step.mark_phases(run.model, run.optimizer, probe, itertools.repeat(1))
+        with Wire() as wire:
+            result = real_step(run, *args)
+        state = [t for state in run.optimizer.state.values() for t in state.values()]
+        memory = {
+            "parameters": local_bytes(run.model.parameters()),
+            "gradients": local_bytes(p.grad for p in run.model.parameters()),
+            "optimizer": local_bytes(state),
+            "activations": probe.activations,
+            "peak": max(probe.peaks),
+        }
+        if dist.get_rank() == 0:
+            path.write_bytes(pickle.dumps((probe.counts, wire.calls, memory)))
+        return result
+
+    with Probe() as probe, mock.patch.object(loop, "_step", step):
+        yield
+
+
+@pytest.mark.parametrize(
+    ("job", "overrides"),
+    [
+        (TINY, "parallel.tp=2 train.global_batch_size=4"),
+        (
+            TOY,
+            "parallel.dp_replicate=2 model.config.depth=5 model.config.width=41 "
+            "float8.recipe=delayed "
+            "float8.reduce=true train.global_batch_size=12 train.micro_batch_size=1 "
+            "train.activation_checkpointing=true",
+        ),
+    ],
+    ids=["llama with tp", "hsdp with float8 reduction and accumulation"],
+)
+def test_a_plan_equals_a_real_run_on_four_ranks(apart, tmp_path, job, overrides):
+    overrides = overrides.split()
+    overrides += ["train.dtype=float32", "train.steps=2", "validation.sequences=0"]
+    watch = functools.partial(watching_second_step, tmp_path / "seen")
+    jobs.train(4, job, tmp_path / "run", *overrides, during=watch)
+    counts, calls, memory = pickle.loads((tmp_path / "seen").read_bytes())
+    figures = apart(planned, job, 4, *overrides)
+
+    assert select(figures, "calls", "bytes", "flops") == counts
+    by_kind = Counter()
+    for (unit, route), value in select(figures, "calls", "bytes").items():
+        by_kind[unit, route.kind] += value
+    for call in calls:
+        by_kind.subtract({("calls", call.kind): 1, ("bytes", call.kind): call.bytes})
+    assert len(calls) > 20
+    assert not any(by_kind.values()), by_kind
+    for kind in ("parameters", "gradients", "optimizer"):
+        assert figures["memory", kind] == memory[kind]
+    # gloo's threads let go of a collective's buffers a moment after it has ended.
+    assert figures["memory", "activations"] == pytest.approx(memory["activations"], rel=0.05)
+    assert peak(figures) == pytest.approx(memory["peak"], rel=0.05)
+
+
+def test_extrapolation_equals_stepping_every_layer(apart):
+    overrides = ("model.config.depth=6", "float8.skip=[head, blocks.0.up]")
+    short = apart(planned, TOY, 2, *overrides)
+    full = apart(planned, TOY, 2, *overrides, every_layer=True)
+    assert short == full
+
+
+def test_the_report_on_a_thousand_ranks(apart):
+    keys = ("model.config={depth: 1, width: 40}", "train.global_batch_size=512", "parallel.tp=2")
+    text = apart(command, TOY, *keys, "--world-size", 1024, "--network-gb-per-s", 1)
+    lines = [" ".join(line.split()) for line in text.splitlines()]
+    assert "dp_shard=512 tp=2" in lines[0]
+    assert any(line.startswith("head not converted; ") for line in lines)
+    assert (
+        "blocks.*.up (1): FSDP pads 40 rows to 512; 472 of its 512 shards are empty; "
+        "the matmul pads 40 × 40 to 48 × 48"
+    ) in lines
+    gathers = lines[lines.index(next(x for x in lines if x.startswith("dp_shard "))) + 1].split()
+    assert gathers[0] == "all_gather"
+    assert float(gathers[2]) < float(gathers[5]), "float8 should gather less than bf16"
+    for start in ("Memory of a rank this job bf16", "dp_shard × tp", "Estimate", "step, at least"):
+        assert any(line.startswith(start) for line in lines), start
+
+
+def test_time_bounds_tell_rings_from_all_to_all():
+    def bounds(kind, ranks):
+        route = Route(kind, tuple(ranks))
+        figures = Counter({("calls", route): 1, ("bytes", route): 16e9})
+        figures.update({("flops", "float8"): 8e12, ("flops", "high precision"): 2e12})
+        return list(time_bounds(figures, Speeds(2, 1, 10), ranks_per_node=8).values())
+
+    assert bounds("all_reduce", range(8)) == pytest.approx([3, 0, 2.8])
+    assert bounds("all_gather", [0, 8, 16]) == pytest.approx([3, 32, 0])
+    # Two nodes: half of the buffer belongs to the other, and eight neighbours can add it up first.
+    assert bounds("reduce_scatter", range(16)) == pytest.approx([3, 1, 1.4])
+    assert bounds("all_to_all", range(16)) == pytest.approx([3, 8, 0.7])
+
+
+class Heads(Toy):
+    """Reshapes by the unsharded width, which works only without tensor parallelism."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks[0].down.register_forward_pre_hook(lambda _, x: x[0].view(*x[0].shape[:2], 64))
+
+
+class Routed(nn.Embedding):
+    def __init__(self):
+        super().__init__(256, 256)
+
+    def forward(self, tokens):
+        return super().forward(tokens if tokens.any() else tokens + 1)
+
+
+@pytest.mark.parametrize(
+    ("words", "reason"),
+    [
+        ([TOY, "parallel.tp=4", "--world-size=6"], "but the world size is 6"),
+        ([TOY, "parallel.tp=16", "--world-size=32"], "stays inside a node"),
+        ([TOY, "--world-size=16"], "data-parallel ranks idle"),
+        ([TINY, "parallel.tp=8", "--world-size=8"], "num_key_value_heads of 4"),
+        ([TOY, "model.config.depth=1", "--world-size=2", "--memory-gib=1e-5"], "at its peak"),
+        (
+            [TOY, f"model.factory={__name__}:Heads", "parallel.tp=2", "--world-size=4"],
+            "On 4 ranks the model fails in its first step.*shape",
+        ),
+        (
+            [TOY, f"model.factory={__name__}:Routed", "float8.recipe=none", "--world-size=2"],
+            "reads the values of a tensor",
+        ),
+    ],
+)
+def test_what_cannot_work_is_refused_with_the_reason(apart, words, reason):
+    with pytest.raises(JobError, match=reason):
+        apart(command, *words)
+
+
+@pytest.mark.parametrize(
+    ("name", "world_size", "billions"),
+    [("8b", 8, 8.03), ("70b", 256, 70.55), ("405b", 1024, 405.85)],
+)
+def test_the_shipped_jobs_are_llama_3_and_fit_their_ranks(name, world_size, billions):
+    job = load_job(f"llama3_{name}", ["float8.recipe=none"])
+    job.layout(world_size, 8)
+    parameters = sum(p.numel() for p in build_model(job, constructor(job)).parameters())
+    assert round(parameters / 1e9, 2) == billions
