@@ -161,7 +161,7 @@ def wrap_local(
 
 def is_fsdp_managed(module: nn.Module) -> bool:
     """Whether `fully_shard` was applied to the module or to one around it."""
-    return getattr(module, "_is_fsdp_managed_module", False)
+    return "_is_fsdp_managed_module" in module.__dict__
 
 
 def fsdp_is_in_forward(module: Any) -> bool:

@@ -64,7 +64,7 @@ def convert_to_float8_training(
     }
     _check_not_sharded(list(changes), "convert_to_float8_training")
 
-    cohort = Cohort(data_parallel_group and group_cut(data_parallel_group.group_name))
+    cohort = Cohort(group_cut(data_parallel_group.group_name) if data_parallel_group else None)
     for layer, decision in decisions.items():
         if layer in changes:
             adopt(layer, changes[layer], cohort).__dict__.pop(LEFT_OUT, None)

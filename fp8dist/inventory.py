@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from torch import nn
+from torch import Tensor, nn
 
 from fp8dist.config import bytes_suffice
 from fp8dist.convert import LEFT_OUT
@@ -79,8 +79,8 @@ def conversion_report(module: nn.Module) -> ConversionReport:
     return ConversionReport(tuple(layers), sum(weights.values()), total)
 
 
-def _count(parameter: object) -> int:
-    return 0 if nn.parameter.is_lazy(parameter) else parameter.numel()  # type: ignore[attr-defined]
+def _count(parameter: Tensor) -> int:
+    return 0 if nn.parameter.is_lazy(parameter) else parameter.numel()
 
 
 def _why_left(layer: nn.Module) -> str | None:

@@ -72,10 +72,9 @@ class PrepareFloat8ModuleInput(PrepareModuleInput):
                 f"{len(given)}. Use None for an input to leave alone, and input_kwarg_layouts for "
                 "those passed by keyword."
             )
-        values: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
-        layouts = {**dict(enumerate(given)), **self.input_kwarg_layouts}  # type: ignore[dict-item]
-        wanted = {**dict(enumerate(self.desired_input_layouts or ()))}
-        wanted.update(self.desired_input_kwarg_layouts)  # type: ignore[arg-type]
+        values = _by_key(args, kwargs)
+        layouts = _by_key(given, self.input_kwarg_layouts)
+        wanted = _by_key(self.desired_input_layouts or (), self.desired_input_kwarg_layouts)
         tensors = {
             key: _as_dtensor(values[key], mesh, layout)
             for key, layout in layouts.items()
@@ -89,6 +88,10 @@ class PrepareFloat8ModuleInput(PrepareModuleInput):
             x = _prepare(x, _readers(module, x.shape[-1]) if castable else [], targets[key])
             values[key] = x.to_local() if self.use_local_output else x
         return tuple(values[at] for at in range(len(args))), {key: values[key] for key in kwargs}
+
+
+def _by_key(positional: tuple[Any, ...], keyword: dict[str, Any]) -> dict[int | str, Any]:
+    return dict([*enumerate(positional), *keyword.items()])
 
 
 def _as_dtensor(x: Any, mesh: DeviceMesh, layout: Placement) -> DTensor:
@@ -105,7 +108,7 @@ def _prepare(x: DTensor, readers: list[nn.Linear], placement: Placement) -> DTen
         assert isinstance(layer, Float8Linear)
         target = layer._float8.casts().input
         assert target is not None
-        batches = layer._float8.data_parallel_cuts((axis_cut(x.device_mesh, 0).group,))
+        batches = layer._float8.data_parallel_cuts((axis_cut(x.device_mesh, 0),))
         return cast_and_redistribute(x, target, batches, placement)
     if x.placements[0] == placement:
         return x

@@ -9,11 +9,12 @@ from torch import Tensor
 from fp8dist import _torch, kernels
 from fp8dist.config import Casts, Float8GemmConfig, Float8LinearConfig, bytes_suffice
 from fp8dist.kernels import Quantized, Target
+from fp8dist.linear.state import BackwardCasts, SharedInput
 from fp8dist.scaling.delayed import AmaxHistory
 from fp8dist.scaling.dynamic import Job, Memo, Operand, cast_together
 from fp8dist.scaling.spans import Cut, Span
 from fp8dist.tensor import collectives
-from fp8dist.tensor.casts import as_matrix, cast_local
+from fp8dist.tensor.casts import as_matrix, cast_local, is_float8
 from fp8dist.tensor.float8_tensor import high_precision, unwrap
 
 
@@ -40,7 +41,7 @@ class Call(NamedTuple):
     keep_weight: bool
     """Whether backward gets the weight's cast, or the weight to cast again."""
     histories: dict[str, AmaxHistory]
-    input_memo: Memo | None
+    shared: SharedInput | None
     weight_memo: Memo | None
 
 
@@ -49,6 +50,7 @@ class _Kept(NamedTuple):
 
     operand: Operand | None = None
     casts: tuple[Target, ...] = ()
+    memo: Memo | None = None
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, call: Call, *, trains: bool) -> Tensor:
@@ -70,7 +72,13 @@ class _Linear(torch.autograd.Function):
         w_tensors, ctx.w_layout = _pack(kept_w.operand)
         ctx.save_for_backward(*x_tensors, *w_tensors, *seen)
         ctx.x_casts, ctx.w_casts, ctx.x_shape = kept_x.casts, kept_w.casts, x.shape
-        ctx.call = call._replace(input_memo=None)
+        ctx.call, ctx.x_shared = call, None
+        if call.shared is not None:
+            ctx.call = call._replace(shared=None)
+            if kept_x.casts:
+                source = None if is_float8(x) else call.casts.input
+                ctx.x_shared = call.shared.backward.setdefault(source, BackwardCasts())
+                ctx.x_shared.readers += 1
         return y
 
     @staticmethod
@@ -82,7 +90,8 @@ class _Linear(torch.autograd.Function):
                 "the layers that need it out of the conversion, with module_filter_fn."
             )
         x_data, x_scale, w_data, w_scale, x_seen, w_seen = ctx.saved_tensors
-        x = _Kept(_unpack(x_data, x_scale, ctx.x_layout), ctx.x_casts)
+        x_memo = None if ctx.x_shared is None else ctx.x_shared.take()
+        x = _Kept(_unpack(x_data, x_scale, ctx.x_layout), ctx.x_casts, x_memo)
         weight = _Kept(_unpack(w_data, w_scale, ctx.w_layout), ctx.w_casts)
         with _without_autocast(grad):
             g = unwrap(grad)
@@ -97,6 +106,7 @@ def _forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, call: Call
 ) -> tuple[Tensor, _Kept, _Kept, tuple[Tensor | None, Tensor | None]]:
     casts, config = call.casts, call.config
+    x_memo = None if call.shared is None else call.shared.forward
     with _without_autocast(x):
         x_in, w_in = as_matrix(unwrap(x)), unwrap(weight)
         x_now, x_later = _plan(x_in, casts.input, casts.input_for_grad_weight, config, keep=True)
@@ -104,7 +114,7 @@ def _forward(
             w_in, casts.weight, casts.weight_for_grad_input, config, keep=call.keep_weight
         )
         xs, ws = cast_together(
-            Job(x_in, x_now[: 1 + call.needs_dw], (call.tokens, call.ins), call.input_memo),
+            Job(x_in, x_now[: 1 + call.needs_dw], (call.tokens, call.ins), x_memo),
             Job(w_in, w_now[: 1 + call.needs_dx], (call.outs, call.ins), call.weight_memo),
         )
         if bias is not None:
@@ -121,7 +131,7 @@ def _forward(
             y = y if bias is None else y + bias
     kept_x = _Kept(xs[-1], x_later) if call.needs_dw else _Kept()
     kept_w = _Kept(ws[-1], w_later) if call.needs_dx else _Kept()
-    return y, kept_x, kept_w, (_seen(*xs), _seen(*ws))
+    return y, kept_x, kept_w, (_seen(*xs), _seen(*ws)) if call.histories else (None, None)
 
 
 def _plan(
@@ -150,16 +160,16 @@ def _backward(
 ) -> tuple[Tensor | None, Tensor | None]:
     if not call.needs_dx and not call.needs_dw:
         return None, None
-    config, first, second = call.config, call.casts.grad_output, call.casts[4]
+    config = call.config
+    first, second = call.casts.grad_output, call.casts.grad_output_for_grad_weight
     if call.scatter is not None:
         g = _gather_gradient(g, x_shape[call.scatter.dim], call.scatter, call)
     g = as_matrix(g)
+    # A gradient is never requantized where it is at hand: small rows would lose all precision.
+    g_casts = (first, second)
     if isinstance(g, Quantized):
         _, later = _plan(g, first, second, config, keep=True)
         g_casts = (None, later[0] if later else None)
-    else:
-        g_casts = (first, second)
-    # A gradient is never requantized where it is at hand: small rows would lose all precision.
     g_targets = (g_casts[0] if call.needs_dx else None, g_casts[1] if call.needs_dw else None)
     jobs = [Job(g, g_targets, (call.tokens, call.outs))]
     if weight.operand is not None:
@@ -168,19 +178,20 @@ def _backward(
             ((w,),) = cast_together(Job(w, weight.casts[:1], spans))
         jobs.append(Job(w, weight.casts[-1:] or (None,), spans, call.weight_memo))
     if x.operand is not None:
-        jobs.append(Job(x.operand, x.casts or (None,), (call.tokens, call.ins)))
+        jobs.append(Job(x.operand, x.casts or (None,), (call.tokens, call.ins), x.memo))
     results = cast_together(*jobs)
     (g_dx, g_dw), dx, dw = results[0], None, None
     if call.needs_dx:
         w = results[1][0]
         dx = _matmul(g_dx, w.t(), first, config.gemm_config_grad_input, call)
         dx = dx if len(x_shape) == 2 else _torch.reshape_new(dx, x_shape)
-        _record(call, weight=_seen(w))
     if call.needs_dw:
         x_dw = results[-1][0]
         dw = _matmul(g_dw.t(), x_dw.t(), second, config.gemm_config_grad_weight, call)
-        _record(call, input=_seen(x_dw) if x.casts else None)
-    _record(call, grad_output=_seen(g_dx, g_dw))
+    if call.histories:
+        w_seen = _seen(*results[1]) if call.needs_dx else None
+        x_seen = _seen(*results[-1]) if call.needs_dw else None
+        _record(call, input=x_seen, weight=w_seen, grad_output=_seen(g_dx, g_dw))
     return dx, dw
 
 
@@ -251,12 +262,12 @@ def _pack(operand: Operand | None) -> tuple[tuple[Tensor | None, Tensor | None],
 
 
 def _unpack(data: Any, scale: Any, layout: Any) -> Operand | None:
-    return data if layout is None else Quantized(data, scale, *layout)  # type: ignore[no-any-return]
+    return data if layout is None else Quantized(data, scale, *layout)
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     """The dtype of autocast on the tensor's device, if it is on."""
-    device = tensor.device.type
+    device = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else tensor.device.type
     if device != "meta" and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return None

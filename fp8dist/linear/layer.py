@@ -57,16 +57,18 @@ class Float8Linear(nn.Linear):
         grad, compiling = torch.is_grad_enabled(), torch.compiler.is_compiling()
         if state.histories:
             self._prepare_histories(local.x.device)
-        split = local.outs.cuts + local.ins.cuts + local.tokens
-        tokens = local.tokens + state.data_parallel_cuts(tuple(cut.group for cut in split))
-        casts, input_memo, weight_memo = state.casts(), None, None
+        tokens = local.tokens + state.data_parallel_cuts(
+            local.outs.cuts + local.ins.cuts + local.tokens
+        )
+        casts, shared, weight_memo = state.casts(), None, None
+        under_fsdp = _torch.is_fsdp_managed(self)
         if (round := state.current_round()) is not None:
-            if state.weight_amax is not None and not _torch.is_fsdp_managed(self):
+            if state.weight_amax is not None and not under_fsdp:
                 casts = _with_weight_amax(casts, state.weight_amax, local)
             if "input" not in state.histories:
-                input_memo = reuse.input_memo(round, input, (tokens, local.ins.cuts))
+                shared = reuse.shared_input(round, input, (tokens, local.ins.cuts))
         # A cast of a weight that FSDP has gathered would outlive the reshard.
-        keep = not config.force_recompute_fp8_weight_in_bwd and not _torch.is_fsdp_managed(self)
+        keep = not config.force_recompute_fp8_weight_in_bwd and not under_fsdp
         if config.reuse_weight_cast and keep and not compiling:
             weight_memo = reuse.weight_memo(state, weight)
         call = function.Call(
@@ -81,7 +83,7 @@ class Float8Linear(nn.Linear):
             grad and weight.requires_grad,
             keep,
             state.histories,
-            input_memo,
+            shared,
             weight_memo,
         )
         y = function.linear(local.x, local.weight, local.bias, call, trains=grad and self.training)
@@ -155,11 +157,10 @@ class Float8Linear(nn.Linear):
             if saved[tensor] is not None or prefix + "weight" in state_dict:
                 history.load(saved[tensor])
 
-    def __getattr__(self, name: str) -> Any:
-        # Distributed checkpoints look up each key of `state_dict()` as an attribute.
-        if name in HISTORY_KEYS and HISTORY_KEYS[name] in self._float8.histories:
-            return self._float8.histories[HISTORY_KEYS[name]].values
-        return super().__getattr__(name)
+    # Distributed checkpoints look up each key of `state_dict()` as an attribute.
+    input_amax_history = property(lambda self: _history(self, "input"))
+    weight_amax_history = property(lambda self: _history(self, "weight"))
+    grad_output_amax_history = property(lambda self: _history(self, "grad_output"))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # The class of a converted subclass exists only in this process.
@@ -174,7 +175,7 @@ def adopt(layer: nn.Linear, config: Config, cohort: Cohort) -> Float8Linear:
     """Turns the layer itself into a Float8Linear, so that all that refers to it stays valid."""
     previous = layer.__dict__.get("_float8")
     if not isinstance(layer, Float8Linear):
-        layer.__class__ = _float8_class(type(layer))
+        layer.__class__ = _float8_class(type(layer))  # type: ignore[arg-type]
     assert isinstance(layer, Float8Linear)
     layer._float8 = LayerState(config, layer.weight.device, cohort)
     layer._float8.scatter_dim = previous.scatter_dim if previous else None
@@ -189,7 +190,7 @@ def plain_class(kind: type[nn.Linear]) -> type[nn.Linear]:
 
 
 @functools.cache
-def _float8_class(kind: type[nn.Linear]) -> type[Float8Linear]:
+def _float8_class(kind: type) -> type[Float8Linear]:
     if kind is nn.Linear:
         return Float8Linear
     if issubclass(kind, Float8Linear):
@@ -198,8 +199,13 @@ def _float8_class(kind: type[nn.Linear]) -> type[Float8Linear]:
     return type(f"Float8{kind.__name__}", (kind, Float8Linear), {"_plain_class": kind})
 
 
-def _new_layer(kind: type[nn.Linear]) -> Float8Linear:
+def _new_layer(kind: type) -> Float8Linear:
     return object.__new__(_float8_class(kind))
+
+
+def _history(layer: Float8Linear, tensor: str) -> Tensor | None:
+    history = layer._float8.histories.get(tensor)
+    return None if history is None else history.values
 
 
 def _output_dtype(input: Tensor, weight: Tensor) -> torch.dtype:

@@ -5,21 +5,22 @@ import weakref
 from torch import Tensor
 
 from fp8dist import _torch
-from fp8dist.linear.state import LayerState, Round
+from fp8dist.linear.state import LayerState, Round, SharedInput
 from fp8dist.scaling.dynamic import Memo
 
 
-def input_memo(round: Round, x: Tensor, cuts: object) -> Memo | None:
-    """The casts that the previous layer made of this very input, for the next one to extend."""
+def shared_input(round: Round, x: Tensor, cuts: object) -> SharedInput | None:
+    """What the previous layer has made of this very input, for the next one to use."""
     if x.is_inference():
         return None  # it has no version counter, so a write would go unseen
     # Selective checkpointing replays ops by count, so reuse must not cross into its dispatch mode.
     conditions = (_torch.version(x), id(_torch.current_dispatch_mode()), cuts)
-    shared = round.shared_input
-    if shared is None or shared[0]() is not x or shared[1] != conditions:
-        memo: Memo = {}
-        shared = round.shared_input = (weakref.ref(x, lambda _: memo.clear()), conditions, memo)
-    return shared[2]
+    last = round.last_input
+    if last is None or last[0]() is not x or last[1] != conditions:
+        casts: Memo = {}
+        reference = weakref.ref(x, lambda _: casts.clear())
+        last = round.last_input = (reference, conditions, SharedInput(casts, {}))
+    return last[2]
 
 
 def weight_memo(state: LayerState, weight: Tensor) -> Memo | None:

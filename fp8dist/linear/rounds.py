@@ -186,7 +186,7 @@ def _begin(root: nn.Module, args: Any) -> None:
 
 def _end(root: nn.Module, args: Any, output: Any) -> None:
     if not torch.compiler.is_compiling() and (round := root.__dict__.pop("_float8_round", None)):
-        round.root = round.shared_input = None
+        round.root = round.last_input = None
 
 
 _begin_eagerly = _torch.never_compiled(_begin)

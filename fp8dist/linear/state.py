@@ -1,6 +1,6 @@
 """What a layer knows besides its parameters."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +26,28 @@ class Cohort:
         self.ran = False
 
 
+class BackwardCasts:
+    """The casts of one saved input. They last until each layer that saved it has had its turn."""
+
+    def __init__(self) -> None:
+        self.memo: Memo = {}
+        self.readers = 0
+
+    def take(self) -> Memo:
+        memo, self.readers = self.memo, self.readers - 1
+        if self.readers <= 0:
+            self.memo = {}
+        return memo
+
+
+class SharedInput(NamedTuple):
+    """The casts of an input that several layers read, such as q, k and v."""
+
+    forward: Memo
+    backward: dict[Target | None, BackwardCasts]
+    """By the forward cast that they derive from."""
+
+
 class Round:
     """One forward of a root module. It also serves that forward's recomputation and backward."""
 
@@ -34,7 +56,7 @@ class Round:
         """`None` once the forward has ended."""
         self.ready: torch.Event | None = None
         """Recorded after the weights' amaxes, which FSDP reads on another stream."""
-        self.shared_input: tuple[Any, Any, Memo] | None = None
+        self.last_input: tuple[Any, Any, SharedInput] | None = None
         """A weak reference to the last input, the conditions of its casts, and the casts."""
 
 
@@ -100,11 +122,11 @@ class LayerState:
                     changes[name] = history.resolve(target)
         return self.config.casts._replace(**changes)
 
-    def data_parallel_cuts(self, tensor_parallel: tuple[str, ...]) -> tuple[Cut, ...]:
+    def data_parallel_cuts(self, tensor_parallel: tuple[Cut, ...]) -> tuple[Cut, ...]:
         """The axes whose ranks hold other batches, if the recipe asks to reduce amax over them."""
         if not self.config.reduce_amax_over_data_parallel:
             return ()
-        cuts = tuple(cut for cut in self.mesh_cuts if cut.group not in tensor_parallel)
+        cuts = tuple(cut for cut in self.mesh_cuts if cut not in tensor_parallel)
         if self.cohort.data_parallel is not None:
             return (*cuts, self.cohort.data_parallel)
         if self.mesh is None and _world_size() > 1:

@@ -29,15 +29,11 @@ class Job(NamedTuple):
 
 def cast_together(*jobs: Job) -> list[list[Operand]]:
     """Runs the casts. Amaxes that the same ranks must agree on share one all-reduce."""
-    todo = [
-        [t for t in job.targets if t is not None and not (job.memo and t[:2] in job.memo)]
-        for job in jobs
-    ]
-    agreed = _agree(jobs, todo)
+    agreed = _agree(jobs) if any(job.spans[0].cuts or job.spans[1].cuts for job in jobs) else {}
     results = []
     for index, job in enumerate(jobs):
         made = {} if job.memo is None else job.memo
-        if targets := todo[index]:
+        if targets := _missing(job):
             if agreed:
                 targets = [
                     Target(t.format, t.dim, agreed.get((index, t.format.block)))
@@ -45,10 +41,14 @@ def cast_together(*jobs: Job) -> list[list[Operand]]:
                     else t
                     for t in targets
                 ]
-            for target, cast in zip(targets, cast_shard(job.source, targets, job.spans)):  # noqa: B905
-                made[target.format, target.dim] = cast
-        results.append([job.source if t is None else made[t.format, t.dim] for t in job.targets])
+            for at, cast in enumerate(cast_shard(job.source, targets, job.spans)):
+                made[targets[at][:2]] = cast
+        results.append([job.source if t is None else made[t[:2]] for t in job.targets])
     return results
+
+
+def _missing(job: Job) -> list[Target]:
+    return [t for t in job.targets if t is not None and not (job.memo and t[:2] in job.memo)]
 
 
 def cast_shard(source: Operand, targets: Sequence[Target], spans: Spans) -> list[Quantized]:
@@ -66,10 +66,10 @@ def needs_amax(target: Target) -> bool:
     return target.amax is None and target.format.static_scale is None
 
 
-def _agree(jobs: Sequence[Job], todo: list[list[Target]]) -> dict[tuple[int, Block], Tensor]:
+def _agree(jobs: Sequence[Job]) -> dict[tuple[int, Block], Tensor]:
     calls: dict[tuple[str, ...], list[tuple[int, Block]]] = {}
     for index, job in enumerate(jobs):
-        for target in todo[index]:
+        for target in _missing(job):
             groups = splitting_groups(job.spans, target.format.block)
             if groups and needs_amax(target):
                 keys = calls.setdefault(groups, [])

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement, Shard
 
@@ -104,7 +105,7 @@ def joint_groups(mesh: DeviceMesh, groups: Sequence[str]) -> tuple[str, ...]:
     if len(groups) < 2:
         return tuple(groups)
     cuts = [axis_cut(mesh, axis) for axis in range(mesh.ndim)]
-    backend = _torch.dist.get_backend(mesh.get_group(0))
+    backend = dist.get_backend(mesh.get_group(0))
     with _torch.real_tensors():
         own = mesh.mesh[tuple(slice(None) if cut.group in groups else cut.rank for cut in cuts)]
         candidates = [own.flatten().tolist()]

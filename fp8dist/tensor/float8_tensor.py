@@ -63,7 +63,7 @@ class Float8Tensor(Tensor):
         """The values in high precision. The gradient passes straight through."""
         return _Dequantize.apply(self)  # type: ignore[no-any-return]
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return (
             f"Float8Tensor({DTYPE_NAMES[self._data.dtype]}, shape={tuple(self.shape)}, "
             f"block={self._block}, dtype={self.dtype})"

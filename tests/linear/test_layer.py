@@ -236,6 +236,10 @@ def test_a_shared_input_is_cast_once_and_only_while_it_is_unchanged(recipe):
     with counting:
         assert_identical(model(x), (model.a(x), model.b(x)))
     assert len(calls) == 1 + 2
+    calls.clear()
+    with counting:
+        sum(model(x)).sum().backward()
+    assert len(calls) == (1 if recipe == "tensorwise" else 2)  # and requantized once
     assert_identical(model(x.clone(), write=True)[1], model.b(2 * x))
     with torch.inference_mode():
         assert_identical(model(x.clone(), write=True)[1], model.b(2 * x))

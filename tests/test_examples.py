@@ -1,0 +1,28 @@
+"""The scripts in examples/ train, and do so in float8."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+from tests import ranks
+from tests.helpers import matmuls
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def run(name, *args):
+    with matmuls() as seen:
+        losses = runpy.run_path(str(EXAMPLES / name))["main"](*args)
+    assert losses[-1] < 0.95 * losses[0]
+    return len(seen) / len(losses)
+
+
+def test_fsdp_with_tensor_parallelism():
+    # The first block's gate and up need no input gradient.
+    assert ranks.run(4, run, "fsdp_tp.py", "cpu") == [6 * 3 - 2] * 4
+
+
+@pytest.mark.parametrize(("name", "each_step"), [("trainer.py", 14 * 3), ("lora.py", 14 * 2 - 3)])
+def test_other_peoples_code(name, each_step):
+    assert run(name) == each_step
