@@ -48,12 +48,13 @@ def scaled_mm(
     """`a @ b.T + bias` by one native matmul. No dim is empty, and `bias` has `out_dtype`."""
     (m, k), n = a.data.shape, b.data.shape[0]
     blocked = kind in _K_EXTENT
-    padded_m, padded_n, padded_k, before = m, round_up(n, ALIGNMENT), round_up(k, ALIGNMENT), 0
+    padded_m, padded_n, padded_k = m, round_up(n, ALIGNMENT), round_up(k, ALIGNMENT)
+    blocks, before = 1, 0
     if blocked:
         # K is padded to whole blocks at both ends, since a shard can start inside one.
-        split = _split_along_k(a, b)[0]
-        padded_m = round_up(m, ALIGNMENT)
-        padded_k, before = split.scale.shape[1] * _K_EXTENT[kind], split.offset[1]
+        blocks = torch.sym_max(a.scale.shape[1], b.scale.shape[1])
+        before = _split_along_k(a, b)[0].offset[1]
+        padded_m, padded_k = round_up(m, ALIGNMENT), blocks * _K_EXTENT[kind]
     data_a = backend.dense(a.data, padded_m, padded_k, before)
     data_b = backend.dense(b.data, padded_n, padded_k, before)
 
@@ -65,7 +66,7 @@ def scaled_mm(
     if scale_after:
         scale_a = scale_b = a.data.new_ones((1, 1), dtype=torch.float32)
     else:
-        scale_a, scale_b = _scales(a, b, kind, padded_m, padded_n)
+        scale_a, scale_b = _scales(a, b, kind, padded_m, padded_n, blocks)
     direct = out_dtype in _HALF and not scale_after  # float32 output takes no bias
     fused = None
     if direct and bias is not None:
@@ -89,35 +90,38 @@ def scaled_mm(
     return out.to(out_dtype)
 
 
-def _scales(a: Quantized, b: Quantized, kind: Kind, m: int, n: int) -> tuple[Tensor, Tensor]:
-    """The scales as the kernel reads them, for operands padded to `m` and `n` rows."""
+def _scales(
+    a: Quantized, b: Quantized, kind: Kind, m: int, n: int, blocks: int
+) -> tuple[Tensor, Tensor]:
+    """The scales as the kernel reads them, for `m` and `n` padded rows and `blocks` along K."""
     if kind == "tensorwise":
         return float_scale(a.scale), float_scale(b.scale)
-    blocks = 1 if kind == "rowwise" else _split_along_k(a, b)[0].scale.shape[1]
     if kind == "mx":
-        return swizzle(_per_row(a).expand(-1, blocks)), swizzle(_per_row(b).expand(-1, blocks))
+        return swizzle(_per_row(a, blocks)), swizzle(_per_row(b, blocks))
 
     scale_a = _by_block(a, blocks, m).t()
     # cuBLAS reads 128×128 scales with a stride rounded up to 4, which this op cannot describe.
     square = kind == "blockwise" and b.block == (128, 128) and b.offset[0] == 0
-    if square and b.scale.shape[1] % 4 == 0:
+    if square and b.scale.shape[1] == blocks and blocks % 4 == 0:
         return scale_a, float_scale(b.scale).contiguous().t()
     return scale_a, _by_block(b, blocks, n)
 
 
 def _by_block(q: Quantized, blocks: int, rows: int) -> Tensor:
     """Float scales as a contiguous matrix of (blocks along K, padded rows)."""
-    scale = float_scale(_per_row(q)).expand(-1, blocks).t()
+    scale = float_scale(_per_row(q, blocks)).t()
     scale = pad(scale, 1, 0, rows - q.data.shape[0], value=1).contiguous()
     if _torch.known_true(scale.stride(1) == 1):
         return scale
     return scale.clone(memory_format=torch.contiguous_format)  # even one row's stride is checked
 
 
-def _per_row(q: Quantized) -> Tensor:
-    """The scales of `q`, with a row for each row of its data."""
+def _per_row(q: Quantized, blocks: int = 1) -> Tensor:
+    """The scales of `q`, with a row for each row of its data and a column for each block."""
     scale = spread(q.scale, q.data.shape, (q.block[0], None), q.offset)
-    return scale.expand(q.data.shape[0], -1)
+    if scale.shape[1] != 1:
+        scale = pad(scale, 1, 0, blocks - scale.shape[1])
+    return scale.expand(q.data.shape[0], blocks)
 
 
 def swizzle(scale: Tensor) -> Tensor:

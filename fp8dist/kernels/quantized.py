@@ -15,7 +15,8 @@ class Quantized(NamedTuple):
     """A block-scaled float8 array outside autograd. An element's value is `data * scale`.
 
     - `scale` has the rank of `data` and one entry for each block that `data` touches. It is
-      float32, or uint8 where it holds e8m0 exponents.
+      float32, or uint8 where it holds e8m0 exponents. In a graph with a dynamic number of rows, a
+      cast for a contraction along dim 0 may have one unused block more.
     - Blocks lie on the grid of the global tensor, so a shard can start `offset[dim]` elements
       into its first block, and can end inside its last. The offset of a whole dim is 0.
     - `straddles` says that a finite block may run on into a neighbouring shard. Unlike `offset`,

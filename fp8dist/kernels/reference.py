@@ -109,7 +109,9 @@ def _cast(x: Tensor, target: Target, start: tuple[int, ...]) -> Quantized:
         )
         scale = multiplier.reciprocal()
     else:
-        found = amax(x, block, offset) if target.amax is None else target.amax
+        found = target.amax
+        if found is None:
+            found = amax(_with_spare_block(x, block) if target.dim == 0 else x, block, offset)
         multiplier, scale = scales(found, format)
     top = torch.finfo(format.dtype).max
     scaled = (x.float() * spread(multiplier, x.shape, block, offset)).clamp_(-top, top)
@@ -118,6 +120,18 @@ def _cast(x: Tensor, target: Target, start: tuple[int, ...]) -> Quantized:
         scaled = torch.where(x.isfinite(), scaled, torch.nan)
     seen = amax(x, (None,) * x.ndim, (0,) * x.ndim) if format.observe else None
     return Quantized(scaled.to(format.dtype), scale, block, offset, False, seen)
+
+
+def _with_spare_block(x: Tensor, block: Block) -> Tensor:
+    """Adds a block of zeros where a graph cannot tell whether its tokens fill more than one.
+
+    PyTorch compiles anew when a size stops being 1, as the number of blocks would.
+    """
+    extent = block[0]
+    if extent is None or extent == 1:
+        return x
+    decided = _torch.known_true(x.shape[0] <= extent) or _torch.known_true(x.shape[0] > extent)
+    return x if decided else pad(x, 0, 0, extent)
 
 
 def dequantize(q: Quantized) -> Tensor:

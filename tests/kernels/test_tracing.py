@@ -66,12 +66,13 @@ def ops(graphs):
 @pytest.mark.filterwarnings("ignore:.*make_boxed_func")
 @pytest.mark.parametrize(
     ("granularity", "device"),
-    [("rowwise", "cpu"), ("1x128", "meta"), ("mx", "meta")],
+    [("mx", "cpu"), ("1x128", "meta"), ("mx", "meta")],
 )
 def test_one_graph_serves_all_token_counts(granularity, device):
     compiled, forward, backward = compile_recording(linear(granularity))
     weight = matrix(144, 160, torch.bfloat16, device)
-    for tokens in (131, 256, 300, 144, 1024):
+    swizzled = (granularity, device) == ("mx", "meta")  # one tile of scales is a graph of its own
+    for tokens in (200 if swizzled else 24, 131, 256, 144, 1024):
         x = matrix(tokens, 160, torch.bfloat16, device)
         torch._dynamo.maybe_mark_dynamic(x, 0)
         results = step(compiled, x, weight)
