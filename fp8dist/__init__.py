@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         convert_to_float8_training,
         strip_float8_state,
     )
+    from fp8dist.diagnostics.monitor import monitor_numerics
     from fp8dist.inventory import conversion_report
     from fp8dist.linear import Float8Linear
     from fp8dist.linear.stepping import (
@@ -38,13 +39,14 @@ __all__ = [
     "convert_from_float8_training",
     "convert_to_float8_training",
     "grad_to_float8",
+    "monitor_numerics",
     "precompute_float8_dynamic_scale_for_fsdp",
     "strip_float8_state",
     "sync_float8_amax_and_scale_history",
     "to_float8",
 ]
 
-_HOMES = ("config", "tensor", "convert", "inventory", "linear.stepping")
+_HOMES = ("config", "tensor", "convert", "inventory", "linear.stepping", "diagnostics.monitor")
 
 
 def __getattr__(name: str) -> Any:

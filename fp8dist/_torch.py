@@ -360,3 +360,20 @@ def collective(op: Any, args: Sequence[Any]) -> tuple[str, list[Tensor], dist.Pr
         return kind, tree_leaves(inputs), dist.ProcessGroup.unbox(boxed)
     group = group_named(args[-1]) if isinstance(args[-1], str) else args[-1]
     return kind, tree_leaves(args[0]), group
+
+
+# The numerics monitor
+
+without_dispatch_modes = torch.utils._python_dispatch._disable_current_modes
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether `torch.compile` was applied to the module or to its `forward`."""
+    return (
+        "_orig_mod" in module._modules
+        or module._compiled_call_impl is not None
+        or (
+            hasattr(module.forward, "_torchdynamo_orig_callable")
+            and not getattr(module.forward, "_torchdynamo_disable", False)
+        )
+    )

@@ -118,6 +118,7 @@ class Checkpoint(Section):
 class Log(Section):
     every: Count = 10
     tensorboard: bool = False
+    numerics_every: Natural = 0
 
 
 class Job(Section):

@@ -37,6 +37,7 @@ def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
         raise _explain(error, origins) from None
     job._origins = origins
     _check_model(job)
+    _check_monitor(job)
     _resolve_paths(job, origins, Path(path).expanduser().parent)
     return job
 
@@ -113,6 +114,16 @@ def _check_model(job: Job) -> None:
     for key, function in (("model.factory", model.factory), ("model.plan", model.plan)):
         if function is not None and ":" not in function:
             raise job.error(key, "name a function as 'file.py:function' or 'module:function'.")
+
+
+def _check_monitor(job: Job) -> None:
+    # With float8.recipe=none there is nothing to see, and a job can serve as its own baseline.
+    if job.log.numerics_every and job.train.compile and job.float8.recipe != "none":
+        raise job.error(
+            "log.numerics_every",
+            "the monitor cannot see casts inside a compiled graph. Set train.compile=false, which "
+            "a job may do when it resumes.",
+        )
 
 
 def _resolve_paths(job: Job, origins: dict[str, str], job_folder: Path) -> None:

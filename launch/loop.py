@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fp8dist import sync_float8_amax_and_scale_history
+from fp8dist.diagnostics.monitor import Numerics, monitor_numerics
 from fp8dist.launch import checkpoint
 from fp8dist.launch.batches import Batches
 from fp8dist.launch.checkpoint import Position
@@ -40,7 +41,7 @@ def run_steps(run: Run, metrics: Metrics | None) -> bool:
     job, world = run.job, run.world
     with _stop_requests() as is_asked_to_stop:
         for step in range(run.position.step + 1, job.train.steps + 1):
-            record, stop = _step(
+            record, found, stop = _step(
                 run, lambda: is_asked_to_stop() or bool(metrics and metrics.failure)
             )
             is_last = step == job.train.steps
@@ -48,12 +49,14 @@ def run_steps(run: Run, metrics: Metrics | None) -> bool:
                 (losses,) = _from_all_ranks(world, evaluate(run.model, run.batches.validation()))
                 record["val_loss"] = losses.mean().item()
             if metrics:
-                metrics.write(record)
+                metrics.write(record, found)
             if run.position.skipped_in_a_row >= job.train.max_skipped_steps:
+                hint = "" if _monitors_every(job) else "log.numerics_every finds the first layer."
                 raise JobError(
                     f"Stopped at step {step}: the loss or the gradient was not finite for "
                     f"{run.position.skipped_in_a_row} steps in a row. None of them was applied. "
-                    "Try a lower optimizer.lr, or a finer float8.recipe such as rowwise."
+                    "Try a lower optimizer.lr, or a finer float8.recipe such as rowwise. "
+                    f"{found.first_non_finite or hint}".rstrip()
                 )
             if stop or is_last or _is_due(step, job.checkpoint.every, is_last):
                 _save(run, metrics)
@@ -63,10 +66,12 @@ def run_steps(run: Run, metrics: Metrics | None) -> bool:
     return True
 
 
-def _step(run: Run, wants_to_stop: Callable[[], bool]) -> tuple[dict[str, Any], bool]:
-    """Takes one step. Returns its record, and whether any rank wants it to be the last."""
+def _step(run: Run, wants_to_stop: Callable[[], bool]) -> tuple[dict[str, Any], Numerics, bool]:
+    """Takes one step. Returns its record, its numerics, and whether any rank wants to stop."""
     job, step, started = run.job, run.position.step + 1, time.perf_counter()
-    loss, norm = compute_gradients(job, run.model, run.batches.training(step))
+    is_monitored = _is_due(step, _monitors_every(job), step == 1)
+    with monitor_numerics(run.model, enabled=is_monitored) as found:
+        loss, norm = compute_gradients(job, run.model, run.batches.training(step))
     memory = peak_memory_gib(run.world.device)
     losses, norms, memories, stops = _from_all_ranks(run.world, loss, norm, memory, wants_to_stop())
     record: dict[str, Any] = {
@@ -79,6 +84,8 @@ def _step(run: Run, wants_to_stop: Callable[[], bool]) -> tuple[dict[str, Any], 
         update(run.optimizer, record["lr"])
         run.position = Position(step)
     else:
+        if _monitors_every(job) and not is_monitored:
+            found = _repeat_monitored(run, step)
         # The optimizer's step would have done this, and a checkpoint holds no pending amax.
         sync_float8_amax_and_scale_history(run.model)
         run.position = Position(step, run.position.skipped_in_a_row + 1)
@@ -88,7 +95,21 @@ def _step(run: Run, wants_to_stop: Callable[[], bool]) -> tuple[dict[str, Any], 
     tokens = job.train.global_batch_size * job.data.sequence_length
     record["tokens_per_second"] = round(tokens / (time.perf_counter() - started), 1)
     record["peak_memory_gib"] = round(memories.max().item(), 3)
-    return record, bool(stops.any())
+    return record, found, bool(stops.any())
+
+
+def _monitors_every(job: Job) -> int:
+    return 0 if job.float8.recipe == "none" else job.log.numerics_every
+
+
+def _repeat_monitored(run: Run, step: int) -> Numerics:
+    """Repeats a step that was not applied. Its weights, batch and dropout are as they were."""
+    buffers = [(buffer, buffer.clone()) for buffer in run.model.buffers()]
+    with monitor_numerics(run.model) as found:
+        compute_gradients(run.job, run.model, run.batches.training(step))
+    for buffer, before in buffers:  # such as a norm's running mean
+        buffer.copy_(before)
+    return found
 
 
 def _save(run: Run, metrics: Metrics | None) -> None:

@@ -6,11 +6,15 @@ import os
 import resource
 import sys
 from contextlib import ExitStack
+from io import FileIO
+from pathlib import Path
 from typing import Any
 
 import torch
 from rich.progress import MofNCompleteColumn, Progress
 
+from fp8dist.diagnostics import numerics
+from fp8dist.diagnostics.monitor import Numerics
 from fp8dist.launch.job import Job, JobError
 
 _SHOWN = {
@@ -33,21 +37,24 @@ class Metrics(ExitStack):
         self.failure: OSError | None = None
         """A failed write. It waits for `sync`, where all ranks can stop together."""
         self.board = self.enter_context(_tensorboard(job, step)) if job.log.tensorboard else None
-        self.file = self.enter_context(self.path.open("a+b", buffering=0))
-        self.file.truncate(self._length_through(step))
+        self.file = self._open(self.path, step)
+        monitored = job.output_dir / numerics.FILE
+        is_needed = job.log.numerics_every or monitored.exists()
+        self.numerics_file = self._open(monitored, step) if is_needed else None
         self.progress = self.enter_context(
             Progress(*Progress.get_default_columns(), MofNCompleteColumn())
         )
         self.task = self.progress.add_task("Training", total=job.train.steps, completed=step)
 
-    def write(self, record: dict[str, Any]) -> None:
+    def write(self, record: dict[str, Any], found: Numerics) -> None:
         step = record["step"]
         # JSON has no NaN.
         plain = {key: value if math.isfinite(value) else None for key, value in record.items()}
         try:
-            line = json.dumps(plain).encode() + b"\n"
-            while line:  # a disk that fills up takes part of a line, and refuses the rest
-                line = line[self.file.write(line) :]
+            _append(self.file, json.dumps(plain) + "\n")
+            if self.numerics_file and found.casts:
+                line = numerics.to_line(step, found.casts, found.first_non_finite)
+                _append(self.numerics_file, line)
             if self.board:
                 for key in _SHOWN.keys() & record.keys():
                     self.board.add_scalar(key, record[key], step)
@@ -59,6 +66,8 @@ class Metrics(ExitStack):
             parts = [form.format(record[key]) for key, form in _SHOWN.items() if key in record]
             note = ["skipped: not finite"] if skipped else []
             self.progress.console.out(f"step {step}", *parts, *note, sep="  ", highlight=False)
+        if found.first_non_finite:
+            self.progress.console.out(found.first_non_finite, highlight=False)
         self.progress.update(self.task, completed=step)
 
     def sync(self) -> None:
@@ -66,7 +75,8 @@ class Metrics(ExitStack):
         try:
             if self.failure:
                 raise self.failure
-            os.fsync(self.file.fileno())
+            for file in filter(None, (self.file, self.numerics_file)):
+                os.fsync(file.fileno())
             if self.board:
                 self.board.flush()
         except OSError as error:
@@ -75,9 +85,10 @@ class Metrics(ExitStack):
                 "checkpoints are intact. Put that right, and run the same command again."
             ) from None
 
-    def _length_through(self, step: int) -> int:
+    def _open(self, path: Path, step: int) -> FileIO:
+        log = self.enter_context(path.open("a+b", buffering=0))
         length = 0
-        with self.path.open("rb") as file:
+        with path.open("rb") as file:
             for line in file:
                 try:
                     if not line.endswith(b"\n") or json.loads(line)["step"] > step:
@@ -85,7 +96,14 @@ class Metrics(ExitStack):
                 except (ValueError, KeyError, TypeError):  # the line that a crash cut short
                     break
                 length += len(line)
-        return length
+        log.truncate(length)
+        return log
+
+
+def _append(log: FileIO, text: str) -> None:
+    line = text.encode()
+    while line:  # a disk that fills up takes part of a line, and refuses the rest
+        line = line[log.write(line) :]
 
 
 def peak_memory_gib(device: torch.device) -> float:

@@ -23,7 +23,7 @@ FORMAT = 1
 RECORD = "run.json"
 MODEL = "model"
 RECIPE = "recipe.yaml"
-_OURS = ("metrics.jsonl", "checkpoints", MODEL, "tensorboard")
+_OURS = ("metrics.jsonl", "numerics.jsonl", "checkpoints", MODEL, "tensorboard")
 
 MAY_CHANGE = (
     *("output_dir", "parallel.", "checkpoint.", "log.", "validation.every"),

@@ -108,6 +108,9 @@ def _prepare(x: DTensor, readers: list[nn.Linear], placement: Placement) -> DTen
         assert isinstance(layer, Float8Linear)
         target = layer._float8.casts().input
         assert target is not None
+        if target.probes:  # one cast serves all readers
+            probes = [reader._float8.probes.get("input") for reader in readers]  # type: ignore[union-attr]
+            target = target._replace(probes=tuple(filter(None, probes)))  # type: ignore[arg-type]
         batches = layer._float8.data_parallel_cuts((axis_cut(x.device_mesh, 0),))
         return cast_and_redistribute(x, target, batches, placement)
     if x.placements[0] == placement:

@@ -1,5 +1,6 @@
 """Float8 bytes with their scales, and the description of a cast."""
 
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import torch
@@ -60,6 +61,8 @@ class Target(NamedTuple):
     """The dim that the matmul contracts. A back end may make it the contiguous one."""
     amax: Tensor | None = None
     """Float32 block amaxes from other ranks or earlier steps. Without them, the tensor's own."""
+    probes: tuple[Callable[..., None], ...] = ()
+    """The numerics monitor's. Each is shown the source, its cast and its spans."""
 
 
 def count_blocks(size: int, block: int | None, offset: int = 0) -> int:

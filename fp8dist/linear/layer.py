@@ -226,5 +226,6 @@ def _with_weight_amax(casts: Casts, table: Tensor, local: layout.Local) -> Casts
     assert first is not None
     amax = rounds.shard_amax(table, (local.outs, local.ins), first.format.block)
     if second is not None and second.format == first.format:
-        second = Target(second.format, 0, amax)
-    return casts._replace(weight=Target(first.format, 1, amax), weight_for_grad_input=second)
+        second = Target(second.format, 0, amax, second.probes)
+    first = Target(first.format, 1, amax, first.probes)
+    return casts._replace(weight=first, weight_for_grad_input=second)

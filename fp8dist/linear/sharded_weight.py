@@ -81,6 +81,8 @@ class ShardedWeight(Tensor):
             shard = shard.to(mp_policy.param_dtype or shard.dtype)
             return (reference.pad(shard, 0, 0, missing).contiguous(),), None
         q, whole = _cast_shard(shard, module.weight, state, mesh)  # type: ignore[arg-type]
+        if probe := state.probes.get("weight"):
+            probe(shard, q, rounds.weight_spans(module.weight))  # type: ignore[arg-type]
         data = reference.pad(q.data, 0, 0, missing).contiguous().view(torch.uint8)
         stand_in = torch.empty(outer_size, dtype=q.data.dtype, device="meta")
         if whole is None:

@@ -1,5 +1,6 @@
 """What a layer knows besides its parameters."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -86,9 +87,12 @@ class LayerState:
         """The amax of each block of the global weight, as agreed for `round`."""
         self.kept_weight: tuple[Any, Memo] | None = None
         """The conditions of the weight's casts, and the casts, under `reuse_weight_cast`."""
+        self.probes: dict[str, Callable[..., None]] = {}
+        """By operand, while the numerics monitor watches."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "round": None, "weight_amax": None, "kept_weight": None}
+        passing = {"round": None, "weight_amax": None, "kept_weight": None}
+        return {**vars(self), **passing, "probes": {}}
 
     def _pair(self, first: str, second: str) -> tuple[Target | None, Target | None]:
         return getattr(self.config.casts, first), getattr(self.config.casts, second)
@@ -111,8 +115,9 @@ class LayerState:
                 history.pending.zero_()
 
     def casts(self) -> Casts:
-        """The six casts, with the delayed amaxes of this step."""
-        if not self.histories:
+        """The six casts, with the delayed amaxes of this step and the monitor's probes."""
+        watched = not torch.compiler.is_compiling() and self.probes
+        if not self.histories and not watched:
             return self.config.casts
         changes = {}
         for first, history in self.histories.items():
@@ -120,6 +125,9 @@ class LayerState:
                 target = getattr(self.config.casts, name)
                 if target is not None and target.format.observe:
                     changes[name] = history.resolve(target)
+        for name, probe in self.probes.items() if watched else ():
+            if target := changes.get(name) or getattr(self.config.casts, name):
+                changes[name] = target._replace(probes=(probe,))
         return self.config.casts._replace(**changes)
 
     def data_parallel_cuts(self, tensor_parallel: tuple[Cut, ...]) -> tuple[Cut, ...]:

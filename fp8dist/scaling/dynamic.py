@@ -43,6 +43,10 @@ def cast_together(*jobs: Job) -> list[list[Operand]]:
                 ]
             for at, cast in enumerate(cast_shard(job.source, targets, job.spans)):
                 made[targets[at][:2]] = cast
+        for target in job.targets:
+            if target is not None and target.probes:
+                for probe in target.probes:
+                    probe(job.source, made[target[:2]], job.spans)
         results.append([job.source if t is None else made[t[:2]] for t in job.targets])
     return results
 

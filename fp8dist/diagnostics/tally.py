@@ -1,0 +1,86 @@
+"""Sums over casts, from which the monitor's figures follow.
+
+Every figure is a maximum or a ratio of sums. So shards simply add up, and a cast that all
+replicas make, or that a recomputation repeats, changes nothing.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fp8dist import _torch, kernels
+from fp8dist.diagnostics.numerics import WEAK_DB, CastFigures
+from fp8dist.kernels import Quantized, reference
+from fp8dist.scaling.dynamic import Operand, all_reduce_amax
+from fp8dist.scaling.spans import Spans
+
+_COUNTS = 4
+# A dynamic scale takes amax to the format's maximum only up to float32's rounding.
+_ROUNDING = 1 + 2.0**-20
+
+
+class Tally:
+    """The sums for one operand of one layer. They stay on the device until `figures`."""
+
+    def __init__(self, channels: int, device: torch.device) -> None:
+        self.channels = channels
+        self.amax = torch.zeros(1, dtype=torch.float32, device=device)
+        # Float64, since the square of a small gradient underflows in float32.
+        self.sums = torch.zeros(_COUNTS + 2 * channels, dtype=torch.float64, device=device)
+        """The values seen, flushed, clipped and not finite, then each channel's signal and noise."""
+
+    def add(self, source: Operand, q: Quantized, spans: Spans, channel_dim: int) -> Tensor:
+        """Enters the cast `q` of a shard, and returns whether the shard was finite."""
+        x = kernels.dequantize(source) if isinstance(source, Quantized) else source.float()
+        values = kernels.dequantize(q)
+        top = reference.float_scale(q.scale) * (torch.finfo(q.data.dtype).max * _ROUNDING)
+        clipped = x.abs() > reference.spread(top, x.shape, q.block, q.offset)
+        flushed, non_finite = (values == 0) & (x != 0), ~x.isfinite()
+        counts = torch.stack([mask.count_nonzero() for mask in (flushed, clipped, non_finite)])
+        self.sums[0] += x.numel()
+        self.sums[1:_COUNTS] += counts
+
+        span = spans[channel_dim]
+        start = span.bounds()[0] if span.cuts else 0
+        powers = self.sums[_COUNTS:].view(2, -1).narrow(1, start, x.shape[channel_dim])
+        for power, matrix in zip(powers, (x, values - x), strict=True):
+            power += torch.linalg.vector_norm(matrix, dim=1 - channel_dim, dtype=power.dtype) ** 2
+        self.amax = torch.maximum(self.amax, reference.amax(x, (None, None), (0, 0)).flatten())
+        return counts[-1] == 0
+
+    def figures(self, layer: str, recipe: str, operand: str) -> CastFigures:
+        sums = self.sums.cpu()
+        flushed, clipped, non_finite = (sums[1:_COUNTS] / sums[0].clamp(min=1)).tolist()
+        signal, noise = sums[_COUNTS:].view(2, -1)
+        by_channel = _decibels(signal, noise)
+        worst = int(by_channel.argmin())  # NaN counts as the least
+        return CastFigures(
+            layer,
+            recipe,
+            operand,
+            self.amax.item(),
+            flushed,
+            clipped,
+            non_finite,
+            snr_db=_decibels(signal.sum(), noise.sum()).item(),
+            worst_channel_snr_db=by_channel[worst].item(),
+            worst_channel=worst,
+            weak_channels=int((by_channel < WEAK_DB).sum()),
+            channels=self.channels,
+        )
+
+
+def combine(tallies: Sequence[Tally], group: dist.ProcessGroup) -> None:
+    """Gives each tally the totals of all ranks, in two all-reduces."""
+    sums = _torch.all_reduce(torch.cat([t.sums for t in tallies]), "sum", group.group_name)
+    (amaxes,) = all_reduce_amax([torch.cat([t.amax for t in tallies])], [group.group_name])
+    parts = sums.cpu().split([len(tally.sums) for tally in tallies])
+    for tally, part, amax in zip(tallies, parts, amaxes.cpu().split(1), strict=True):
+        tally.sums, tally.amax = part, amax
+
+
+def _decibels(signal: Tensor, noise: Tensor) -> Tensor:
+    """A cast without error has infinitely many, also for a channel of zeros."""
+    return torch.where(noise == 0, torch.inf, 10 * (signal / noise).log10())
