@@ -79,6 +79,20 @@ def export(
     print(export_run(run, out, format=format, shard_bytes=int(shard_gb * 1e9)))
 
 
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Each job's output_dir.")],
+    baseline: Annotated[
+        Path | None, typer.Option(help="By default the first run with float8.recipe=none.")
+    ] = None,
+    out: Annotated[Path, typer.Option(help="The page to write.")] = Path("report.html"),
+) -> None:
+    """Compare runs' losses, and name the layers that float8 harms."""
+    from fp8dist.launch.report import report
+
+    print(report(runs, baseline, out))
+
+
 Device = Annotated[str | None, typer.Option(help="Such as cuda:1. By default the GPU, if any.")]
 
 

@@ -1,0 +1,110 @@
+"""`fp8dist report`: a short table for the terminal, and one page that needs no other file."""
+
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import jinja2
+
+from fp8dist.diagnostics.numerics import HEADINGS, WEAK_DB, cells, text_table
+from fp8dist.launch import report_plots
+from fp8dist.launch.files import replace_text
+from fp8dist.launch.job import JobError
+from fp8dist.launch.report_advice import findings, recipe_lines
+from fp8dist.launch.report_runs import Curve, Results, differences, gap, load_runs
+
+Table = list[tuple[str, ...]]
+"""The first row holds the headings."""
+
+_PRINTED_LAYERS = 5
+_LISTED_LAYERS = 15
+_AVERAGED_STEPS = 20
+
+
+class _Layers(NamedTuple):
+    """The part of the report on one monitored run."""
+
+    run: Results
+    verdict: str
+    worst: Table
+    lines: str
+
+
+def report(folders: Sequence[Path], baseline_folder: Path | None, out: Path) -> str:
+    """Writes the page, and returns the text to print."""
+    runs, baseline = load_runs(folders, baseline_folder)
+    summary, notes = _summary(runs, baseline), list(_notes(runs, baseline))
+    monitored = [_layers(run) for run in runs if run.casts]
+    template = Path(__file__).with_name("report.html").read_text()
+    page = jinja2.Template(template, autoescape=True, undefined=jinja2.StrictUndefined).render(
+        summary=summary,
+        notes=notes,
+        averaged=_AVERAGED_STEPS,
+        weak_db=WEAK_DB,
+        curves=any(run.losses["loss"] for run in runs) and report_plots.loss_curves(runs, baseline),
+        monitored=[(part, report_plots.heat_map(part.run)) for part in monitored],
+    )
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        replace_text(out, page)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", "it names no file")
+        raise JobError(f"Could not write {out}: {cause}. Choose another --out.") from None
+
+    paragraphs = [text_table(summary), "\n".join(notes)]
+    for run, verdict, worst, lines in monitored:
+        paragraphs.append(f"{run.name}: {verdict}\n{text_table(worst[: 1 + _PRINTED_LAYERS])}")
+        is_short = lines.count("\n") <= _LISTED_LAYERS
+        paragraphs.append(lines.strip() if is_short else "The page has the recipe's lines.")
+    return "\n\n".join([*filter(None, paragraphs), f"Wrote {out}"])
+
+
+def _summary(runs: list[Results], baseline: Results | None) -> Table:
+    rows: Table = [("run", "recipe", "steps", "loss", "gap", "validation", "gap")]
+    for run in runs:
+        row = [run.name, run.recipe, str(max([*run.losses["loss"], *run.casts], default="-"))]
+        for kind, count in (("loss", _AVERAGED_STEPS), ("val_loss", 1)):
+            row.append(_mean_of_last(run.losses[kind], count, "{:.4f}"))
+            gaps = {} if baseline is None else gap(run, baseline, kind)
+            row.append("baseline" if run is baseline else _mean_of_last(gaps, count, "{:+.2f}%"))
+        rows.append(tuple(row))
+    return rows
+
+
+def _mean_of_last(curve: Curve, count: int, form: str) -> str:
+    last = [curve[step] for step in sorted(curve)[-count:]]
+    if not last:
+        return "-"
+    return "not finite" if math.isnan(sum(last)) else form.format(sum(last) / len(last))
+
+
+def _notes(runs: list[Results], baseline: Results | None) -> Iterator[str]:
+    if baseline is None:
+        yield "There is no baseline. Add a run with float8.recipe=none, or name one in --baseline."
+    for run in runs:
+        if baseline is not None and (keys := differences(run, baseline)):
+            yield (
+                f"{run.name}: it differs from the baseline in {', '.join(keys)}, so its gap is "
+                "not float8's alone."
+            )
+        failed = {step for step, loss in run.losses["loss"].items() if math.isnan(loss)}
+        if failed := failed | run.non_finite.keys():
+            first = min(failed)
+            yield (
+                f"{run.name}: step {first} and {len(failed) - 1} later steps were not finite. "
+                f"{run.non_finite.get(first, '')}"
+            ).strip()
+        if not run.casts and run is not baseline and run.recipe != "none":
+            yield f"{run.name}: set log.numerics_every to see its layers."
+
+
+def _layers(run: Results) -> _Layers:
+    found = findings(run)
+    weak = sum(finding.remedy is not None for finding in found)
+    verdict = f"{weak} of {len(found)} layers had a channel under {WEAK_DB:.0f} dB."
+    worst: Table = [(*HEADINGS, "step", "move to")]
+    worst += [(*cells(f.cast), str(f.step), f.remedy or "-") for f in found[:_LISTED_LAYERS]]
+    if not found:
+        verdict = "No monitored step was finite."
+    return _Layers(run, verdict, worst, recipe_lines(run, found))

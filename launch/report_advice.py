@@ -1,0 +1,73 @@
+"""Which layers float8 harms, and the lines of a recipe file that would spare them."""
+
+import glob
+import math
+from dataclasses import dataclass
+
+import yaml
+
+from fp8dist.diagnostics.numerics import CastFigures, worst_by_layer
+from fp8dist.launch.report_runs import Results
+
+_BLOCK = 128
+_LOST_DB = 3.0
+"""Under this, the error holds half of a channel's power."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A layer at its worst."""
+
+    cast: CastFigures
+    step: int
+    remedy: str | None
+    """A recipe's name, or `none` to leave the layer out. `None` if the layer is sound."""
+
+
+def findings(run: Results) -> list[Finding]:
+    """One for each layer, the worst first."""
+    # Once one value is NaN, all that follows is. That says nothing about those layers.
+    steps = {
+        cast: step
+        for step, casts in run.casts.items()
+        for cast in casts
+        if step not in run.non_finite and not math.isnan(cast.snr_db)
+    }
+    weak: dict[str, list[CastFigures]] = {}
+    for cast in steps:
+        if cast.weak_channels:
+            weak.setdefault(cast.layer, []).append(cast)
+    return [
+        Finding(cast, steps[cast], _remedy(weak[layer]) if layer in weak else None)
+        for layer, cast in worst_by_layer(steps).items()
+    ]
+
+
+def _remedy(weak: list[CastFigures]) -> str:
+    """The cheapest change that answers all of a layer's weak casts."""
+    recipe = weak[0].recipe
+    is_coarse = recipe not in ("blockwise", "mxfp8", "custom")
+    # A scale for each row saves a weight's small rows, and a dynamic scale never clips.
+    if not recipe.startswith("rowwise") and all(c.operand == "weight" or c.clipped for c in weak):
+        return "rowwise"
+    if recipe == "rowwise" and all(cast.operand.endswith("_for_grad_weight") for cast in weak):
+        return "rowwise_with_gw_hp"
+    # Blocks confine an outlier to its neighbours. They still lose as much, so that must be mild.
+    if is_coarse and all(
+        cast.weak_channels > _BLOCK and cast.worst_channel_snr_db > _LOST_DB for cast in weak
+    ):
+        return "blockwise"
+    return "none"
+
+
+def recipe_lines(run: Results, found: list[Finding]) -> str:
+    """YAML that applies the remedies, or nothing if there are none."""
+    layers = {glob.escape(f.cast.layer): f.remedy for f in found if f.remedy is not None}
+    if not layers:
+        return ""
+    lines = yaml.safe_dump({"layers": layers}, sort_keys=False, allow_unicode=True)
+    recipe = run.keys.get("float8.recipe", "").lower()
+    if recipe in {finding.cast.recipe for finding in found}:  # a name, and not a file
+        use = "# Save this as a file, and name it in float8.recipe with a new output_dir."
+        return f"{use}\nextends: {recipe}\n{lines}"
+    return f"# Put these first under `layers` in the run's recipe file.\n{lines}"

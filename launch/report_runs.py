@@ -1,0 +1,119 @@
+"""Reads runs for the report, finished or not, and compares them with a baseline."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fp8dist.diagnostics import numerics
+from fp8dist.diagnostics.numerics import CastFigures, NonFinite
+from fp8dist.launch.job import Job, JobError
+
+Curve = dict[int, float]
+"""By step. A loss that was not finite is NaN."""
+
+_SHAPE_THE_LOSS = (
+    *("model.name", "model.revision", "model.pretrained", "model.config", "data.sequence_length"),
+    *("train.seed", "train.global_batch_size", "optimizer.", "validation.sequences", "data.sha256"),
+)
+
+
+@dataclass
+class Results:
+    """What one run's folder holds."""
+
+    name: str
+    keys: dict[str, Any] = field(default_factory=dict)
+    """The job's dotted keys. A run of the user's own loop has none."""
+    losses: dict[str, Curve] = field(default_factory=lambda: {"loss": {}, "val_loss": {}})
+    casts: dict[int, list[CastFigures]] = field(default_factory=dict)
+    non_finite: dict[int, NonFinite] = field(default_factory=dict)
+
+    @property
+    def recipe(self) -> str:
+        seen = dict.fromkeys(cast.recipe for casts in self.casts.values() for cast in casts)
+        return Path(self.keys.get("float8.recipe", "")).name or ", ".join(seen) or "unknown"
+
+
+def load_runs(
+    folders: Sequence[Path], baseline: Path | None
+) -> tuple[list[Results], Results | None]:
+    """The runs, and the one among them that is the baseline."""
+    paths = list(dict.fromkeys(path.resolve() for path in (*folders, *filter(None, [baseline]))))
+    runs = [_load(path, name) for path, name in zip(paths, _names(paths), strict=True)]
+    if baseline is not None:
+        return runs, runs[paths.index(baseline.resolve())]
+    return runs, next((run for run in runs if run.keys.get("float8.recipe") == "none"), None)
+
+
+def gap(run: Results, baseline: Results, kind: str) -> Curve:
+    """How far a loss lies above the baseline's, in percent, at the steps that both have."""
+    theirs = baseline.losses[kind]
+    return {
+        step: 100 * (loss - theirs[step]) / abs(theirs[step])
+        for step, loss in run.losses[kind].items()
+        if theirs.get(step)
+    }
+
+
+def differences(run: Results, baseline: Results) -> list[str]:
+    """The keys other than precision that make two jobs' losses differ."""
+    return [
+        key.removesuffix(".sha256")
+        for key, value in run.keys.items()
+        if key.startswith(_SHAPE_THE_LOSS) and value != baseline.keys.get(key, value)
+    ]
+
+
+def _names(paths: list[Path]) -> list[str]:
+    """As few of the last parts of the paths as tell them apart."""
+    depth = 1
+    while len({path.parts[-depth:] for path in paths}) < len(paths):
+        depth += 1
+    return [str(Path(*path.parts[-depth:])) for path in paths]
+
+
+def _load(folder: Path, name: str) -> Results:
+    run, path = Results(name), folder / "metrics.jsonl"
+    try:
+        for record in _records(path):
+            for kind in run.losses.keys() & record.keys():
+                loss = math.nan if record[kind] is None else float(record[kind])
+                run.losses[kind][int(record["step"])] = loss if math.isfinite(loss) else math.nan
+        for record in _records(path := folder / numerics.FILE):
+            step = int(record["step"])
+            run.casts[step], first = numerics.from_record(record)
+            if first is not None:
+                run.non_finite[step] = first
+        if (path := folder / "run.json").exists():
+            record = json.loads(path.read_text())
+            run.keys = Job.model_validate(record["job"]).flat()
+            run.keys["data.sha256"] = record["contents"]["data"]
+            # Unless it is pinned, the schedule stretches with the run.
+            run.keys["optimizer.decay_until"] = (
+                run.keys["optimizer.decay_until"] or run.keys["train.steps"]
+            )
+    except OSError as error:
+        raise JobError(f"Could not read {path}: {error.strerror}.") from None
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise JobError(f"{path} is damaged, or from another program or a later fp8dist.") from None
+    if not run.casts and not any(run.losses.values()):
+        raise JobError(
+            f"{folder} has no step in metrics.jsonl or {numerics.FILE}. Name the output_dir of a "
+            "job that has begun to train."
+        )
+    return run
+
+
+def _records(path: Path) -> Iterator[dict[str, Any]]:
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for line in filter(bytes.strip, file):
+            try:
+                yield json.loads(line)
+            except ValueError:
+                if line.endswith(b"\n"):  # else a job is still writing it, or was cut short
+                    raise
