@@ -52,7 +52,7 @@ def scaled_mm(
     blocks, before = 1, 0
     if blocked:
         # K is padded to whole blocks at both ends, since a shard can start inside one.
-        blocks = torch.sym_max(a.scale.shape[1], b.scale.shape[1])
+        blocks = max(a.scale.shape[1], b.scale.shape[1])
         before = _split_along_k(a, b)[0].offset[1]
         padded_m, padded_k = round_up(m, ALIGNMENT), blocks * _K_EXTENT[kind]
     data_a = backend.dense(a.data, padded_m, padded_k, before)
