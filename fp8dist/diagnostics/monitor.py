@@ -97,7 +97,7 @@ class _Watch:
         self.is_open = True
         self.tallies: dict[_Key, Tally] = {}
         self.events: list[tuple[_Key, Tensor]] = []
-        """Each cast in turn, and whether its source was finite. Asking at once would stall a GPU."""
+        """Each cast in turn, and whether its source was finite. Asking at once stalls a GPU."""
 
     @_torch.never_compiled
     def see(self, key: _Key, source: Operand, q: Quantized, spans: Spans) -> None:

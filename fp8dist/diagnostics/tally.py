@@ -29,7 +29,7 @@ class Tally:
         self.amax = torch.zeros(1, dtype=torch.float32, device=device)
         # Float64, since the square of a small gradient underflows in float32.
         self.sums = torch.zeros(_COUNTS + 2 * channels, dtype=torch.float64, device=device)
-        """The values seen, flushed, clipped and not finite, then each channel's signal and noise."""
+        """Values seen, flushed, clipped and not finite, then each channel's signal and noise."""
 
     def add(self, source: Operand, q: Quantized, spans: Spans, channel_dim: int) -> Tensor:
         """Enters the cast `q` of a shard, and returns whether the shard was finite."""

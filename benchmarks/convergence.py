@@ -1,0 +1,220 @@
+"""Trains each recipe against float32, from the same weights and on the same batches.
+
+    python -m benchmarks.convergence [--task scratch finetune] [--plot docs/convergence.png]
+
+Each run uses one thread for each rank and writes its result as it ends, so the command resumes.
+The fine-tune downloads its model.
+"""
+
+import argparse
+import json
+import math
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+from fp8dist import convert_to_float8_training, strip_float8_state
+from fp8dist.parallel_styles import fully_shard_float8
+from fp8dist.recipes import recipe_names
+
+PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TARGET_PERCENT = 0.25
+BASELINE = "float32"
+REDUCED = "rowwise + float8 reduction"
+CONTROL = "float32, nudged"
+"""Starts from weights rounded to bf16. Its gap is what any small disturbance grows into."""
+
+
+class Task(NamedTuple):
+    seeds: tuple[int, ...]
+    steps: int
+    batch: int
+    length: int
+    held_out: int
+    lr: float
+    variants: tuple[str, ...]
+
+
+VARIANTS = (BASELINE, *recipe_names(), REDUCED)
+TASKS = {
+    "scratch": Task((0, 1, 2), 200, 8, 64, 256, 2e-3, (*VARIANTS, CONTROL)),
+    "finetune": Task((0,), 8, 2, 128, 16, 5e-5, VARIANTS),
+}
+
+
+def build(name, seed):
+    torch.manual_seed(seed)
+    if name == "finetune":
+        return AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=torch.float32).train()
+    sizes = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 2}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=256, num_attention_heads=4, **sizes))
+
+
+def data(name, seed):
+    """The batches of a seed, none repeated, and the held-out sequences, which all seeds share."""
+    task = TASKS[name]
+    # The reference prints some sections under several topics.
+    paragraphs = dict.fromkeys(part for key in sorted(topics) for part in topics[key].split("\n\n"))
+    text = "\n\n".join(paragraphs)
+    if name == "finetune":
+        tokens = AutoTokenizer.from_pretrained(PRETRAINED)(text, verbose=False).input_ids
+    else:
+        tokens = list(text.encode())
+    rows = torch.tensor(tokens).unfold(0, task.length, task.length)
+    held_out, rest = shuffled(rows, 1234).split([task.held_out, len(rows) - task.held_out])
+    return shuffled(rest, seed)[: task.steps * task.batch].split(task.batch), held_out
+
+
+def shuffled(rows, seed):
+    return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))]
+
+
+def loss_of(model, tokens):
+    return model(tokens, labels=tokens, use_cache=False).loss
+
+
+@torch.no_grad()
+def validate(model, held_out):
+    return statistics.mean(loss_of(model.eval(), part).item() for part in held_out.chunk(2))
+
+
+def learning_rate(task, step):
+    """A warm-up over a tenth of the steps, then a cosine down to a tenth of the peak."""
+    warmup = math.ceil(task.steps / 10)
+    done = max(0, step - warmup) / (task.steps - warmup)
+    return task.lr * min(1, step / warmup) * (0.55 + 0.45 * math.cos(math.pi * done))
+
+
+def prepare(model, variant):
+    if variant == CONTROL:
+        for parameter in model.parameters():
+            parameter.data = parameter.data.bfloat16().float()
+    elif variant != BASELINE:
+        recipe = "rowwise" if variant == REDUCED else variant
+        convert_to_float8_training(
+            model, config=recipe, module_filter_fn=lambda _, name: name != "lm_head"
+        )
+    if variant == REDUCED:
+        for module in (*model.model.layers, model):
+            fully_shard_float8(module, float8_reduce=True)
+    return model
+
+
+def train(rank, ranks, store, name, variant, seed, path):
+    dist.init_process_group("gloo", f"file://{store}", world_size=ranks, rank=rank)
+    task, (batches, held_out) = TASKS[name], data(name, seed)
+    model = prepare(build(name, seed), variant)
+    optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
+    losses = []
+    for step, batch in enumerate(batches, 1):
+        loss = loss_of(model, batch.chunk(ranks)[rank])
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.param_groups[0]["lr"] = learning_rate(task, step)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+
+    # The same weights in a float32 model tell a worse model from a noisier forward pass.
+    weights = strip_float8_state(model.state_dict())
+    plain = build(name, seed)
+    ours = held_out.chunk(ranks)[rank]
+    before = {"before": validate(plain, held_out)} if variant == BASELINE else {}
+    plain.load_state_dict(
+        {key: w.full_tensor() if isinstance(w, DTensor) else w for key, w in weights.items()}
+    )
+    as_trained = validate(model, ours)
+    in_float32 = as_trained if variant in (BASELINE, CONTROL) else validate(plain, ours)
+    figures = torch.tensor([as_trained, in_float32, *losses], dtype=torch.float64) / ranks
+    dist.all_reduce(figures)
+    if rank == 0:
+        as_trained, in_float32, *losses = figures.tolist()
+        result = {"as_trained": as_trained, "in_float32": in_float32, "losses": losses, **before}
+        path.with_suffix(".partial").write_text(json.dumps(result))
+        path.with_suffix(".partial").replace(path)
+    dist.destroy_process_group()
+
+
+def run(folder, name, variant, seed):
+    """The result of one run, which is trained unless `folder` has it."""
+    path = folder / f"{name}-{variant.replace(' ', '_')}-{seed}.json"
+    if not path.exists():
+        ranks, started = 2 if variant == REDUCED else 1, time.monotonic()
+        with tempfile.TemporaryDirectory() as scratch:
+            arguments = (ranks, f"{scratch}/store", name, variant, seed, path)
+            torch.multiprocessing.start_processes(train, arguments, ranks, start_method="fork")
+        print(f"{name}, {variant}, seed {seed}: {time.monotonic() - started:.0f} s", flush=True)
+    return json.loads(path.read_text())
+
+
+def gaps(results, variant, key):
+    """For each seed, how far the validation loss lies above that seed's baseline, in percent."""
+    pairs = zip(results[variant], results[BASELINE], strict=True)
+    return [100 * (ours[key] / baseline[key] - 1) for ours, baseline in pairs]
+
+
+def print_table(name, results):
+    losses = ", ".join(f"{r['before']:.4f} to {r['as_trained']:.4f}" for r in results[BASELINE])
+    print(f"\n{name}: the baseline's validation loss fell from {losses}\n")
+    print("| run | loss | gap, % | each seed | on target | evaluated in float32, % |")
+    print("|---|---|---|---|---|---|")
+    for variant, runs in results.items():
+        each = gaps(results, variant, "as_trained")
+        cells = (
+            variant,
+            f"{statistics.mean(run['as_trained'] for run in runs):.4f}",
+            f"{statistics.mean(each):+.2f}",
+            " ".join(f"{gap:+.2f}" for gap in each),
+            f"{sum(abs(gap) <= TARGET_PERCENT for gap in each)} of {len(each)}",
+            f"{statistics.mean(gaps(results, variant, 'in_float32')):+.2f}",
+        )
+        print(f"| {' | '.join(cells)} |")
+
+
+def plot(path, tasks):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 3.4), layout="constrained")
+    panels = figure.subplots(1, len(tasks), sharey=True, squeeze=False)[0]
+    styles = {"as_trained": ("o", "as trained"), "in_float32": ("x", "evaluated in float32")}
+    for axes, (name, results) in zip(panels, tasks.items(), strict=True):
+        axes.axvspan(-TARGET_PERCENT, TARGET_PERCENT, color="0.9", label="target")
+        for key, (marker, label) in styles.items():
+            points = [(gap, v) for v in list(results)[1:] for gap in gaps(results, v, key)]
+            axes.scatter(*zip(*points, strict=True), marker=marker, alpha=0.7, label=label)
+        axes.set(title=name, xlabel="validation loss above float32, %")
+    panels[0].invert_yaxis()
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    figure.savefig(path, dpi=100)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--task", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--results", type=Path, default=Path("runs/convergence"))
+    parser.add_argument("--plot", type=Path, help="The image to write.")
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    args.results.mkdir(parents=True, exist_ok=True)
+    tasks = {}
+    for name in args.task:
+        task = TASKS[name]
+        tasks[name] = {
+            variant: [run(args.results, name, variant, seed) for seed in task.seeds]
+            for variant in task.variants
+        }
+        print_table(name, tasks[name])
+    if args.plot:
+        plot(args.plot, tasks)
+
+
+if __name__ == "__main__":
+    main()
