@@ -87,7 +87,9 @@ def scaled_mm(
         out = out * (float_scale(_per_row(a)) * float_scale(_per_row(b)).t())
     if bias is not None and not direct:
         out = out + bias
-    return out.to(out_dtype)
+    # If an autograd function ends in a `to` that does nothing, torch 2.11's Dynamo hands its
+    # backward a gradient of zeros.
+    return out if out.dtype == out_dtype else out.to(out_dtype)
 
 
 def _scales(

@@ -82,7 +82,9 @@ def test_one_graph_serves_all_token_counts(granularity, device):
     assert len(forward) == 1
     matmul = "fp8dist.emulated_mm.default" if device == "cpu" else "aten._scaled_mm.default"
     assert (ops(forward).count(matmul), ops(backward).count(matmul)) == (1, 2)
-    saved = [node.meta["val"] for node in backward[0].graph.find_nodes(op="placeholder")]
+    inputs = backward[0].graph.find_nodes(op="placeholder")
+    assert [bool(node.users) for node in inputs if node.name.startswith("tangents")] == [True]
+    saved = [node.meta["val"] for node in inputs]
     floats = [x for x in saved if isinstance(x, torch.Tensor) and x.dtype == torch.float32]
     assert not any(x.ndim == 2 and x.shape[1] == 160 and x.shape[0] == 144 for x in floats)
 
