@@ -12,6 +12,7 @@ from fp8dist.config import bytes_suffice
 from fp8dist.convert import LEFT_OUT
 from fp8dist.linear import Float8Linear
 from fp8dist.linear.agreement import check_same_recipes
+from fp8dist.linear.state import state_of
 from fp8dist.scaling.spans import axis_cut
 from fp8dist.tensor.casts import cast_and_redistribute, is_float8
 
@@ -109,8 +110,8 @@ def _prepare(x: DTensor, readers: list[nn.Linear], placement: Placement) -> DTen
         target = layer._float8.casts().input
         assert target is not None
         if target.probes:  # one cast serves all readers
-            probes = [reader._float8.probes.get("input") for reader in readers]  # type: ignore[union-attr]
-            target = target._replace(probes=tuple(filter(None, probes)))  # type: ignore[arg-type]
+            probes = [state.probes.get("input") for state in map(state_of, readers) if state]
+            target = target._replace(probes=tuple(filter(None, probes)))
         batches = layer._float8.data_parallel_cuts((axis_cut(x.device_mesh, 0),))
         return cast_and_redistribute(x, target, batches, placement)
     if x.placements[0] == placement:

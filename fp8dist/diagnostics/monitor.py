@@ -77,13 +77,13 @@ def monitor_numerics(
         probes = {op: functools.partial(watch.see, (name, op)) for op in _operands(layer)}
         if "grad_output" in probes:  # a layer whose input needs no gradient makes only this cast
             probes.setdefault("grad_output_for_grad_weight", probes["grad_output"])
-        layer._float8.probes = probes
+        layer._float8.probes.update(probes)
     try:
         yield found
     finally:
         watch.is_open = False
         for layer in layers.values():
-            layer._float8.probes = {}
+            layer._float8.probes.clear()
     group = group or (dist.group.WORLD if dist.is_initialized() else None)
     found.casts, found.first_non_finite = _conclude(watch, group)
     found._is_writer = group is None or group.rank() == 0
