@@ -151,7 +151,7 @@ def wrap_local(
     """`DTensor.from_local` for a contiguous tensor whose shards may be uneven."""
     strides = [1]
     for size in shape[:0:-1]:
-        strides.insert(0, strides[0] * torch.sym_max(size, 1))
+        strides.insert(0, strides[0] * max(size, 1))
     if not shape:
         return DTensor.from_local(local, mesh, placements)
     return DTensor.from_local(

@@ -9,6 +9,9 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -148,3 +151,17 @@ class Wire(TorchDispatchMode):
                     sent = sent[0] if isinstance(sent, list) else sent
                     self.calls.append(Collective(kind, sent.dtype, sent.nbytes))
         return op(*args, **(kwargs or {}))
+
+
+class Recorder:
+    """A third-party back end: it notes the graphs that AOTAutograd hands it, and runs them."""
+
+    def __init__(self):
+        self.graphs = []
+        self.backend = aot_autograd(
+            fw_compiler=self.note, partition_fn=min_cut_rematerialization_partition
+        )
+
+    def note(self, graph, inputs):
+        self.graphs.append(graph)
+        return make_boxed_func(graph.forward)

@@ -123,7 +123,8 @@ def _forward(
                 # The ranks' outputs are summed later, and the sum must hold the bias once.
                 bias = bias * all(cut.rank == 0 for cut in call.ins.cuts)
         fused_bias = bias if call.scatter is None else None
-        y = _matmul(xs[0], ws[0], casts.input, config.gemm_config_output, call, fused_bias)
+        a = xs[0] if call.scatter is None else _reshaped_for_inductor(xs[0], x.shape)
+        y = _matmul(a, ws[0], casts.input, config.gemm_config_output, call, fused_bias)
         if x.ndim != 2:
             y = _torch.reshape_new(y, (*x.shape[:-1], y.shape[1]))
         if call.scatter is not None:
@@ -228,6 +229,14 @@ def _bias_gradient(g: Operand, call: Call) -> Tensor:
     return db if call.scatter is None else _torch.all_reduce(db, "sum", call.scatter.cut.group)
 
 
+def _reshaped_for_inductor(x: Operand, shape: torch.Size) -> Operand:
+    """Inductor overlaps a matmul with its scatter only if it sees the tokens being flattened."""
+    if not torch.compiler.is_compiling() or not isinstance(x, Quantized) or len(shape) == 2:
+        return x
+    unflattened = x.data.view(torch.uint8).reshape(shape).view(x.data.dtype)
+    return x._replace(data=unflattened.reshape(x.data.shape))
+
+
 def _not_before(weight: Operand, g: Operand) -> Operand:
     """The weight, as a value that the compiler cannot compute before `g` exists.
 
@@ -235,7 +244,8 @@ def _not_before(weight: Operand, g: Operand) -> Operand:
     """
     if not torch.compiler.is_compiling():
         return weight
-    zero = (g.scale if isinstance(g, Quantized) else g)[:0].sum()
+    corner = (g.scale if isinstance(g, Quantized) else g)[:1, :1]
+    zero = (corner == 0).sum() // 2  # in a form that Inductor does not fold
     if isinstance(weight, Tensor):
         return weight - zero.to(weight.dtype)
     data = (weight.data.view(torch.uint8) | zero.to(torch.uint8)).view(weight.data.dtype)

@@ -141,7 +141,9 @@ def unwrap(tensor: Tensor) -> Tensor | Quantized:
 
 
 def high_precision(operand: Tensor | Quantized, dtype: torch.dtype) -> Tensor:
-    return (kernels.dequantize(operand) if isinstance(operand, Quantized) else operand).to(dtype)
+    values = kernels.dequantize(operand) if isinstance(operand, Quantized) else operand
+    # When compiled on torch 2.11, a function that returns a no-op `to` gets zero gradients.
+    return values if values.dtype == dtype else values.to(dtype)
 
 
 class _Dequantize(torch.autograd.Function):

@@ -1,18 +1,28 @@
 """torch.compile under the parallel layouts, and nested subclasses at the edges of a graph."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor.fx_passes import micro_pipeline_tp, post_grad
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 from fp8dist import CastConfig, Float8Tensor, ScalingGranularity, grad_to_float8, to_float8
 from fp8dist.parallel_styles import fully_shard_float8
 from tests import ranks
-from tests.helpers import RECIPES, SwiGLU, assert_identical, converted, full, tensor_parallel
+from tests.helpers import (
+    RECIPES,
+    SwiGLU,
+    assert_identical,
+    converted,
+    full,
+    tensor_parallel,
+)
 from tests.helpers import step as step_once
 from tests.ranks import on_ranks
 
@@ -70,13 +80,19 @@ def test_five_sequence_lengths_cost_two_compiles():
     assert counter.frame_count == 2
 
 
-@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "mxfp8"])
-@pytest.mark.parametrize("gather", ["float8", "high_precision"])
+@pytest.mark.parametrize(
+    ("recipe", "gather", "backend"),
+    [
+        ("rowwise", "float8", "inductor"),
+        ("mxfp8", "float8", "aot_eager"),
+        ("tensorwise", "high_precision", "aot_eager"),
+    ],
+)
 @on_ranks(2)
-def test_no_copy_of_a_gathered_weight_outlives_the_reshard(recipe, gather):
+def test_no_copy_of_a_gathered_weight_outlives_the_reshard(recipe, gather, backend):
     torch._dynamo.reset()
     layer = converted(nn.Linear(256, 256, bias=False), recipe)
-    block = torch.compile(layer, backend="aot_eager_decomp_partition", fullgraph=True)
+    block = torch.compile(layer, backend=backend, fullgraph=True)
     shard = fully_shard_float8 if gather == "float8" else dist.fsdp.fully_shard
     shard(block, mesh=ranks.mesh(), reshard_after_forward=True)
     y = block(torch.randn(2, 256, requires_grad=True))
@@ -155,3 +171,31 @@ def test_a_gather_is_built_inside_a_graph():
         return F.linear(x, to_float8(w, ROWWISE))
 
     both_ways(function, lambda x, w: (split(x, 0), split(w, 0)))
+
+
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
+@on_ranks(2)
+def test_inductors_async_tensor_parallel_pass_finds_gather_and_matmul(recipe):
+    # On the meta device the graph is the one that a GPU gets.
+    torch._dynamo.reset()
+    block = tensor_parallel(
+        converted(Gated(bias=False).to("meta", torch.bfloat16), recipe), ranks.mesh()
+    )
+    x, found = torch.empty(2, 16, 32, device="meta", dtype=torch.bfloat16, requires_grad=True), []
+
+    def inspect(graph):
+        for gather in micro_pipeline_tp.find_all_gather_patterns(graph):
+            if gather.shard_node.meta["val"].dtype == torch.float8_e4m3fn:
+                found.extend(micro_pipeline_tp._find_consumer_matmuls(gather.res_node))
+        for scatter in micro_pipeline_tp.find_reduce_scatter_patterns(graph):
+            found.append(micro_pipeline_tp._find_producer_matmul(scatter.input_node))
+        raise InterruptedError("code for the meta device cannot be generated")
+
+    options = {"_micro_pipeline_tp": True, "fx_graph_cache": False}
+    options["joint_graph_constant_folding"] = False  # it would drop all that is on the meta device
+    with (
+        mock.patch.object(post_grad, "micro_pipeline_tp_pass", inspect),
+        pytest.raises(Exception, match="cannot be generated"),
+    ):
+        torch.compile(nn.Sequential(block), fullgraph=True, options=options)(x)
+    assert [type(matmul) for matmul in found] == [micro_pipeline_tp._ScaledMatmul] * 3

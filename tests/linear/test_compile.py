@@ -7,34 +7,16 @@ import sys
 import pytest
 import torch
 from torch import nn
-from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch._functorch.aot_autograd import make_boxed_func
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.utils.checkpoint import checkpoint
 
 from fp8dist import convert_to_float8_training, sync_float8_amax_and_scale_history
-from tests.helpers import ALL_FLOAT8, RECIPES, SwiGLU, assert_identical, mlp, step
+from tests.helpers import ALL_FLOAT8, RECIPES, Recorder, SwiGLU, assert_identical, mlp, step
 
 
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
     torch._dynamo.reset()
-
-
-class Recorder:
-    """A third-party back end: it notes the graphs that AOTAutograd hands it, and runs them."""
-
-    def __init__(self):
-        self.graphs, self.inputs = [], []
-        self.backend = aot_autograd(
-            fw_compiler=self.note, partition_fn=min_cut_rematerialization_partition
-        )
-
-    def note(self, graph, inputs):
-        self.graphs.append(graph)
-        self.inputs.append(inputs)
-        return make_boxed_func(graph.forward)
 
 
 class Checkpointed(nn.Module):
@@ -95,11 +77,11 @@ def test_back_ends_get_standard_ops_and_backward_gets_float8(recipe):
     assert 1 <= sum(tensor.nbytes for tensor in saved) / (tokens * 128) <= 1.1
 
 
-@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "mxfp8"])
+@pytest.mark.parametrize("recipe", ["delayed", "rowwise", "blockwise", "mxfp8"])
 def test_inductor_equals_eager(recipe):
     # Without a bias, whose gradient Inductor sums in another order, only casts and matmuls remain.
-    layer = convert_to_float8_training(nn.Linear(48, 40, bias=False), config=recipe)
-    compiled, x = torch.compile(layer, fullgraph=True), torch.randn(3, 11, 48)
+    layer = convert_to_float8_training(nn.Linear(144, 136, bias=False), config=recipe)
+    compiled, x = torch.compile(layer, fullgraph=True), torch.randn(3, 47, 144)
     expected = step(layer, x)
     assert_identical(step(compiled, x), expected)
     assert_identical(step(compiled, x), expected)
