@@ -1,6 +1,7 @@
 """`fp8dist report`: a short table for the terminal, and one page that needs no other file."""
 
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -76,7 +77,9 @@ def _mean_of_last(curve: Curve, count: int, form: str) -> str:
     last = [curve[step] for step in sorted(curve)[-count:]]
     if not last:
         return "-"
-    return "not finite" if math.isnan(sum(last)) else form.format(sum(last) / len(last))
+    # A skipped step has its own note, and should not hide the steps around it.
+    finite = list(filter(math.isfinite, last))
+    return "not finite" if math.isnan(last[-1]) else form.format(statistics.fmean(finite))
 
 
 def _notes(runs: list[Results], baseline: Results | None) -> Iterator[str]:
@@ -91,10 +94,9 @@ def _notes(runs: list[Results], baseline: Results | None) -> Iterator[str]:
         failed = {step for step, loss in run.losses["loss"].items() if math.isnan(loss)}
         if failed := failed | run.non_finite.keys():
             first = min(failed)
-            yield (
-                f"{run.name}: step {first} and {len(failed) - 1} later steps were not finite. "
-                f"{run.non_finite.get(first, '')}"
-            ).strip()
+            others = f", the first of {len(failed)}" if len(failed) > 1 else ""
+            cause = run.non_finite.get(first, "")
+            yield f"{run.name}: step {first} was not finite{others}. {cause}".strip()
         if not run.casts and run is not baseline and run.recipe != "none":
             yield f"{run.name}: set log.numerics_every to see its layers."
 

@@ -141,9 +141,9 @@ def test_runs_of_any_length_under_one_name_and_with_a_cut_line(tmp_path):
     with (long / "metrics.jsonl").open("a") as file:
         file.write('\n{"step": 1201, "lo')
     printed = report([short, long, short], long, tmp_path / "page.html").splitlines()
-    assert printed[1].split()[:5] == ["a/run", "unknown", "3", "not", "finite"]
+    assert printed[1].split()[:5] == ["a/run", "unknown", "3", "2.0000", "+100.00%"]
     assert printed[2].split()[:5] == ["b/run", "unknown", "1200", "1.0000", "baseline"]
-    assert "a/run: step 2 and 0 later steps were not finite." in printed
+    assert "a/run: step 2 was not finite." in printed
 
 
 def test_names_stay_text(tmp_path):
