@@ -20,8 +20,18 @@ from fp8dist.parallel_styles.plans import transformers_plan
 
 def parallelize(job: Job, model: nn.Module, mesh: DeviceMesh) -> None:
     """Shards a meta model in place. Afterwards every parameter is a DTensor, on one rank too."""
+    split_layers(job, model, mesh)
+    shard_blocks(job, model, mesh)
+
+
+def split_layers(job: Job, model: nn.Module, mesh: DeviceMesh) -> None:
+    """The first half of `parallelize`: tensor parallelism."""
     if mesh["tp"].size() > 1:
         _tensor_parallel(job, model, mesh["tp"])
+
+
+def shard_blocks(job: Job, model: nn.Module, mesh: DeviceMesh) -> None:
+    """The second half of `parallelize`: activation checkpointing, compile and FSDP."""
     dp_mesh = (
         mesh["dp_replicate", "dp_shard"] if mesh["dp_replicate"].size() > 1 else mesh["dp_shard"]
     )

@@ -14,9 +14,8 @@ from fp8dist import Float8Linear, _torch, conversion_report
 from fp8dist.inventory import ConversionReport
 from fp8dist.launch.job import Float8, Job, JobError
 from fp8dist.launch.model import build_model, check_fit, constructor
-from fp8dist.launch.parallelize import blocks, parallelize
+from fp8dist.launch.parallelize import blocks, shard_blocks, split_layers
 from fp8dist.launch.plan_step import Figures, dry_step, fake_mesh
-from fp8dist.linear.rounds import weight_spans
 from fp8dist.scaling.spans import ceil_div
 
 _DEPTH = 3
@@ -49,32 +48,33 @@ def plan(job: Job, world_size: int, ranks_per_node: int, *, every_layer: bool = 
     job.train.compile = False
     plain = job.model_copy(update={"float8": Float8(recipe="none")})
     with fake_mesh(layout) as mesh:
-        model = _sharded_model(job, mesh)
+        model = _split_model(job, mesh)
         conversion, padding = conversion_report(model), dict(_padding(model, mesh))
         figures = baseline = _extrapolate(job, model, mesh, every_layer)
         if job.float8 != plain.float8:
-            baseline = _extrapolate(plain, _sharded_model(plain, mesh), mesh, every_layer)
+            baseline = _extrapolate(plain, _split_model(plain, mesh), mesh, every_layer)
     return Plan(job, layout, ranks_per_node, conversion, padding, figures, baseline)
 
 
-def _sharded_model(job: Job, mesh: DeviceMesh) -> nn.Module:
+def _split_model(job: Job, mesh: DeviceMesh) -> nn.Module:
+    """The whole model before FSDP, whose set-up costs time for each layer and each rank."""
     model = build_model(job, constructor(job))
     check_fit(job, model, top_token=0)
     with _explained("cannot be sharded", mesh):
-        parallelize(job, model, mesh)
+        split_layers(job, model, mesh)
     return model
 
 
 def _extrapolate(job: Job, model: nn.Module, mesh: DeviceMesh, every_layer: bool) -> Figures:
     """Steps a few blocks of each kind, and then one more to learn what each of the rest adds."""
     kinds = [] if every_layer else [kind for kind in _kinds(model) if len(kind) > _DEPTH + 1]
-    # Layers are dropped once they are sharded, since a plan may name them by their index.
+    # Layers are dropped after tensor parallelism, whose plan may name them by their index.
     spare = [name for kind in kinds for name in kind[_DEPTH - 1 : -1]]
     shallow = _step_without(spare, job, model, mesh)
     figures = shallow.copy()
     for kind in kinds:
         fewer = [name for name in spare if name != kind[_DEPTH - 1]]
-        deeper = _step_without(fewer, job, _sharded_model(job, mesh), mesh)
+        deeper = _step_without(fewer, job, _split_model(job, mesh), mesh)
         for key, value in deeper.items():
             figures[key] += (value - shallow[key]) * (len(kind) - _DEPTH)
     return figures
@@ -98,6 +98,8 @@ def _kinds(model: nn.Module) -> list[list[str]]:
 def _step_without(names: list[str], job: Job, model: nn.Module, mesh: DeviceMesh) -> Figures:
     _drop(model, names)
     gc.collect()  # an optimizer's step looks after every float8 layer that is still alive
+    with _explained("cannot be sharded", mesh):
+        shard_blocks(job, model, mesh)
     hint = " (if it needs its full depth, pass --every-layer)" if names else ""
     with _explained(f"fails in its first step{hint}", mesh), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # they would be about this machine, not the job's
@@ -113,19 +115,18 @@ def _drop(model: nn.Module, names: list[str]) -> None:
 
 def _padding(model: nn.Module, mesh: DeviceMesh) -> Iterator[tuple[str, str]]:
     """The layers whose shapes do not suit FSDP's equal shards, or the float8 matmul."""
-    shards = mesh["dp_shard"]
+    shards = mesh["dp_shard"].size()
     for name, layer in model.named_modules():
         if not isinstance(layer, nn.Linear | nn.Embedding):
             continue
-        assert isinstance(layer.weight, DTensor)
-        spans = [span.without(shards.get_group().group_name) for span in weight_spans(layer.weight)]
-        rows, columns = (span.bounds()[1] for span in spans)
+        weight = layer.weight
+        rows, columns = (weight.to_local() if isinstance(weight, DTensor) else weight).shape
         notes = []
-        if rows % shards.size():
-            each = ceil_div(rows, shards.size())
-            notes.append(f"FSDP pads {rows} rows to {each * shards.size()}")
-            if empty := shards.size() - ceil_div(rows, each):
-                notes.append(f"{empty} of its {shards.size()} shards are empty")
+        if rows % shards:
+            each = ceil_div(rows, shards)
+            notes.append(f"FSDP pads {rows} rows to {each * shards}")
+            if empty := shards - ceil_div(rows, each):
+                notes.append(f"{empty} of its {shards} shards are empty")
         padded = [ceil_div(size, _MATMUL_MULTIPLE) * _MATMUL_MULTIPLE for size in (rows, columns)]
         if isinstance(layer, Float8Linear) and padded != [rows, columns]:
             notes.append(f"the matmul pads {rows} × {columns} to {padded[0]} × {padded[1]}")

@@ -37,7 +37,7 @@ def planned(path, world_size, *overrides, every_layer=False):
     """A plan's figures, without the time that its baseline takes."""
     job = load_job(path, overrides)
     with plan_step.fake_mesh(job.layout(world_size, world_size)) as mesh:
-        return plan._extrapolate(job, plan._sharded_model(job, mesh), mesh, every_layer)
+        return plan._extrapolate(job, plan._split_model(job, mesh), mesh, every_layer)
 
 
 def command(*words):
