@@ -51,7 +51,8 @@ def run_steps(run: Run, metrics: Metrics | None) -> bool:
             if metrics:
                 metrics.write(record, found)
             if run.position.skipped_in_a_row >= job.train.max_skipped_steps:
-                hint = "" if _monitors_every(job) else "log.numerics_every finds the first layer."
+                could_monitor = job.float8.recipe != "none" and not job.log.numerics_every
+                hint = "Set log.numerics_every to find the first layer." if could_monitor else ""
                 raise JobError(
                     f"Stopped at step {step}: the loss or the gradient was not finite for "
                     f"{run.position.skipped_in_a_row} steps in a row. None of them was applied. "
