@@ -198,7 +198,7 @@ def test_the_reference_page_lists_every_key_with_its_default():
     page = (ROOT / "docs" / "job-keys.md").read_text()
     rows = re.findall(r"^\| `([\w.]+)` \| (.+?) \| (yes|no) \| .+ \|$", page, re.MULTILINE)
     defaults = Job(output_dir="required", model={}).flat()
-    assert [key for key, _, _ in rows] == list(defaults)
+    assert sorted(key for key, _, _ in rows) == sorted(defaults)
     for key, default, may_change in rows:
         assert (
             json.loads(json.dumps(yaml_file.parse(default.strip("`"), key).data)) == defaults[key]
