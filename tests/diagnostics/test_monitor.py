@@ -192,6 +192,24 @@ def test_fsdp_figures_equal_one_device_that_runs_the_micro_batches(recipe):
     assert off.calls == plain.calls
 
 
+@ranks.on_ranks(4)
+def test_uneven_shards_on_two_axes_equal_one_device():
+    block, x, grad = SwiGLU(45, 70), uneven(2, 3, 6, 45), uneven(2, 3, 6, 45)
+    for layer in block.children():  # so that a misplaced row would show as the worst channel
+        layer.weight.data[-3] *= 1e-6
+    one = converted(block, "blockwise")
+    with monitor_numerics(one, group=_alone()) as expected:
+        for batch in zip(x, grad, strict=True):
+            step(one, *batch)
+    mesh = ranks.mesh(dp=2, tp=2)
+    model = tensor_parallel(converted(block, "blockwise"), mesh["tp"])
+    fully_shard_float8(model, mesh=mesh["dp"])
+    dp, tp = mesh.get_coordinate()
+    found = monitored(model, *(t[dp].chunk(2, 1)[tp] for t in (x, grad)))
+    assert_same_figures(found, expected, skip=[("down", "grad_output_for_grad_weight")])
+    assert by_key(found)["up", "weight"].worst_channel == 67
+
+
 @functools.cache
 def _alone():
     return dist.new_subgroups(1)[0]
