@@ -120,6 +120,11 @@ def group_named(name: Any) -> dist.ProcessGroup:
     return dist.distributed_c10d._resolve_process_group(name)
 
 
+def group_device(group: dist.ProcessGroup) -> str:
+    """A device type whose tensors the group can send."""
+    return dist.distributed_c10d._get_object_coll_device(group)
+
+
 def group_of_ranks(ranks: Sequence[int], backend: str) -> str | None:
     """The name of the oldest process group that has exactly these ranks, if there is one."""
     for group, members in dist.distributed_c10d._world.pg_group_ranks.items():

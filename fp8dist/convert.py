@@ -14,6 +14,7 @@ from fp8dist import _torch
 from fp8dist.config import Float8LinearConfig
 from fp8dist.linear import rounds
 from fp8dist.linear.layer import HISTORY_KEYS, Float8Linear, adopt, plain_class
+from fp8dist.linear.setup_checks import check_not_sharded, check_same_recipes
 from fp8dist.linear.state import Cohort
 from fp8dist.recipes import Recipe, load_recipe
 from fp8dist.scaling.spans import group_cut
@@ -62,7 +63,7 @@ def convert_to_float8_training(
         if not isinstance(decision, str)
         and not (isinstance(layer, Float8Linear) and (config is None or layer.config == decision))
     }
-    _check_not_sharded(list(changes), "convert_to_float8_training")
+    check_not_sharded(list(changes), "convert_to_float8_training")
 
     cohort = Cohort(group_cut(data_parallel_group.group_name) if data_parallel_group else None)
     for layer, decision in decisions.items():
@@ -72,6 +73,8 @@ def convert_to_float8_training(
             setattr(layer, LEFT_OUT, decision)
         elif data_parallel_group is not None:
             layer._float8.cohort.data_parallel = cohort.data_parallel
+    if data_parallel_group is not None:
+        check_same_recipes(layers.values(), data_parallel_group)
     for tied in rounds.tied_layers([module]):
         tied._float8.tied = True  # type: ignore[union-attr]
     if not any(isinstance(layer, Float8Linear) for layer in layers.values()):
@@ -92,7 +95,7 @@ def convert_to_float8_training(
 def convert_from_float8_training(module: M) -> M:
     """Turns the float8 layers of `module` back into what they were, in place, and returns it."""
     layers = [layer for layer in module.modules() if isinstance(layer, Float8Linear)]
-    _check_not_sharded(layers, "convert_from_float8_training")
+    check_not_sharded(layers, "convert_from_float8_training")
     if any(layer._float8.mesh is not None for layer in layers):
         raise ValueError(
             "Call convert_from_float8_training before parallelize_module, or load the "
@@ -159,8 +162,3 @@ def _check_patterns(recipe: Float8LinearConfig, names: list[str]) -> None:
                 f"names, so '*.{pattern}' matches an ending. {hint[:200]}",
                 stacklevel=3,
             )
-
-
-def _check_not_sharded(layers: list[nn.Linear] | list[Float8Linear], step: str) -> None:
-    if any(_torch.is_fsdp_managed(layer) for layer in layers):
-        raise ValueError(f"FSDP has sharded this module already. Move {step} before fully_shard.")

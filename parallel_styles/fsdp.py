@@ -2,15 +2,12 @@
 
 from typing import Any, TypeVar
 
-import torch
-import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 from fp8dist import _torch
 from fp8dist.linear import Float8Linear, rounds
-from fp8dist.linear.agreement import check_same_recipes
+from fp8dist.linear.setup_checks import all_agree, check_not_sharded, check_same_recipes
 from fp8dist.parallel_styles.reduction import reduce_in_float8
 
 M = TypeVar("M", nn.Module, list[nn.Module])
@@ -26,6 +23,7 @@ def fully_shard_float8(module: M, *, float8_reduce: bool = False, **kwargs: Any)
             FSDP's arguments, it applies to the parameters that this call shards.
     """
     roots = [module] if isinstance(module, nn.Module) else list(module)
+    check_not_sharded(roots, "the sharding of inner modules")
     linears = [m for root in roots for m in root.modules() if isinstance(m, nn.Linear)]
     linears = [layer for layer in linears if not _torch.is_fsdp_managed(layer)]
     if kwargs.get("mesh") is not None and linears:
@@ -33,30 +31,16 @@ def fully_shard_float8(module: M, *, float8_reduce: bool = False, **kwargs: Any)
     ignored = kwargs.get("ignored_params") or ()
     layers = [m for m in linears if isinstance(m, Float8Linear) and m.weight not in ignored]
     if layers and not isinstance(kwargs.get("reshard_after_forward"), bool | None):
-        raise ValueError(
-            "FSDP cannot combine a float8 gather with an integer reshard_after_forward. "
-            "Pass True or False."
-        )
+        raise ValueError(rounds.NO_PARTIAL_RESHARD)
     tied = rounds.tied_layers(roots)
     for layer in layers:
         layer._float8.wants_float8_gather, layer._float8.tied = True, layer in tied
     fully_shard(module, **kwargs)
-    for mesh in _torch.fsdp_meshes(roots[0]):
-        _check_same_reduction(float8_reduce, mesh)
+    if not all(all_agree(bool(float8_reduce), mesh) for mesh in _torch.fsdp_meshes(roots[0])):
+        raise ValueError("float8_reduce is on for some ranks only. Pass the same on all.")
     if float8_reduce:
         reduce_in_float8(roots[0])  # the modules of a list share their groups
     for root in roots:
         if any(isinstance(layer, Float8Linear) for layer in root.modules()):
             rounds.add_fsdp_hooks(root)
     return module
-
-
-def _check_same_reduction(float8_reduce: bool, mesh: DeviceMesh) -> None:
-    """Ranks that differ would wait for each other in different collectives."""
-    with _torch.real_tensors():
-        votes = torch.tensor([float8_reduce, not float8_reduce], device=mesh.device_type).int()
-        for group in mesh.get_all_groups():
-            if group.size() > 1 and dist.get_backend(group) != "fake":
-                dist.all_reduce(votes, dist.ReduceOp.MAX, group)
-        if votes.all():
-            raise ValueError("float8_reduce is on for some ranks only. Pass the same on all.")

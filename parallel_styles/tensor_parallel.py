@@ -11,7 +11,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, PrepareModuleInpu
 from fp8dist.config import bytes_suffice
 from fp8dist.convert import LEFT_OUT
 from fp8dist.linear import Float8Linear
-from fp8dist.linear.agreement import check_same_recipes
+from fp8dist.linear.setup_checks import check_not_sharded, check_same_recipes
 from fp8dist.linear.state import state_of
 from fp8dist.scaling.spans import axis_cut
 from fp8dist.tensor.casts import cast_and_redistribute, is_float8
@@ -160,6 +160,7 @@ def _check_layer(style: object, module: nn.Module, mesh: DeviceMesh) -> None:
             f"{name} is for linear layers, not for {type(module).__name__}. "
             f"Use PyTorch's {name.removeprefix('Float8')} here."
         )
+    check_not_sharded([module], "parallelize_module")
     check_same_recipes([module], mesh)
     _check_converted(style, module)
 

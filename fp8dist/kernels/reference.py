@@ -14,8 +14,9 @@ from fp8dist.kernels.quantized import Block, Format, Quantized, Target, count_bl
 _MIN_AMAX = 1e-12
 _EXPONENT = 0x7F800000
 _MANTISSA = 0x007FFFFF
+_MAX = {dtype: torch.finfo(dtype).max for dtype in DTYPES}
 _MAX_BITS: dict[torch.dtype, int] = {
-    dtype: struct.unpack("i", struct.pack("f", torch.finfo(dtype).max))[0] for dtype in DTYPES
+    dtype: struct.unpack("i", struct.pack("f", top))[0] for dtype, top in _MAX.items()
 }
 
 # A CPU decodes float8 one value at a time, with branches. Looking up two bytes at once is several
@@ -39,7 +40,7 @@ def amax(x: Tensor | Quantized, block: Block, offset: tuple[int, ...]) -> Tensor
             count = count_blocks(x.shape[dim], extent, offset[dim])
             x = pad(x, dim, offset[dim], count * extent - offset[dim] - x.shape[dim])
             x = torch.unflatten(x, dim, (count, extent)).amax(dim + 1)
-    return (x.amax(dims, keepdim=True) if dims else x).float()
+    return (x.amax(dims, True) if dims else x).float()
 
 
 def scales(amax: Tensor, format: Format) -> tuple[Tensor, Tensor]:
@@ -47,7 +48,7 @@ def scales(amax: Tensor, format: Format) -> tuple[Tensor, Tensor]:
 
     Both are NaN where amax is not finite, so that the whole block shows it.
     """
-    top = torch.finfo(format.dtype).max * 2.0**-format.margin
+    top = _MAX[format.dtype] * 2.0**-format.margin
     if format.rule == "free":
         amax = amax.clamp_min(_MIN_AMAX).nan_to_num_(nan=torch.nan, posinf=torch.nan)
         multiplier = _divide(top, amax)
@@ -113,13 +114,15 @@ def _cast(x: Tensor, target: Target, start: tuple[int, ...]) -> Quantized:
         if found is None:
             found = amax(_with_spare_block(x, block) if target.dim == 0 else x, block, offset)
         multiplier, scale = scales(found, format)
-    top = torch.finfo(format.dtype).max
-    scaled = (x.float() * spread(multiplier, x.shape, block, offset)).clamp_(-top, top)
+    scaled = x.float() * spread(multiplier, x.shape, block, offset)
+    if format.static_scale is not None or target.amax is not None:
+        # A block's own amax keeps it in range, to within an ulp that the cast rounds away.
+        scaled = scaled.clamp_(-_MAX[format.dtype], _MAX[format.dtype])
     if format.static_scale is not None or format.observe:
         # This scale has not seen x, so the clamp would hide an inf.
         scaled = torch.where(x.isfinite(), scaled, torch.nan)
     seen = amax(x, (None,) * x.ndim, (0,) * x.ndim) if format.observe else None
-    return Quantized(scaled.to(format.dtype), scale, block, offset, False, seen)
+    return Quantized(scaled.to(dtype=format.dtype), scale, block, offset, False, seen)
 
 
 def _with_spare_block(x: Tensor, block: Block) -> Tensor:
@@ -138,8 +141,8 @@ def dequantize(q: Quantized) -> Tensor:
     """The values of `q` in float32."""
     scale = spread(float_scale(q.scale), q.data.shape, q.block, q.offset)
     if (
-        q.data.is_cpu
-        and _torch.known_true(q.data.numel() >= _LOOKUP_FROM)
+        _torch.known_true(q.data.numel() >= _LOOKUP_FROM)
+        and q.data.is_cpu
         and _torch.has_memory(q.data)
     ):
         return _look_up(q.data).mul_(scale)
@@ -185,6 +188,8 @@ def _grid_shape(x: Tensor, block: Block, offset: tuple[int, ...]) -> list[int]:
 
 def block_offset(start: tuple[int, ...], block: Block) -> tuple[int, ...]:
     """How far into its first block a shard lies that begins at `start`."""
+    if start == (0, 0):
+        return start
     return tuple([at % extent if extent else 0 for at, extent in zip(start, block, strict=True)])
 
 

@@ -13,7 +13,7 @@ from fp8dist.config import SECOND_CASTS, Casts
 from fp8dist.config import Float8LinearConfig as Config
 from fp8dist.kernels import Target
 from fp8dist.linear import function, layout, reuse, rounds, sharded_weight, stepping
-from fp8dist.linear.agreement import check_same_recipes
+from fp8dist.linear.setup_checks import check_same_recipes, retire
 from fp8dist.linear.state import Cohort, LayerState
 from fp8dist.recipes import Recipe, load_recipe, recipe_name
 from fp8dist.scaling.spans import Span, axis_cut
@@ -115,9 +115,13 @@ class Float8Linear(nn.Linear):
         super().__setattr__(name, value)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        old = self._parameters.get(name)
         super().register_parameter(name, param)
         if name == "weight" and "_float8" in self.__dict__:
+            mesh = self._float8.mesh
             self._follow_weight()
+            if self._float8.mesh is not mesh and old is not None and old.requires_grad:
+                retire(old)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Float8Linear":
         super()._apply(fn, recurse)

@@ -63,7 +63,7 @@ def begin_for_fsdp(layer: nn.Module) -> None:
         add_fsdp_hooks(root)
         for module in tied_layers([root]):
             module._float8.tied = True  # type: ignore[union-attr]
-        _begin(root, ())
+        _open(root)
 
 
 def tied_layers(roots: Sequence[nn.Module]) -> list[nn.Module]:
@@ -159,8 +159,13 @@ def _table_block(layer: nn.Module, state: LayerState) -> Block | None:
 
 
 def _begin(root: nn.Module, args: Any) -> None:
-    if torch.compiler.is_compiling():
-        return  # compiled layers agree within their graph
+    # Compiled layers agree within their graph.
+    if not torch.compiler.is_compiling() and not _torch.has_hook(root, _begin_eagerly):
+        _open(root)
+
+
+def _open(root: nn.Module, args: Any = None) -> None:
+    _end(root, None, None)  # a KeyboardInterrupt skips the hook that ends a round
     round, states, weights = None, [], []
     for layer in root.modules():
         state = state_of(layer)
@@ -189,5 +194,5 @@ def _end(root: nn.Module, args: Any, output: Any) -> None:
         round.root = round.last_input = None
 
 
-_begin_eagerly = _torch.never_compiled(_begin)
+_begin_eagerly = _torch.never_compiled(_open)
 _end_eagerly = _torch.never_compiled(_end)

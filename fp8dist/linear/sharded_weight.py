@@ -1,5 +1,8 @@
 """The shard of a weight that FSDP gathers as float8."""
 
+import functools
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,109 +16,94 @@ from fp8dist.linear import rounds
 from fp8dist.linear.state import LayerState, state_of
 from fp8dist.scaling import dynamic
 from fp8dist.scaling.spans import ceil_div
+from fp8dist.tensor.casts import is_float8
 from fp8dist.tensor.float8_tensor import Float8Tensor, wrap
 
 
 def mark(weight: Tensor) -> None:
     """Makes FSDP gather this sharded parameter as float8."""
-    if isinstance(weight, DTensor):
-        local = _torch.local_tensor(weight)
-        if type(local) is Tensor or isinstance(local, _torch.TRACING_TENSORS):
-            _torch.set_local_tensor(weight, _marked(local))
+    if isinstance(weight, DTensor) and not is_float8(weight):
+        _mark(_torch.local_tensor(weight))
 
 
-def _marked(shard: Tensor) -> Tensor:
-    if type(shard) is Tensor:
-        return shard.as_subclass(ShardedWeight)
-    # A fake tensor cannot change its class, and FSDP asks only for the methods.
-    for name in ("fsdp_pre_all_gather", "fsdp_post_all_gather", "new_zeros", "narrow"):
-        setattr(shard, name, getattr(ShardedWeight, name).__get__(shard))
+def _mark(shard: Tensor) -> Tensor:
+    """Gives one tensor the two methods that FSDP's all-gather extension looks for.
+
+    A subclass would show in optimizers, checkpoints and the compiler. This way the shard stays a
+    plain tensor, and nothing that is derived from it carries a trace.
+    """
+    if "fsdp_pre_all_gather" in vars(shard):
+        return shard
+    this: Any = weakref.ref(shard)  # a cycle would hold the memory until the collector runs
+
+    def keeping_the_mark(name: str) -> Callable[..., Tensor]:
+        return lambda *args, **kwargs: _mark(getattr(Tensor, name)(this(), *args, **kwargs))
+
+    vars(shard).update(
+        # FSDP pads, pins and moves the shard with these, and then looks for the extension.
+        {name: keeping_the_mark(name) for name in ("new_zeros", "narrow", "pin_memory", "to")},
+        fsdp_pre_all_gather=functools.partial(_pre_all_gather, this),
+        fsdp_post_all_gather=_post_all_gather,
+        __reduce_ex__=lambda protocol: this().detach().__reduce_ex__(protocol),
+        __deepcopy__=lambda memo: this().detach().clone(),
+    )
     return shard
 
 
-class ShardedWeight(Tensor):
-    """An ordinary tensor that also has the two methods of FSDP's all-gather extension.
+def _pre_all_gather(
+    this: Callable[[], Tensor],
+    mesh: DeviceMesh,
+    outer_size: torch.Size,
+    outer_stride: tuple[int, ...],
+    module: nn.Module,
+    mp_policy: Any,
+) -> tuple[tuple[Tensor, ...], Quantized | None]:
+    """Returns what to gather, and the gathered weight with a meta tensor for its bytes."""
+    shard, state = this().detach(), state_of(module)
+    missing = 0
+    if shard.shape[0] != outer_size[0] or shard.shape[1] == outer_size[1]:
+        missing = ceil_div(outer_size[0], mesh.size()) - shard.shape[0]
+    if state is not None and state.current_round() is None:
+        rounds.begin_for_fsdp(module)
+    if state is None or not rounds.gathers_float8(state):  # tied after it was converted
+        shard = shard.to(mp_policy.param_dtype or shard.dtype)
+        return (reference.pad(shard, 0, 0, missing).contiguous(),), None
+    q, whole = _cast_shard(shard, module.weight, state, mesh)  # type: ignore[arg-type]
+    if probe := state.probes.get("weight"):
+        probe(shard, q, rounds.weight_spans(module.weight))  # type: ignore[arg-type]
+    data = reference.pad(q.data, 0, 0, missing).contiguous().view(torch.uint8)
+    stand_in = torch.empty(outer_size, dtype=q.data.dtype, device="meta")
+    if whole is None:
+        return (data, q.scale.contiguous()), q._replace(data=stand_in)
+    return (data,), whole._replace(data=stand_in, amax=q.amax)
 
-    It intercepts no op, so optimizers run at full speed, and whatever is derived from it, such as
-    the entry in `state_dict()`, is a plain tensor.
-    """
 
-    __torch_function__ = _torch.no_torch_function
-
-    # FSDP pads, pins and moves the shard with these methods, and then looks for the extension.
-
-    def new_zeros(self, *args: Any, **kwargs: Any) -> Tensor:
-        return _marked(Tensor.new_zeros(self, *args, **kwargs))
-
-    def narrow(self, *args: Any, **kwargs: Any) -> Tensor:
-        return _marked(Tensor.narrow(self, *args, **kwargs))
-
-    def pin_memory(self, *args: Any, **kwargs: Any) -> Tensor:
-        return Tensor.pin_memory(self, *args, **kwargs).as_subclass(ShardedWeight)
-
-    def to(self, *args: Any, **kwargs: Any) -> Tensor:
-        return Tensor.to(self, *args, **kwargs).as_subclass(ShardedWeight)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return _marked(self.detach().clone())
-
-    def fsdp_pre_all_gather(
-        self,
-        mesh: DeviceMesh,
-        outer_size: torch.Size,
-        outer_stride: tuple[int, ...],
-        module: nn.Module,
-        mp_policy: Any,
-    ) -> tuple[tuple[Tensor, ...], Quantized | None]:
-        """Returns what to gather, and the gathered weight with a meta tensor for its bytes."""
-        shard, state = self.detach(), state_of(module)
-        missing = 0
-        if shard.shape[0] != outer_size[0] or shard.shape[1] == outer_size[1]:
-            missing = ceil_div(outer_size[0], mesh.size()) - shard.shape[0]
-        if state is not None and state.current_round() is None:
-            rounds.begin_for_fsdp(module)
-        if state is None or not rounds.gathers_float8(state):  # tied after it was converted
-            shard = shard.to(mp_policy.param_dtype or shard.dtype)
-            return (reference.pad(shard, 0, 0, missing).contiguous(),), None
-        q, whole = _cast_shard(shard, module.weight, state, mesh)  # type: ignore[arg-type]
-        if probe := state.probes.get("weight"):
-            probe(shard, q, rounds.weight_spans(module.weight))  # type: ignore[arg-type]
-        data = reference.pad(q.data, 0, 0, missing).contiguous().view(torch.uint8)
-        stand_in = torch.empty(outer_size, dtype=q.data.dtype, device="meta")
-        if whole is None:
-            return (data, q.scale.contiguous()), q._replace(data=stand_in)
-        return (data,), whole._replace(data=stand_in, amax=q.amax)
-
-    def fsdp_post_all_gather(
-        self,
-        gathered: tuple[Tensor, ...],
-        q: Quantized | None,
-        dtype: torch.dtype,
-        *,
-        out: Tensor | None = None,
-    ) -> tuple[Tensor, tuple[Tensor, ...]] | None:
-        """The bytes stay in FSDP's own buffer, which it frees and refills."""
-        if q is None:
-            return None if out is not None else (gathered[0], ())
-        for small in (q.scale, q.amax):
-            if small is not None and small.is_cuda:  # made on FSDP's side stream
-                small.record_stream(torch.cuda.current_stream())
-        if out is None:
-            scale = gathered[1] if len(gathered) > 1 else q.scale.clone()
-            amax = None if q.amax is None else q.amax.clone()
-            data = gathered[0].view(q.data.dtype).as_strided(q.data.shape, q.data.stride())
-            return wrap(q._replace(data=data, scale=scale, amax=amax), dtype), ()
-        weight = _torch.local_tensor(out) if isinstance(out, DTensor) else out
-        assert isinstance(weight, Float8Tensor)
-        # Through `.data`, because autograd has saved these tensors and expects them unchanged.
-        if len(gathered) == 1:
-            weight._scale.data.copy_(q.scale)
-        if weight._amax is not None and q.amax is not None:
-            weight._amax.data.copy_(q.amax)
-        return None
+def _post_all_gather(
+    gathered: tuple[Tensor, ...],
+    q: Quantized | None,
+    dtype: torch.dtype,
+    *,
+    out: Tensor | None = None,
+) -> tuple[Tensor, tuple[Tensor, ...]] | None:
+    """The bytes stay in FSDP's own buffer, which it frees and refills."""
+    if q is None:
+        return None if out is not None else (gathered[0], ())
+    for small in (q.scale, q.amax):
+        if small is not None and small.is_cuda:  # made on FSDP's side stream
+            small.record_stream(torch.cuda.current_stream())
+    if out is None:
+        scale = gathered[1] if len(gathered) > 1 else q.scale.clone()
+        amax = None if q.amax is None else q.amax.clone()
+        data = gathered[0].view(q.data.dtype).as_strided(q.data.shape, q.data.stride())
+        return wrap(q._replace(data=data, scale=scale, amax=amax), dtype), ()
+    weight = _torch.local_tensor(out) if isinstance(out, DTensor) else out
+    assert isinstance(weight, Float8Tensor)
+    # Through `.data`, because autograd has saved these tensors and expects them unchanged.
+    if len(gathered) == 1:
+        weight._scale.data.copy_(q.scale)
+    if weight._amax is not None and q.amax is not None:
+        weight._amax.data.copy_(q.amax)
+    return None
 
 
 def _cast_shard(

@@ -150,12 +150,13 @@ def compare_operands(seen, expected, layout, tp_rank, gathered_gradient):
                 return tensor
 
             if (index, side) == gathered_gradient:
-                # Requantized after its gather: equal in value, but for what underflows.
-                values, target = kernels.dequantize(q), mine(kernels.dequantize(whole))
-                floor = 2.0**-9 * max(elementwise(q)[1].max(), elementwise(seen[2][0])[1].max())
-                torch.testing.assert_close(
-                    values, target, rtol=0, atol=max(floor, elementwise(whole)[1].max() * 2.0**-9)
-                )
+                # Requantized after its gather, so equal in value, but for elements that are
+                # subnormal in the cast that was gathered or in either copy.
+                scales = (elementwise(seen[2][0])[1].t(), elementwise(q)[1], elementwise(whole)[1])
+                error = (kernels.dequantize(q) - kernels.dequantize(whole)).abs()
+                largest = torch.stack(scales).amax(0)
+                assert (error <= largest * 2.0**-9).all()
+                assert not error[kernels.dequantize(whole).abs() > largest * 2.0**-6].any()
                 continue
             assert q.data.dtype == whole.data.dtype
             assert_identical(elementwise(q), tuple(map(mine, elementwise(whole))))
@@ -172,8 +173,14 @@ def check(layout, recipe):
     replicas = layout.replicate * layout.shard
     own, tp_rank = divmod(dist.get_rank(), layout.tp)
     casts = config.casts
-    requantized = layout.sequence_parallel and layout.how != "plain" and casts[4] is not None
-    requantized = requantized and casts[4].format != casts.grad_output.format
+    requantized = (
+        layout.sequence_parallel
+        and layout.how != "plain"
+        and casts.grad_output_for_grad_weight is not None
+    )
+    requantized = (
+        requantized and casts.grad_output_for_grad_weight.format != casts.grad_output.format
+    )
 
     for step in range(3):
         for reference, parameter in zip(single.parameters(), model.parameters(), strict=True):
@@ -198,13 +205,20 @@ def check(layout, recipe):
         for (name, reference), parameter in zip(
             single.named_parameters(), model.parameters(), strict=True
         ):
+            wanted = reference.grad / replicas
             if requantized and name == "second.weight":
-                error = (full(parameter.grad) - reference.grad / replicas).norm()
-                assert error < 1e-3 * (reference.grad / replicas).norm()
-            else:
-                assert_same_but_for_summation(full(parameter.grad), reference.grad / replicas)
+                wanted = wanted + effect_of_underflow(seen[3], expected[0][3])
+            assert_same_but_for_summation(full(parameter.grad), wanted)
         sync_float8_amax_and_scale_history(single)
         sync_float8_amax_and_scale_history(model)
+
+
+def effect_of_underflow(operands, one_device):
+    """What the elements that `compare_operands` lets differ add to the mean weight gradient."""
+    difference = kernels.dequantize(operands[0]) - kernels.dequantize(one_device[0])
+    effect = difference @ kernels.dequantize(one_device[1]).t()
+    dist.all_reduce(effect)
+    return effect / dist.get_world_size()
 
 
 def like(parameter, value):

@@ -14,10 +14,11 @@ from torch.distributed.checkpoint.state_dict import (
     set_model_state_dict,
 )
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils.checkpoint import checkpoint
 
 from fp8dist import convert_to_float8_training, strip_float8_state
-from fp8dist.parallel_styles import fully_shard_float8
+from fp8dist.parallel_styles import Float8ColwiseParallel, fully_shard_float8
 from tests import ranks
 from tests.helpers import (
     RECIPES,
@@ -270,6 +271,20 @@ def test_nothing_saved_for_backward_pins_a_gathered_weight(recipe, gather):
 def test_mistakes_are_refused_on_every_rank():
     with pytest.raises(ValueError, match="Move convert_to_float8_training before fully_shard"):
         convert_to_float8_training(shard(mlp(4, 4, 4), "float8"))
+    model = shard(converted(mlp(4, 4, 4), "rowwise"), "float8")
+    with pytest.raises(ValueError, match="Move parallelize_module before fully_shard"):
+        parallelize_module(model[2], ranks.mesh(), Float8ColwiseParallel())
+    with pytest.raises(ValueError, match="Move the sharding of inner modules before"):
+        fully_shard_float8(model[2], mesh=ranks.mesh())
+    for gather in ("float8", "flag", "high_precision"):
+        model = convert(mlp(4, 4, 4), "rowwise", gather)
+        optimizer = torch.optim.SGD(model.parameters())
+        step(shard(model, gather), torch.randn(2, 4))
+        with pytest.raises(ValueError, match="Move the optimizer after"):
+            optimizer.step()
+    options = {"config": RECIPES[dist.get_rank()], "data_parallel_group": dist.group.WORLD}
+    with pytest.raises(ValueError, match="different float8 recipes"):
+        convert_to_float8_training(mlp(4, 4), **options)
     with pytest.raises(ValueError, match="reshard_after_forward"):
         pair("rowwise", "float8", reshard_after_forward=2)
     for gather in ("float8", "flag"):
@@ -283,3 +298,16 @@ def test_mistakes_are_refused_on_every_rank():
 def test_an_integer_reshard_after_forward_is_refused_with_the_flag_too():
     with pytest.raises(ValueError, match="reshard_after_forward"):
         pair("rowwise", "flag", reshard_after_forward=2)[0](torch.randn(2, 16))
+
+
+@on_ranks(2)
+def test_a_compiled_root_and_a_compiled_optimizer():
+    torch._dynamo.reset()
+    (model, single), x = pair("tensorwise", "flag", mlp(16, 33, bias=False)), torch.randn(4, 16)
+    compiled = torch.compile(model, backend="aot_eager")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    update = torch.compile(optimizer.step, backend="aot_eager")
+    for _ in range(3):
+        assert_identical(step(compiled, x), step(single, x))
+        update()
+        torch.optim.SGD(single.parameters(), lr=0.5).step()

@@ -152,3 +152,16 @@ def test_mistakes_are_refused_on_every_rank():
         layer = converted(nn.Linear(4, 4), RECIPES[dist.get_rank()])
         with pytest.raises(ValueError, match="different float8 recipes"):
             parallelize_module(layer, ranks.mesh(), style())
+
+
+@on_ranks(2)
+def test_an_interrupted_forward_leaves_no_stale_scale():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model, x = converted(SwiGLU(bias=False), "tensorwise"), torch.randn(2, 3, 32)
+    y = tensor_parallel(model, ranks.mesh())(x)
+    with model.down.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        model(x)
+    model.down.weight.data.mul_(4)
+    assert_identical(model(x), 4 * y)

@@ -335,3 +335,21 @@ def test_the_repr_shows_the_recipe_and_its_dtypes():
         "input=dyn_ten_e4m3, weight=dyn_ten_e4m3, grad_output=dyn_ten_e5m2))"
     )
     assert "weight=dyn_axs_e4m3/dyn_ten_e4m3" in repr(Float8Linear(4, 2, config=RECIPES[3]))
+
+
+@every_recipe
+def test_a_step_never_reads_from_the_device(recipe):
+    model, x = converted(SwiGLU(), recipe), torch.randn(4, 32)
+    reads, tolist = [], torch.Tensor.tolist
+
+    def note(tensor):
+        reads.append(tensor)
+        return tolist(tensor)
+
+    for _ in range(2):  # delayed scaling looks once, to learn that its histories have begun
+        reads.clear()
+        with mock.patch.object(torch.Tensor, "tolist", note), torch.profiler.profile() as profile:
+            step(model, x)
+            sync_float8_amax_and_scale_history(model)
+    assert not reads
+    assert not {"aten::item", "aten::nonzero"} & {event.name for event in profile.events()}
