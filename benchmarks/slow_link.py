@@ -1,16 +1,19 @@
 """A communication-bound FSDP step on a rate-limited link. The target is twice bf16's speed.
 
-    python -m benchmarks.slow_link [--mbit 100 1000 0]
+    python -m benchmarks.slow_link [--mbit 50 100 1000 0]
 
-Two accidents of this set-up would flatter float8, so every variant is spared them. gloo's
-reduce-scatter sends twice what it needs to, so gradients always go by all-to-all. A CPU's bf16
-matmul can be very slow, so bf16 layers multiply in float32, as emulated float8 layers do.
+Three accidents of this set-up would flatter float8, so every variant is spared them:
+
+- gloo's reduce-scatter sends twice what it needs to, so gradients always go by all-to-all.
+- gloo's ranks often take turns on the link, more so with large messages. Here both send at once.
+- A CPU's bf16 matmul can be very slow, so bf16 layers multiply in float32, as float8 layers do.
 """
 
 import argparse
 import os
 import statistics
 import time
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -43,7 +46,6 @@ class Float32Matmul(nn.Linear):
 
 
 def blocks(depth=DEPTH):
-    """A plain model. Its layers cannot be converted once `multiply_in_float32` has had them."""
     torch.manual_seed(0)
     return nn.Sequential(*(SwiGLU() for _ in range(depth)))
 
@@ -68,7 +70,27 @@ def shard(model, mesh, reduce=torch.float32, shard_one=fully_shard_float8):
     return model
 
 
+def all_to_all(received, sent, group=None):
+    """Between two ranks. Asking to receive comes first, or it would queue behind our own data."""
+    rank = dist.get_rank()
+    received, sent = received.view(2, -1), sent.view(2, -1)
+    requests = [dist.irecv(received[1 - rank], 1 - rank), dist.isend(sent[1 - rank], 1 - rank)]
+    received[rank].copy_(sent[rank])
+    for request in requests:
+        request.wait()
+
+
+class AllGather:
+    def allocate(self, size, *, dtype, device):
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor, input_tensor, group, async_op=False):
+        all_to_all(output_tensor, input_tensor.expand(2, -1))
+
+
 def training_step(model):
+    for block in model:
+        block.set_custom_all_gather(AllGather())
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     x = torch.randn(TOKENS, WIDTH, generator=torch.Generator().manual_seed(dist.get_rank()))
 
@@ -91,7 +113,9 @@ def measure(step):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--mbit", type=int, nargs="+", default=[100, 1000, 0], help="0: no limit")
+    parser.add_argument(
+        "--mbit", type=int, nargs="+", default=[50, 100, 1000, 0], help="0: no limit"
+    )
     parser.add_argument("--recipe", default="rowwise")
     parser.add_argument("--steps", type=int, default=5)
     args = parser.parse_args()
@@ -99,7 +123,7 @@ def main():
     def float8():
         return convert_to_float8_training(blocks(), config=args.recipe)
 
-    with two_hosts() as mesh:
+    with two_hosts() as mesh, mock.patch.object(dist, "all_to_all_single", all_to_all):
         models = {
             "bf16 gather, float32 reduce": shard(multiply_in_float32(blocks()), mesh),
             "bf16 gather, bf16 reduce": shard(multiply_in_float32(blocks()), mesh, torch.bfloat16),
@@ -118,7 +142,8 @@ def main():
             print(f"\n{f'{mbit} Mbit/s' if mbit else 'No limit'}, load {os.getloadavg()[0]:.1f}")
             for name, (seconds, count) in zip(steps, results, strict=True):
                 speed = results[0][0] / seconds
-                print(f"  {name:<30}{count / 1e6:6.1f} MB {seconds:6.2f} s {speed:5.2f}×")
+                link = f", of which the link needs {8e-6 * count / mbit:.2f} s" if mbit else ""
+                print(f"  {name:<30}{count / 1e6:6.1f} MB {speed:5.2f}× {seconds:6.2f} s{link}")
 
 
 if __name__ == "__main__":

@@ -146,10 +146,6 @@ def local_tensor(tensor: DTensor) -> Tensor:
     return tensor._local_tensor
 
 
-def set_local_tensor(tensor: DTensor, local: Tensor) -> None:
-    tensor._local_tensor = local
-
-
 def wrap_local(
     local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]
 ) -> DTensor:

@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import DTensor
 
 from fp8dist import _torch
 from fp8dist.launch.batches import MicroBatch
@@ -47,10 +46,6 @@ def dry_step(job: Job, model: nn.Module, mesh: DeviceMesh) -> Figures:
     """The figures of a step after the first, for a sharded meta model, which is used up."""
     layout = dict(zip(mesh.mesh_dim_names or (), mesh.shape, strict=True))
     count, sequences = micro_batches(job, layout)
-    for parameter in model.parameters():
-        # Fake tensors refuse a float8 weight's subclass. `to_empty` marks the new shard again.
-        if isinstance(parameter, DTensor):
-            _torch.set_local_tensor(parameter, _torch.local_tensor(parameter).detach())
     with _torch.fake_tensors(), _unpacked_sequences(), Probe() as probe:
         model.to_empty(device="cpu")
         optimizer = build_optimizer(job, model)
