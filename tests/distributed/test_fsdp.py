@@ -235,12 +235,14 @@ def test_a_checkpoint_resumes_at_another_world_size(recipe):
 @pytest.mark.parametrize("head_first", [False, True])
 @on_ranks(2)
 def test_a_tied_head(recipe, gather, tied_late, head_first):
-    class Model(nn.ModuleDict):
+    class Model(nn.Module):
         def forward(self, tokens):
             return self.head(self.body(self.embed(tokens)))
 
     parts = {"embed": nn.Embedding(33, 16), "body": nn.Linear(16, 16), "head": nn.Linear(16, 33)}
-    plain = Model(list(parts.items())[:: -1 if head_first else 1])
+    plain = Model()
+    for name in reversed(parts) if head_first else parts:
+        plain.add_module(name, parts[name])
     if not tied_late:
         plain.head.weight = plain.embed.weight
     model, single = convert(plain, recipe, gather), converted(plain, recipe)
