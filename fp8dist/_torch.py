@@ -57,6 +57,13 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def may_be_checkpointed() -> bool:
+    """Whether hooks see the tensors that autograd saves, as those of checkpointing do."""
+    if torch.compiler.is_compiling():
+        return False
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
 def as_plain_tangent(tensor: Tensor) -> Tensor:
     """AOTAutograd flattens whatever `__coerce_tangent_metadata__` returns, even a plain tensor."""
     tensor.__tensor_flatten__ = lambda: ([], None)  # type: ignore[attr-defined]
@@ -144,6 +151,13 @@ def is_strided_shard(placement: Placement) -> bool:
 def local_tensor(tensor: DTensor) -> Tensor:
     """The very object that a DTensor wraps, outside autograd."""
     return tensor._local_tensor
+
+
+def with_contiguous_local(tensor: DTensor) -> Any:
+    """On 2.11, an uneven gather leaves a strided local tensor, which `nn.Linear` cannot view."""
+    if torch.compiler.is_compiling() or tensor._local_tensor.is_contiguous():
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def wrap_local(

@@ -8,6 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, PrepareModuleInput, RowwiseParallel
 
+from fp8dist import _torch
 from fp8dist.config import bytes_suffice
 from fp8dist.convert import LEFT_OUT
 from fp8dist.linear import Float8Linear
@@ -116,7 +117,8 @@ def _prepare(x: DTensor, readers: list[nn.Linear], placement: Placement) -> DTen
         return cast_and_redistribute(x, target, batches, placement)
     if x.placements[0] == placement:
         return x
-    return x.redistribute(placements=(placement,), async_op=True)
+    x = x.redistribute(placements=(placement,), async_op=True)
+    return _torch.with_contiguous_local(x)
 
 
 def _readers(module: nn.Module, width: int) -> list[nn.Linear]:

@@ -1,6 +1,8 @@
 """The three matmuls of a linear layer, as one autograd function on local tensors."""
 
 import contextlib
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 from fp8dist import _torch, kernels
 from fp8dist.config import Casts, Float8GemmConfig, Float8LinearConfig, bytes_suffice
 from fp8dist.kernels import Quantized, Target
+from fp8dist.linear import compiling
 from fp8dist.linear.state import BackwardCasts, SharedInput
 from fp8dist.scaling.delayed import AmaxHistory
 from fp8dist.scaling.dynamic import Job, Memo, Operand, cast_together
@@ -56,18 +59,40 @@ class _Kept(NamedTuple):
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, call: Call, *, trains: bool) -> Tensor:
     """`x @ weight.T + bias`. `trains` says whether a call with no backward feeds the histories."""
     needs_db = bias is not None and bias.requires_grad and torch.is_grad_enabled()
-    if call.needs_dx or call.needs_dw or needs_db:
-        return _Linear.apply(x, weight, bias, call)  # type: ignore[no-any-return]
-    y, _, _, seen = _forward(x, weight, bias, call)
-    if trains:
-        _record(call, input=seen[0], weight=seen[1])
-    return y
+    if not (call.needs_dx or call.needs_dw or needs_db):
+        operands, _, _, seen = _cast_operands(x, weight, call)
+        if trains:
+            _record(call, input=seen[0], weight=seen[1])
+        return _output(*operands, bias, x.shape, call)
+    if not _torch.may_be_checkpointed():
+        return _Linear.apply(x, weight, bias, call, None)  # type: ignore[no-any-return]
+    # Recomputation stops once a region's last tensor is saved, and a function saves as it returns.
+    # Returning before the matmul spares a region's last layer that matmul and its scatter.
+    later: list[Callable[[], Tensor]] = []
+    return _Finish.apply(_Linear.apply(x, weight, bias, call, later), later[0])  # type: ignore[no-any-return]
+
+
+class _Finish(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, stand_in: Tensor, compute: Callable[[], Tensor]) -> Tensor:
+        return compute()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, call: Call) -> Tensor:
-        y, kept_x, kept_w, seen = _forward(x, weight, bias, call)
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        call: Call,
+        later: list[Callable[[], Tensor]] | None,
+    ) -> Tensor:
+        operands, kept_x, kept_w, seen = _cast_operands(x, weight, call)
         x_tensors, ctx.x_layout = _pack(kept_x.operand)
         w_tensors, ctx.w_layout = _pack(kept_w.operand)
         ctx.save_for_backward(*x_tensors, *w_tensors, *seen)
@@ -79,7 +104,14 @@ class _Linear(torch.autograd.Function):
                 source = None if is_float8(x) else call.casts.input
                 ctx.x_shared = call.shared.backward.setdefault(source, BackwardCasts())
                 ctx.x_shared.readers += 1
-        return y
+        if later is None:
+            return _output(*operands, bias, x.shape, call)
+        later.append(functools.partial(_output, *operands, bias, x.shape, call))
+        shape = [*x.shape[:-1], weight.shape[0]]
+        if call.scatter is not None:
+            dim, cut = call.scatter
+            shape[dim] = Span(shape[dim], (cut,)).bounds()[1]
+        return torch.empty_strided(shape, [0] * len(shape), dtype=call.dtype, device=x.device)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -99,40 +131,47 @@ class _Linear(torch.autograd.Function):
             dx, dw = _backward(g, x, weight, ctx.x_shape, ctx.call)
         # Recorded here, so that evaluation leaves the histories alone.
         _record(ctx.call, input=x_seen, weight=w_seen)
-        return dx, dw, db, None
+        return dx, dw, db, None, None
 
 
-def _forward(
-    x: Tensor, weight: Tensor, bias: Tensor | None, call: Call
-) -> tuple[Tensor, _Kept, _Kept, tuple[Tensor | None, Tensor | None]]:
+def _cast_operands(
+    x: Tensor, weight: Tensor, call: Call
+) -> tuple[tuple[Operand, Operand], _Kept, _Kept, tuple[Tensor | None, Tensor | None]]:
+    """Forward's two operands, what backward gets of each, and their amaxes for the histories."""
     casts, config = call.casts, call.config
+    x_in, w_in = as_matrix(unwrap(x)), unwrap(weight)
+    x_now, x_later = _plan(x_in, casts.input, casts.input_for_grad_weight, config, keep=True)
+    w_now, w_later = _plan(
+        w_in, casts.weight, casts.weight_for_grad_input, config, keep=call.keep_weight
+    )
     x_memo = None if call.shared is None else call.shared.forward
-    with _without_autocast(x):
-        x_in, w_in = as_matrix(unwrap(x)), unwrap(weight)
-        x_now, x_later = _plan(x_in, casts.input, casts.input_for_grad_weight, config, keep=True)
-        w_now, w_later = _plan(
-            w_in, casts.weight, casts.weight_for_grad_input, config, keep=call.keep_weight
-        )
-        xs, ws = cast_together(
-            Job(x_in, x_now[: 1 + call.needs_dw], (call.tokens, call.ins), x_memo),
-            Job(w_in, w_now[: 1 + call.needs_dx], (call.outs, call.ins), call.weight_memo),
-        )
-        if bias is not None:
-            bias = _torch.wait(bias).to(call.dtype)
-            if call.ins.cuts and call.scatter is None:
-                # The ranks' outputs are summed later, and the sum must hold the bias once.
-                bias = bias * all(cut.rank == 0 for cut in call.ins.cuts)
-        fused_bias = bias if call.scatter is None else None
-        a = xs[0] if call.scatter is None else _reshaped_for_inductor(xs[0], x.shape)
-        y = _matmul(a, ws[0], casts.input, config.gemm_config_output, call, fused_bias)
-        if x.ndim != 2:
-            y = _torch.reshape_new(y, (*x.shape[:-1], y.shape[1]))
-        if call.scatter is not None:
-            y = collectives.scatter_sum(y, *call.scatter)
-            y = y if bias is None else y + bias
+    xs, ws = cast_together(
+        Job(x_in, x_now[: 1 + call.needs_dw], (call.tokens, call.ins), x_memo),
+        Job(w_in, w_now[: 1 + call.needs_dx], (call.outs, call.ins), call.weight_memo),
+    )
     kept_x = _Kept(xs[-1], x_later) if call.needs_dw else _Kept()
     kept_w = _Kept(ws[-1], w_later) if call.needs_dx else _Kept()
-    return y, kept_x, kept_w, (_seen(*xs), _seen(*ws)) if call.histories else (None, None)
+    seen = (_seen(*xs), _seen(*ws)) if call.histories else (None, None)
+    return (xs[0], ws[0]), kept_x, kept_w, seen
+
+
+def _output(x: Operand, w: Operand, bias: Tensor | None, shape: torch.Size, call: Call) -> Tensor:
+    if bias is not None:
+        bias = _torch.wait(bias).to(call.dtype)
+        if call.ins.cuts and call.scatter is None:
+            # The ranks' outputs are summed later, and the sum must hold the bias once.
+            bias = bias * all(cut.rank == 0 for cut in call.ins.cuts)
+    fused_bias = bias
+    if call.scatter is not None:
+        x, fused_bias = compiling.show_flattening(x, shape), None
+    with _without_autocast(w):
+        y = _matmul(x, w, call.casts.input, call.config.gemm_config_output, call, fused_bias)
+    if len(shape) != 2:
+        y = _torch.reshape_new(y, (*shape[:-1], y.shape[1]))
+    if call.scatter is None:
+        return y
+    y = collectives.scatter_sum(y, *call.scatter)
+    return y if bias is None else y + bias
 
 
 def _plan(
@@ -174,7 +213,7 @@ def _backward(
     g_targets = (g_casts[0] if call.needs_dx else None, g_casts[1] if call.needs_dw else None)
     jobs = [Job(g, g_targets, (call.tokens, call.outs))]
     if weight.operand is not None:
-        w, spans = _not_before(weight.operand, g), (call.outs, call.ins)
+        w, spans = compiling.not_before(weight.operand, g), (call.outs, call.ins)
         if len(weight.casts) == 2:
             ((w,),) = cast_together(Job(w, weight.casts[:1], spans))
         jobs.append(Job(w, weight.casts[-1:] or (None,), spans, call.weight_memo))
@@ -229,29 +268,6 @@ def _bias_gradient(g: Operand, call: Call) -> Tensor:
     return db if call.scatter is None else _torch.all_reduce(db, "sum", call.scatter.cut.group)
 
 
-def _reshaped_for_inductor(x: Operand, shape: torch.Size) -> Operand:
-    """Inductor overlaps a matmul with its scatter only if it sees the tokens being flattened."""
-    if not torch.compiler.is_compiling() or not isinstance(x, Quantized) or len(shape) == 2:
-        return x
-    unflattened = x.data.view(torch.uint8).reshape(shape).view(x.data.dtype)
-    return x._replace(data=unflattened.reshape(x.data.shape))
-
-
-def _not_before(weight: Operand, g: Operand) -> Operand:
-    """The weight, as a value that the compiler cannot compute before `g` exists.
-
-    Else it would prepare backward's copy during forward, and that copy outlives FSDP's reshard.
-    """
-    if not torch.compiler.is_compiling():
-        return weight
-    corner = (g.scale if isinstance(g, Quantized) else g)[:1, :1]
-    zero = (corner == 0).sum() // 2  # in a form that Inductor does not fold
-    if isinstance(weight, Tensor):
-        return weight - zero.to(weight.dtype)
-    data = (weight.data.view(torch.uint8) | zero.to(torch.uint8)).view(weight.data.dtype)
-    return weight._replace(data=data, scale=weight.scale - zero.to(weight.scale.dtype))
-
-
 def _seen(*operands: Operand) -> Tensor | None:
     for operand in operands:
         if isinstance(operand, Quantized) and operand.amax is not None:
@@ -283,7 +299,8 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     return None
 
 
-def _without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
+def _without_autocast(operand: Operand) -> contextlib.AbstractContextManager[Any]:
+    tensor = operand.data if isinstance(operand, Quantized) else operand
     if autocast_dtype(tensor) is None:
         return contextlib.nullcontext()
     return torch.autocast(tensor.device.type, enabled=False)

@@ -94,7 +94,7 @@ class Float8Linear(nn.Linear):
             self._float8.forget_rehearsal()
             for history in self._float8.histories.values():
                 history.move(device)
-        if torch.is_grad_enabled() and not torch.compiler.is_exporting():
+        if torch.is_grad_enabled() and not _torch.is_exporting():
             _torch.set_even_in_checkpoint(self._float8.cohort, "ran", True)
 
     def extra_repr(self) -> str:

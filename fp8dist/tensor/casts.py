@@ -35,7 +35,7 @@ def to_float8(tensor: Tensor, cast: CastConfig = CastConfig()) -> Tensor:  # noq
 def grad_to_float8(tensor: Tensor, cast: CastConfig = CastConfig()) -> Tensor:  # noqa: B008
     """Returns `tensor`, and casts its gradient as `to_float8` would. The default dtype is e5m2."""
     target = _target(tensor, cast, "e5m2")
-    if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+    if torch.compiler.is_dynamo_compiling() and not _torch.is_exporting():
         # A graph can return a subclass as a gradient only if its forward takes or returns one.
         _ANY_FLOAT8_TENSOR.detach()
     return tensor if target is None else _CastGradient.apply(tensor, target)

@@ -6,11 +6,22 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import parallelize_module
+from torch.utils.checkpoint import checkpoint
 
 from fp8dist import precompute_float8_dynamic_scale_for_fsdp
 from fp8dist.parallel_styles import Float8ColwiseParallel, fully_shard_float8
 from tests import ranks
-from tests.helpers import ALL_FLOAT8, RECIPES, SwiGLU, Wire, converted, tensor_parallel
+from tests.helpers import (
+    ALL_FLOAT8,
+    RECIPES,
+    SwiGLU,
+    Wire,
+    assert_identical,
+    converted,
+    matmuls,
+    step,
+    tensor_parallel,
+)
 from tests.ranks import on_ranks
 
 WIDTH, HIDDEN, TOKENS = 256, 512, 128
@@ -99,3 +110,15 @@ def test_a_colwise_layer_casts_before_its_own_gather():
     x = torch.randn(2, 3, WIDTH)
     wire = watch_step(parallelize_module(layer, ranks.mesh(), style), x)
     assert wire.of("all_gather")[0] == ("all_gather", torch.uint8, x.numel())
+
+
+@on_ranks(2)
+def test_recomputation_stops_before_the_last_matmul_and_its_scatter():
+    model, x = converted(blocks(1), "mxfp8"), torch.randn(2, 3, WIDTH)
+    tensor_parallel(model[0], ranks.mesh())
+    expected = step(model, x)
+    model.forward = lambda x: checkpoint(model[0], x, use_reentrant=False)
+    assert_identical(step(model, x), expected)
+    with matmuls() as seen:
+        wire = watch_step(model, x.clone())
+    assert (len(seen), len(wire.of("reduce_scatter"))) == (9 + 2, 2)

@@ -1,0 +1,30 @@
+"""Steps that change no value, and steer the compiler to the graph that we want."""
+
+import torch
+from torch import Tensor
+
+from fp8dist.kernels import Quantized
+from fp8dist.scaling.dynamic import Operand
+
+
+def show_flattening(x: Operand, shape: torch.Size) -> Operand:
+    """Inductor overlaps a matmul with its scatter only if it sees the tokens being flattened."""
+    if not torch.compiler.is_compiling() or not isinstance(x, Quantized) or len(shape) == 2:
+        return x
+    unflattened = x.data.view(torch.uint8).reshape(shape).view(x.data.dtype)
+    return x._replace(data=unflattened.reshape(x.data.shape))
+
+
+def not_before(weight: Operand, g: Operand) -> Operand:
+    """The weight, as a value that the compiler cannot compute before `g` exists.
+
+    Else it would prepare backward's copy during forward, and that copy outlives FSDP's reshard.
+    """
+    if not torch.compiler.is_compiling():
+        return weight
+    corner = (g.scale if isinstance(g, Quantized) else g)[:1, :1]
+    zero = (corner == 0).sum() // 2  # in a form that Inductor does not fold
+    if isinstance(weight, Tensor):
+        return weight - zero.to(weight.dtype)
+    data = (weight.data.view(torch.uint8) | zero.to(torch.uint8)).view(weight.data.dtype)
+    return weight._replace(data=data, scale=weight.scale - zero.to(weight.scale.dtype))
