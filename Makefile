@@ -5,6 +5,8 @@ TRITON_2.11.0 = triton==3.6.0 "numpy<2.4"
 TRITON_2.13.0 = triton==3.7.1
 TRITON_2.14.1 = triton==3.8.0
 TRITON = $(if $(filter Linux,$(shell uname -s)),$(TRITON_$(TORCH)))
+# Thunder, a third-party compiler back end in the tests, imports on this release only.
+THUNDER = $(if $(filter 2.11.0,$(TORCH)),lightning-thunder==0.2.6)
 VENV ?= .venv$(if $(filter-out 2.13.0,$(TORCH)),-$(TORCH))
 BIN = $(VENV)/bin
 
@@ -37,5 +39,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.train $(VENV)/.dev: $(VENV)/.%: pyproject.toml Makefile | $(BIN)/python
-	$(BIN)/python -m pip install torch==$(TORCH) $(TRITON) -e ".[$*]"
+	$(BIN)/python -m pip install torch==$(TORCH) $(TRITON) $(THUNDER) -e ".[$*]"
 	touch $@

@@ -153,11 +153,11 @@ def local_tensor(tensor: DTensor) -> Tensor:
     return tensor._local_tensor
 
 
-def with_contiguous_local(tensor: DTensor) -> Any:
+def with_contiguous_local(tensor: DTensor) -> DTensor:
     """On 2.11, an uneven gather leaves a strided local tensor, which `nn.Linear` cannot view."""
     if torch.compiler.is_compiling() or tensor._local_tensor.is_contiguous():
         return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor.clone(memory_format=torch.contiguous_format)  # type: ignore[return-value]
 
 
 def wrap_local(

@@ -124,7 +124,7 @@ class Float8Linear(nn.Linear):
                 retire(old)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Float8Linear":
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         self._follow_weight(moved=True)
         return self
 
@@ -171,7 +171,7 @@ class Float8Linear(nn.Linear):
         return _new_layer, (plain_class(type(self)),), self.__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         stepping.watch(self._float8)
 
 

@@ -51,9 +51,9 @@ def check(x, targets, start=(0, 0)):
         casts = kernels.quantize(x, targets, start)
     assert names[-1] == "quantize"
     expected = reference.quantize(on_cpu(x), on_cpu(targets), start)
-    for q, wanted, (_, dim, _) in zip(casts, expected, targets, strict=True):
+    for q, wanted, goal in zip(casts, expected, targets, strict=True):
         assert_same_cast(q, wanted)
-        assert q.data.stride(dim) == 1
+        assert q.data.stride(goal.dim) == 1
     return names
 
 
