@@ -2,7 +2,8 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -70,12 +71,32 @@ def as_plain_tangent(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def _callers() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _pipelining_calls(function: str) -> bool:
+    if "torch.distributed.pipelining" not in sys.modules:
+        return False
+    return any(frame.f_code.co_name == function for frame in _callers())
+
+
 def in_pipeline_rehearsal() -> bool:
     """Whether a pipeline stage is learning its shapes, by a step on made-up tensors (2.13 on)."""
-    frame = sys._getframe() if "torch.distributed.pipelining" in sys.modules else None
-    while frame is not None and frame.f_code.co_name != "_forward_metadata_inference":
-        frame = frame.f_back
-    return frame is not None
+    return _pipelining_calls("_forward_metadata_inference")
+
+
+def in_pipeline_tracing() -> bool:
+    """Whether `pipelining.pipeline` is exporting a model in order to train it."""
+    return not torch.compiler.is_dynamo_compiling() and _pipelining_calls("_trace_with_export")
+
+
+def modules_being_called() -> list[nn.Module]:
+    """The modules whose hooks or forward are running, the outermost last."""
+    return [f.f_locals["self"] for f in _callers() if f.f_code is nn.Module._call_impl.__code__]
 
 
 def set_even_in_checkpoint(owner: object, name: str, value: object) -> None:
@@ -179,19 +200,10 @@ def is_fsdp_managed(module: nn.Module) -> bool:
     return "_is_fsdp_managed_module" in module.__dict__
 
 
-def fsdp_is_in_forward(module: Any) -> bool:
-    """Whether FSDP's pre-forward hook on the module has begun, and its forward has not ended."""
-    get_state = getattr(module, "_get_fsdp_state", None)
-    return get_state is not None and get_state()._training_state.name == "FORWARD"
-
-
 def fsdp_reshards_partly(module: Any) -> bool:
     """Whether the module was sharded with an integer `reshard_after_forward`."""
-    if not hasattr(module, "_get_fsdp_state"):
-        return False
-    state = module._get_fsdp_state()
-    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-    return any(group is not None and group._use_post_forward_mesh for group in groups)
+    sharded = hasattr(module, "_get_fsdp_state")
+    return sharded and any(group._use_post_forward_mesh for group in fsdp_groups(module))
 
 
 # Modules
@@ -354,10 +366,7 @@ def fake_tensors() -> Any:
 
 def is_inferring_shapes() -> bool:
     """Whether DTensor is trying an op on tensors of the global size, to learn its output's."""
-    frame: Any = sys._getframe()
-    while frame is not None and not frame.f_code.co_filename.endswith("_sharding_prop.py"):
-        frame = frame.f_back
-    return frame is not None
+    return any(frame.f_code.co_filename.endswith("_sharding_prop.py") for frame in _callers())
 
 
 def collective(op: Any, args: Sequence[Any]) -> tuple[str, list[Tensor], dist.ProcessGroup] | None:

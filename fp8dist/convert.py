@@ -25,6 +25,7 @@ T = TypeVar("T")
 
 LEFT_OUT = "_float8_left_out"
 """The attribute that says why a conversion passed a layer over."""
+_WAS_NESTED = "_float8_was_nested"
 
 
 def convert_to_float8_training(
@@ -64,17 +65,23 @@ def convert_to_float8_training(
         and not (isinstance(layer, Float8Linear) and (config is None or layer.config == decision))
     }
     check_not_sharded(list(changes), "convert_to_float8_training")
+    for name, layer in layers.items():
+        if isinstance(layer, Float8Linear) and isinstance(_recipe_for(name, recipe), str):
+            raise ValueError(
+                f"The recipe leaves '{name}' out, but it is float8 already. "
+                "Call convert_from_float8_training first."
+            )
 
-    cohort = Cohort(group_cut(data_parallel_group.group_name) if data_parallel_group else None)
+    cohort = Cohort()
     for layer, decision in decisions.items():
         if layer in changes:
             adopt(layer, changes[layer], cohort).__dict__.pop(LEFT_OUT, None)
         elif not isinstance(layer, Float8Linear):
             setattr(layer, LEFT_OUT, decision)
-        elif data_parallel_group is not None:
-            layer._float8.cohort.data_parallel = cohort.data_parallel
+    cohort.unite(module)
     if data_parallel_group is not None:
         check_same_recipes(layers.values(), data_parallel_group)
+        cohort.data_parallel = group_cut(data_parallel_group.group_name)
     for tied in rounds.tied_layers([module]):
         tied._float8.tied = True  # type: ignore[union-attr]
     if not any(isinstance(layer, Float8Linear) for layer in layers.values()):
@@ -89,6 +96,9 @@ def convert_to_float8_training(
     for root in module.modules():
         if root is module or isinstance(root, nn.TransformerEncoderLayer):
             rounds.add_hooks(root)
+        if isinstance(root, nn.TransformerEncoder) and root.use_nested_tensor:
+            # In evaluation it would hand its layers a nested tensor.
+            root.use_nested_tensor, vars(root)[_WAS_NESTED] = False, True
     return module
 
 
@@ -101,12 +111,16 @@ def convert_from_float8_training(module: M) -> M:
             "Call convert_from_float8_training before parallelize_module, or load the "
             "state_dict() into a plain model."
         )
+    if any(parametrize.is_parametrized(layer) for layer in layers):
+        raise ValueError("Remove parametrizations before calling convert_from_float8_training.")
     for layer in layers:
         plain = plain_class(type(layer))
         del layer._float8
         layer.__class__ = nn.Linear if issubclass(plain, Float8Linear) else plain  # type: ignore[assignment]
     for submodule in module.modules():
         submodule.__dict__.pop(LEFT_OUT, None)
+        if submodule.__dict__.pop(_WAS_NESTED, False):
+            submodule.use_nested_tensor = True  # type: ignore[assignment]
         rounds.remove_hooks(submodule)
     return module
 

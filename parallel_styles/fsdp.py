@@ -8,6 +8,7 @@ from torch.distributed.fsdp import fully_shard
 from fp8dist import _torch
 from fp8dist.linear import Float8Linear, rounds
 from fp8dist.linear.setup_checks import all_agree, check_not_sharded, check_same_recipes
+from fp8dist.linear.state import Cohort
 from fp8dist.parallel_styles.reduction import reduce_in_float8
 
 M = TypeVar("M", nn.Module, list[nn.Module])
@@ -43,4 +44,5 @@ def fully_shard_float8(module: M, *, float8_reduce: bool = False, **kwargs: Any)
     for root in roots:
         if any(isinstance(layer, Float8Linear) for layer in root.modules()):
             rounds.add_fsdp_hooks(root)
+            Cohort().unite(root)
     return module

@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
@@ -84,10 +85,17 @@ class PrepareFloat8ModuleInput(PrepareModuleInput):
         }
         targets = {key: wanted.get(key) or x.placements[0] for key, x in tensors.items()}
         moving = [key for key, x in tensors.items() if x.placements[0] != targets[key]]
+        # An input that stays put beside one that moves is a mask or the like.
+        widths = {
+            key: x.shape[-1]
+            for key, x in tensors.items()
+            if x.ndim > 0 and x.dtype.is_floating_point and (key in moving or not moving)
+        }
         for key, x in tensors.items():
-            # An input that stays put beside one that moves is a mask or the like.
-            castable = x.ndim > 0 and x.dtype.is_floating_point and (key in moving or not moving)
-            x = _prepare(x, _readers(module, x.shape[-1]) if castable else [], targets[key])
+            readers = _readers(module, widths[key]) if key in widths else []
+            if readers and list(widths.values()).count(widths[key]) > 1 and _is_delayed(readers[0]):
+                readers = []  # nothing tells which reader's history is this input's
+            x = _prepare(x, readers, targets[key])
             values[key] = x.to_local() if self.use_local_output else x
         return tuple(values[at] for at in range(len(args))), {key: values[key] for key in kwargs}
 
@@ -110,6 +118,11 @@ def _prepare(x: DTensor, readers: list[nn.Linear], placement: Placement) -> DTen
         assert isinstance(layer, Float8Linear)
         target = layer._float8.casts().input
         assert target is not None
+        if _is_delayed(layer) and len(readers) > 1:
+            # Histories of one input are equal. If a layer reads another after all, nothing clips.
+            known = [t for t in (r._float8.casts().input for r in readers) if t.amax is not None]  # type: ignore[union-attr]
+            if known:
+                target = known[0]._replace(amax=torch.stack([t.amax for t in known]).amax(0))  # type: ignore[misc, union-attr]
         if target.probes:  # one cast serves all readers
             probes = [state.probes.get("input") for state in map(state_of, readers) if state]
             target = target._replace(probes=tuple(filter(None, probes)))
@@ -125,6 +138,11 @@ def _readers(module: nn.Module, width: int) -> list[nn.Linear]:
     """The layers that may read an input of this width."""
     layers = [m for m in module.modules() if isinstance(m, nn.Linear) and m.in_features == width]
     return [layer for layer in layers if not _is_row_parallel(layer)] or layers
+
+
+def _is_delayed(layer: nn.Linear) -> bool:
+    first = layer.config.casts.input if isinstance(layer, Float8Linear) else None
+    return first is not None and first.format.observe
 
 
 def _is_row_parallel(layer: nn.Linear) -> bool:

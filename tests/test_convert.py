@@ -11,6 +11,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 import transformers
 from torch import nn
+from torch.distributed import pipelining
 
 import fp8dist
 from fp8dist import (
@@ -181,3 +182,29 @@ from fp8dist.parallel_styles import *
 assert not {"triton", "transformers", "pydantic", "torch._dynamo"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=300)
+
+
+def test_an_encoder_evaluates_with_a_padding_mask():
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    model, x = (
+        convert_to_float8_training(nn.TransformerEncoder(layer, 2)).eval(),
+        torch.randn(2, 3, 16),
+    )
+    with torch.no_grad(), matmuls() as seen:
+        model(x, src_key_padding_mask=torch.tensor([[False] * 3, [False, False, True]]))
+    assert len(seen) == 4
+    assert convert_from_float8_training(model).use_nested_tensor
+
+
+def test_an_exported_program_does_not_train_wrongly():
+    model, x = convert_to_float8_training(mlp(8, 8, 8)), torch.randn(4, 8)
+    assert not torch.export.export(model, (x,)).module()(x).requires_grad
+    with pytest.raises(RuntimeError) as failure:
+        pipelining.pipeline(model, (x,), split_spec={"2": pipelining.SplitPoint.BEGINNING})
+    assert "use PipelineStage" in str(failure.value.__cause__ or failure.value)
+
+
+def test_a_second_conversion_cannot_leave_a_float8_layer_out():
+    model = convert_to_float8_training(mlp(8, 8, 8))
+    with pytest.raises(ValueError, match="convert_from_float8_training first"):
+        convert_to_float8_training(model, config=Float8LinearConfig(layers={"2": None}))

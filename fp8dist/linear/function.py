@@ -12,7 +12,7 @@ from fp8dist import _torch, kernels
 from fp8dist.config import Casts, Float8GemmConfig, Float8LinearConfig, bytes_suffice
 from fp8dist.kernels import Quantized, Target
 from fp8dist.linear import compiling
-from fp8dist.linear.state import BackwardCasts, SharedInput
+from fp8dist.linear.state import BackwardCasts, Cohort, SharedInput
 from fp8dist.scaling.delayed import AmaxHistory
 from fp8dist.scaling.dynamic import Job, Memo, Operand, cast_together
 from fp8dist.scaling.spans import Cut, Span
@@ -44,6 +44,7 @@ class Call(NamedTuple):
     keep_weight: bool
     """Whether backward gets the weight's cast, or the weight to cast again."""
     histories: dict[str, AmaxHistory]
+    cohort: Cohort
     shared: SharedInput | None
     weight_memo: Memo | None
 
@@ -276,6 +277,8 @@ def _seen(*operands: Operand) -> Tensor | None:
 
 
 def _record(call: Call, **amaxes: Tensor | None) -> None:
+    if not torch.compiler.is_compiling():
+        call.cohort.ran = True
     for name, history in call.histories.items():
         if (amax := amaxes.get(name)) is not None:
             history.record(amax)

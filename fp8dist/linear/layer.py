@@ -46,9 +46,11 @@ class Float8Linear(nn.Linear):
         return self._float8.config
 
     def forward(self, input: Tensor) -> Tensor:
-        state, weight = self._float8, self.weight
+        state, weight, bias = self._float8, self.weight, self.bias
+        if _torch.is_exporting():
+            input, weight, bias = _for_inference(input, weight, bias)
         config, dtype = state.config, _output_dtype(input, weight)
-        local = layout.to_local(input, weight, self.bias, state.scatter_dim)
+        local = layout.to_local(input, weight, bias, state.scatter_dim)
         if local.x.ndim == 0 or local.x.shape[-1] != local.weight.shape[1]:
             raise RuntimeError(
                 f"An input of shape {tuple(input.shape)} cannot be multiplied by a weight of "
@@ -83,10 +85,12 @@ class Float8Linear(nn.Linear):
             grad and weight.requires_grad,
             keep,
             state.histories,
+            state.cohort,
             shared,
             weight_memo,
         )
-        y = function.linear(local.x, local.weight, local.bias, call, trains=grad and self.training)
+        trains = grad and self.training and not _torch.is_exporting()
+        y = function.linear(local.x, local.weight, local.bias, call, trains=trains)
         return layout.from_local(y, local, input, weight)
 
     def _prepare_histories(self, device: torch.device) -> None:
@@ -94,7 +98,8 @@ class Float8Linear(nn.Linear):
             self._float8.forget_rehearsal()
             for history in self._float8.histories.values():
                 history.move(device)
-        if torch.is_grad_enabled() and not _torch.is_exporting():
+        elif torch.is_grad_enabled() and not _torch.is_exporting():
+            # A compiled backward runs no Python, so forward says that one is coming.
             _torch.set_even_in_checkpoint(self._float8.cohort, "ran", True)
 
     def extra_repr(self) -> str:
@@ -129,8 +134,10 @@ class Float8Linear(nn.Linear):
         return self
 
     def _follow_weight(self, *, moved: bool = False) -> None:
-        state, weight = self._float8, self.weight
+        state, weight = self._float8, self._parameters.get("weight")
         state.kept_weight = None
+        if weight is None:  # removed, or parametrized since the conversion
+            return
         device = weight.device
         if isinstance(weight, DTensor):
             mesh = weight.device_mesh
@@ -165,6 +172,14 @@ class Float8Linear(nn.Linear):
     input_amax_history = property(lambda self: _history(self, "input"))
     weight_amax_history = property(lambda self: _history(self, "weight"))
     grad_output_amax_history = property(lambda self: _history(self, "grad_output"))
+
+    def _replicate_for_data_parallel(self) -> Any:
+        if self._float8.histories:
+            raise RuntimeError(
+                "nn.DataParallel cannot keep delayed scaling's histories. Launch with torchrun and "
+                "use DDP or FSDP, or choose a dynamic recipe."
+            )
+        return super()._replicate_for_data_parallel()  # type: ignore[no-untyped-call]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # The class of a converted subclass exists only in this process.
@@ -210,6 +225,16 @@ def _new_layer(kind: type) -> Float8Linear:
 def _history(layer: Float8Linear, tensor: str) -> Tensor | None:
     history = layer._float8.histories.get(tensor)
     return None if history is None else history.values
+
+
+def _for_inference(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Any]:
+    """Export drops a custom backward, and autograd through the casts would give nonsense."""
+    if _torch.in_pipeline_tracing():
+        raise RuntimeError(
+            "pipelining.pipeline() exports the model, which drops Float8Linear's backward. Split "
+            "the model yourself and use PipelineStage."
+        )
+    return x.detach(), weight.detach(), None if bias is None else bias.detach()
 
 
 def _output_dtype(input: Tensor, weight: Tensor) -> torch.dtype:

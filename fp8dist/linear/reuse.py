@@ -2,6 +2,7 @@
 
 import weakref
 
+import torch
 from torch import Tensor
 
 from fp8dist import _torch
@@ -14,7 +15,8 @@ def shared_input(round: Round, x: Tensor, cuts: object) -> SharedInput | None:
     if x.is_inference():
         return None  # it has no version counter, so a write would go unseen
     # Selective checkpointing replays ops by count, so reuse must not cross into its dispatch mode.
-    conditions = (_torch.version(x), id(_torch.current_dispatch_mode()), cuts)
+    stream = torch.cuda.current_stream(x.device) if x.is_cuda else None
+    conditions = (_torch.version(x), id(_torch.current_dispatch_mode()), stream, cuts)
     last = round.last_input
     if last is None or last[0]() is not x or last[1] != conditions:
         casts: Memo = {}
@@ -28,6 +30,6 @@ def weight_memo(state: LayerState, weight: Tensor) -> Memo | None:
     if weight.is_inference() or _torch.current_dispatch_mode() is not None:
         return None
     kept = state.kept_weight
-    if kept is None or kept[0] != (id(weight), _torch.version(weight)):
-        kept = state.kept_weight = ((id(weight), _torch.version(weight)), {})
-    return kept[1]
+    if kept is None or kept[0]() is not weight or kept[1] != _torch.version(weight):
+        kept = state.kept_weight = (weakref.ref(weight), _torch.version(weight), {})
+    return kept[2]

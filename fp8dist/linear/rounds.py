@@ -4,7 +4,6 @@ Nothing can tell reliably that a weight has changed, so nothing is carried from 
 next. A layer that is used outside a round agrees on its own amax.
 """
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,19 +24,15 @@ NO_PARTIAL_RESHARD = (
     "FSDP cannot combine a float8 gather with an integer reshard_after_forward. Pass True or False."
 )
 
-_roots: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
-
 
 def add_hooks(root: nn.Module) -> None:
     """Makes each forward of `root` a round, unless it runs within one."""
-    _roots.add(root)
     if not _torch.has_hook(root, _begin):
         root.register_forward_pre_hook(_begin)
         root.register_forward_hook(_end, always_call=True)
 
 
 def remove_hooks(root: nn.Module) -> None:
-    _roots.discard(root)
     _torch.remove_hook(root, _begin)
     _torch.remove_hook(root, _end)
 
@@ -51,19 +46,17 @@ def add_fsdp_hooks(root: nn.Module) -> None:
 
 def begin_for_fsdp(layer: nn.Module) -> None:
     """Begins the round early if PyTorch's `fully_shard` put its hook ahead of ours."""
-    roots = [
-        root
-        for root in _roots
-        if _torch.fsdp_is_in_forward(root) and any(module is layer for module in root.modules())
-    ]
-    if roots:
-        root = max(roots, key=lambda root: len(list(root.modules())))
+    for root in reversed(_torch.modules_being_called()):
+        late = _torch.has_hook(root, _begin) and not _torch.has_hook(root, _begin_eagerly)
+        if not late or not _torch.is_fsdp_managed(root) or layer not in set(root.modules()):
+            continue
         if any(_torch.fsdp_reshards_partly(module) for module in root.modules()):
             raise ValueError(NO_PARTIAL_RESHARD)
         add_fsdp_hooks(root)
         for module in tied_layers([root]):
             module._float8.tied = True  # type: ignore[union-attr]
         _open(root)
+        return
 
 
 def tied_layers(roots: Sequence[nn.Module]) -> list[nn.Module]:
@@ -169,7 +162,10 @@ def _open(root: nn.Module, args: Any = None) -> None:
     round, states, weights = None, [], []
     for layer in root.modules():
         state = state_of(layer)
-        if state is None or state.current_round() is not None:
+        if state is None:
+            continue
+        # If the root itself is recomputed, selective checkpointing expects the same ops again.
+        if (current := state.current_round()) is not None and current.root != id(root):
             continue
         round = round or Round(root)
         state.round, state.weight_amax = round, None
@@ -191,7 +187,7 @@ def _open(root: nn.Module, args: Any = None) -> None:
 
 def _end(root: nn.Module, args: Any, output: Any) -> None:
     if not torch.compiler.is_compiling() and (round := root.__dict__.pop("_float8_round", None)):
-        round.root = round.last_input = None
+        round.ended, round.last_input = True, None
 
 
 _begin_eagerly = _torch.never_compiled(_open)

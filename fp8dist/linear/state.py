@@ -1,5 +1,6 @@
 """What a layer knows besides its parameters."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,15 +17,22 @@ from fp8dist.scaling.spans import Cut
 
 
 class Cohort:
-    """The layers of one conversion. If one ran, all take part in the next update of histories.
+    """The layers of one model. If one ran, all take part in the next update of histories.
 
     Ranks can differ in which layers ran, as with routed experts, but must reduce the same list.
     """
 
-    def __init__(self, data_parallel: Cut | None = None) -> None:
-        self.data_parallel = data_parallel
+    def __init__(self) -> None:
+        self.data_parallel: Cut | None = None
         """The user's group, for data parallelism that the weights' meshes do not show."""
         self.ran = False
+        """Whether a backward has run since the last update."""
+
+    def unite(self, root: nn.Module) -> None:
+        """Takes in all float8 layers of `root`, however they were made."""
+        for state in filter(None, map(state_of, root.modules())):
+            self.data_parallel = self.data_parallel or state.cohort.data_parallel
+            self.ran, state.cohort = self.ran or state.cohort.ran, self
 
 
 class BackwardCasts:
@@ -53,8 +61,8 @@ class Round:
     """One forward of a root module. It also serves that forward's recomputation and backward."""
 
     def __init__(self, root: nn.Module) -> None:
-        self.root: nn.Module | None = root
-        """`None` once the forward has ended."""
+        self.root = id(root)
+        self.ended = False
         self.ready: torch.Event | None = None
         """Recorded after the weights' amaxes, which FSDP reads on another stream."""
         self.last_input: tuple[Any, Any, SharedInput] | None = None
@@ -85,8 +93,8 @@ class LayerState:
         self.round: Round | None = None
         self.weight_amax: Tensor | None = None
         """The amax of each block of the global weight, as agreed for `round`."""
-        self.kept_weight: tuple[Any, Memo] | None = None
-        """The conditions of the weight's casts, and the casts, under `reuse_weight_cast`."""
+        self.kept_weight: tuple[Any, int, Memo] | None = None
+        """A weak reference to the weight, its version, and its casts, under `reuse_weight_cast`."""
         self.probes: dict[str, Callable[..., None]] = {}
         """By operand, while the numerics monitor watches."""
 
@@ -101,7 +109,7 @@ class LayerState:
         """The round that covers this moment. Outside one, weights may have changed."""
         if torch.compiler.is_compiling():
             return None
-        if self.round is not None and self.round.root is None and not _torch.in_backward():
+        if self.round is not None and self.round.ended and not _torch.in_backward():
             self.round = self.weight_amax = None
         return self.round
 
@@ -137,10 +145,10 @@ class LayerState:
         cuts = tuple(cut for cut in self.mesh_cuts if cut not in tensor_parallel)
         if self.cohort.data_parallel is not None:
             return (*cuts, self.cohort.data_parallel)
-        if self.mesh is None and _world_size() > 1:
+        if not cuts and _world_size() > math.prod(cut.ranks for cut in tensor_parallel):
             raise ValueError(
-                "reduce_amax_over_data_parallel is set, but this layer is not sharded by FSDP, so "
-                "its data-parallel ranks are unknown. Under DDP, pass data_parallel_group= to "
+                "reduce_amax_over_data_parallel is set, but FSDP does not span other ranks, so "
+                "the data-parallel ranks are unknown. Under DDP, pass data_parallel_group= to "
                 "convert_to_float8_training."
             )
         return cuts

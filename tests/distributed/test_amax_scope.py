@@ -11,6 +11,7 @@ from torch.distributed.tensor import Replicate
 
 from fp8dist import (
     CastConfig,
+    Float8Linear,
     Float8LinearConfig,
     ScalingType,
     convert_to_float8_training,
@@ -141,3 +142,12 @@ def test_two_pipeline_stages_equal_one_device(recipe):
             assert_same_but_for_summation(full(ours.grad), theirs.grad / replicas)
         optimizer.step()
         assert_identical(histories(module), histories(single[index]))
+
+
+@on_ranks(2)
+def test_ranks_that_ran_different_experts_reduce_the_same_histories():
+    experts = nn.ModuleList(Float8Linear(4, 4, config="delayed") for _ in range(2))
+    convert_to_float8_training(experts, data_parallel_group=dist.group.WORLD)
+    step(experts[dist.get_rank()], torch.full((2, 4), 100.0 ** dist.get_rank()))
+    torch.optim.SGD(experts.parameters()).step()
+    assert [expert.input_amax_history[0] for expert in experts] == [1, 100]

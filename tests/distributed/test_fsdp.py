@@ -313,3 +313,17 @@ def test_a_compiled_root_and_a_compiled_optimizer():
         assert_identical(step(compiled, x), step(single, x))
         update()
         torch.optim.SGD(single.parameters(), lr=0.5).step()
+
+
+@pytest.mark.parametrize("gather", ["float8", "flag"])
+@on_ranks(2)
+def test_a_custom_forward_method_sees_the_current_weights(gather):
+    (model, single), x = pair("tensorwise", gather), torch.randn(4, 16)
+    model.encode = model.forward
+    dist.fsdp.register_fsdp_forward_method(model, "encode")
+    for _ in range(3):
+        y = model.encode(x)
+        assert_identical(y, single(x))
+        y.sum().backward()
+        for parameter in (*model.parameters(), *single.parameters()):
+            parameter.data.mul_(4)

@@ -1,11 +1,14 @@
 """The tensor-parallel styles: their arguments, their fall-backs and their refusals."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_module, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from fp8dist import Float8LinearConfig, Float8Tensor, conversion_report, convert_to_float8_training
 from fp8dist.parallel_styles import (
@@ -165,3 +168,39 @@ def test_an_interrupted_forward_leaves_no_stale_scale():
         model(x)
     model.down.weight.data.mul_(4)
     assert_identical(model(x), 4 * y)
+
+
+@on_ranks(2)
+def test_delayed_inputs_of_one_width_keep_their_own_histories():
+    plain, whole, x = Attention(), Replicate(), torch.randn(2, 4, 8)
+    model, single = converted(plain, "delayed"), converted(plain, "delayed")
+    prepare = PrepareFloat8ModuleInput(
+        input_layouts=Shard(1),
+        desired_input_layouts=whole,
+        input_kwarg_layouts={"hidden_states": Shard(1)},
+        desired_input_kwarg_layouts={"hidden_states": whole},
+    )
+    parallelize_module(model, ranks.mesh(), prepare)
+    parallelize_module(model, ranks.mesh(), {"*": Float8ColwiseParallel(output_layouts=whole)})
+    part = x.chunk(2, 1)[dist.get_rank()]
+    for _ in range(2):
+        ys = model(part, hidden_states=20 * part, mask=0), single(x, hidden_states=20 * x, mask=0)
+        assert_same_but_for_summation(*ys)
+        sum(ys).sum().backward()
+        torch.optim.SGD(single.parameters(), lr=0).step()
+
+
+def saving():
+    return create_selective_checkpoint_contexts([torch.ops.aten.amax.default])
+
+
+@on_ranks(2)
+def test_selective_checkpointing_around_the_root():
+    model, x = (
+        tensor_parallel(converted(SwiGLU(), "tensorwise"), ranks.mesh()),
+        torch.randn(2, 3, 32),
+    )
+    expected = step(model, x)
+    wrapper = nn.Sequential(model)
+    wrapper.forward = functools.partial(checkpoint, model, use_reentrant=False, context_fn=saving)
+    assert_identical(step(wrapper, x), expected)

@@ -141,3 +141,13 @@ def test_state_dict():
 
     layer.load_state_dict(plain.state_dict())  # other weights, so the history starts afresh
     assert train(layer, 64) == pytest.approx(64 / 448)
+
+
+def test_another_models_step_between_forward_and_backward_changes_nothing():
+    layer = delayed_layer()
+    train(layer, 2)
+    y = layer(torch.full((2, 4), 9.0))
+    train(delayed_layer(), 1)
+    y.sum().backward()
+    torch.optim.SGD(layer.parameters(), lr=0).step()
+    assert history(layer) == [9, 2, 0, 0]

@@ -353,3 +353,16 @@ def test_a_step_never_reads_from_the_device(recipe):
             sync_float8_amax_and_scale_history(model)
     assert not reads
     assert not {"aten::item", "aten::nonzero"} & {event.name for event in profile.events()}
+
+
+def test_a_reused_cast_belongs_to_one_tensor():
+    layer, x = (
+        converted(nn.Linear(8, 8, False), "rowwise", reuse_weight_cast=True),
+        torch.randn(2, 8),
+    )
+    with torch.no_grad():
+        y = layer(x)
+        for factor in (2, 4, 8, 16, 32):
+            weights = {"weight": layer.weight * factor}
+            assert_identical(torch.func.functional_call(layer, weights, x), y * factor)
+            del weights
