@@ -16,7 +16,7 @@ demo: $(VENV)/.train
 	$(BIN)/fp8dist train configs/tiny.yaml
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

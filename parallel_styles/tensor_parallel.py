@@ -12,9 +12,10 @@ from torch.distributed.tensor.parallel import ColwiseParallel, PrepareModuleInpu
 from fp8dist import _torch
 from fp8dist.config import bytes_suffice
 from fp8dist.convert import LEFT_OUT
+from fp8dist.kernels import Target
 from fp8dist.linear import Float8Linear
 from fp8dist.linear.setup_checks import check_not_sharded, check_same_recipes
-from fp8dist.linear.state import state_of
+from fp8dist.linear.state import LayerState, state_of
 from fp8dist.scaling.spans import axis_cut
 from fp8dist.tensor.casts import cast_and_redistribute, is_float8
 
@@ -114,24 +115,25 @@ def _as_dtensor(x: Any, mesh: DeviceMesh, layout: Placement) -> DTensor:
 
 def _prepare(x: DTensor, readers: list[nn.Linear], placement: Placement) -> DTensor:
     if readers and not is_float8(x) and _why_high_precision(readers) is None:
-        layer = readers[0]
-        assert isinstance(layer, Float8Linear)
-        target = layer._float8.casts().input
-        assert target is not None
-        if _is_delayed(layer) and len(readers) > 1:
-            # Histories of one input are equal. If a layer reads another after all, nothing clips.
-            known = [t for t in (r._float8.casts().input for r in readers) if t.amax is not None]  # type: ignore[union-attr]
-            if known:
-                target = known[0]._replace(amax=torch.stack([t.amax for t in known]).amax(0))  # type: ignore[misc, union-attr]
-        if target.probes:  # one cast serves all readers
-            probes = [state.probes.get("input") for state in map(state_of, readers) if state]
-            target = target._replace(probes=tuple(filter(None, probes)))
-        batches = layer._float8.data_parallel_cuts((axis_cut(x.device_mesh, 0),))
-        return cast_and_redistribute(x, target, batches, placement)
+        states = [state for reader in readers if (state := state_of(reader)) is not None]
+        batches = states[0].data_parallel_cuts((axis_cut(x.device_mesh, 0),))
+        return cast_and_redistribute(x, _shared_cast(states), batches, placement)
     if x.placements[0] == placement:
         return x
     x = x.redistribute(placements=(placement,), async_op=True)
     return _torch.with_contiguous_local(x)
+
+
+def _shared_cast(states: list[LayerState]) -> Target:
+    """One cast of an input for all of its readers, whose formats are equal."""
+    targets = [target for state in states if (target := state.casts().input) is not None]
+    probes = tuple([probe for target in targets for probe in target.probes])
+    delayed = [target for target in targets if target.amax is not None]
+    if len(delayed) < 2:
+        return (delayed or targets)[0]._replace(probes=probes)
+    # Histories of one input are equal. If a layer reads another input after all, nothing clips.
+    amaxes = [target.amax for target in delayed if target.amax is not None]
+    return delayed[0]._replace(amax=torch.stack(amaxes).amax(0), probes=probes)
 
 
 def _readers(module: nn.Module, width: int) -> list[nn.Linear]:

@@ -7,7 +7,7 @@ with their neighbours. `FP8DIST_BACKEND=triton` or `reference` overrides the cho
 import functools
 import importlib.util
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -47,7 +47,7 @@ def quantize(
     x: Tensor | Quantized, targets: Sequence[Target], start: tuple[int, ...] = (0, 0)
 ) -> list[Quantized]:
     """Casts a matrix, which begins at `start` in the global one, once for each target."""
-    if _triton_reads(x, [target.format.dtype for target in targets]):
+    if _triton_reads(x, targets):
         grids = [(t.format.block, reference.block_offset(start, t.format.block)) for t in targets]
         if (shift := tiling.shift(x, grids)) is not None:
             from fp8dist.kernels import launchers
@@ -70,7 +70,7 @@ def dense(data: Tensor, rows: int, cols: int, before: int = 0) -> Tensor:
     return copy.clone(memory_format=torch.contiguous_format) if copy is data else copy
 
 
-def uses_triton(x: Tensor, dtypes: Sequence[torch.dtype] = ()) -> bool:
+def uses_triton(x: Tensor, dtypes: Iterable[torch.dtype] = ()) -> bool:
     """Whether kernels that read `x` and convert to or from these float8 `dtypes` are Triton's."""
     if torch.compiler.is_compiling():
         return False
@@ -87,10 +87,16 @@ def uses_triton(x: Tensor, dtypes: Sequence[torch.dtype] = ()) -> bool:
     )
 
 
-def _triton_reads(x: Tensor | Quantized, dtypes: Sequence[torch.dtype] = ()) -> bool:
+def _triton_reads(x: Tensor | Quantized, targets: Sequence[Target] = ()) -> bool:
+    data = x.data if isinstance(x, Quantized) else x
+    return uses_triton(data, _dtypes(x, targets)) and data.ndim == 2 and data.numel() > 0
+
+
+def _dtypes(x: Tensor | Quantized, targets: Sequence[Target]) -> Iterator[torch.dtype]:
+    """The float8 dtypes of a cast, found only if a GPU asks."""
     if isinstance(x, Quantized):
-        x, dtypes = x.data, [x.data.dtype, *dtypes]
-    return uses_triton(x, dtypes) and x.ndim == 2 and x.numel() > 0
+        yield x.data.dtype
+    yield from (target.format.dtype for target in targets)
 
 
 @functools.cache

@@ -35,8 +35,9 @@ class Quantized(NamedTuple):
 
     def t(self) -> "Quantized":
         """The transpose of a matrix, as a view."""
-        block, offset = self.block[::-1], self.offset[::-1]
-        return Quantized(self.data.t(), self.scale.t(), block, offset, self.straddles, self.amax)
+        data, scale, block, offset, straddles, amax = self
+        scale = scale if block == (None, None) else scale.t()
+        return Quantized(data.t(), scale, block[::-1], offset[::-1], straddles, amax)
 
 
 class Format(NamedTuple):

@@ -15,6 +15,11 @@ _MIN_AMAX = 1e-12
 _EXPONENT = 0x7F800000
 _MANTISSA = 0x007FFFFF
 _MAX = {dtype: torch.finfo(dtype).max for dtype in DTYPES}
+_NUMERATORS = {
+    value: torch.tensor(value, dtype=torch.float32, device="cpu")
+    for top in _MAX.values()
+    for value in (top, top / 2)
+}
 _MAX_BITS: dict[torch.dtype, int] = {
     dtype: struct.unpack("i", struct.pack("f", top))[0] for dtype, top in _MAX.items()
 }
@@ -56,7 +61,7 @@ def scales(amax: Tensor, format: Format) -> tuple[Tensor, Tensor]:
     if format.rule == "power_of_2" and not _torch.is_tracing():
         # The same values as below in half the ops, by one that few compilers know. Dividing by
         # the mantissa leaves the next power of two, and NaN for an amax of inf.
-        half = torch.div(top / 2, amax.clamp_min(_MIN_AMAX))
+        half = _divide(top / 2, amax.clamp_min(_MIN_AMAX))
         multiplier = half.div_(torch.frexp(half).mantissa)
         return multiplier, multiplier.reciprocal()
     finite = amax < torch.inf
@@ -84,7 +89,11 @@ def _divide(numerator: float, x: Tensor) -> Tensor:
     """The correctly rounded quotient. `numerator / x` multiplies by a reciprocal, an ulp off."""
     if x.is_cuda and _torch.is_tracing():  # Inductor's float32 division is approximate there
         return torch.div(numerator, x.double()).float()
-    return x.reciprocal() if numerator == 1 else torch.div(numerator, x)
+    if numerator == 1:
+        return x.reciprocal()
+    # Wrapping a number in a tensor takes as long as a small division.
+    ready = not torch.compiler.is_compiling() and type(x) is Tensor and numerator in _NUMERATORS
+    return torch.div(_NUMERATORS[numerator] if ready else numerator, x)
 
 
 def quantize(

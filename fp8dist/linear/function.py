@@ -45,7 +45,6 @@ class Call(NamedTuple):
     """Whether backward gets the weight's cast, or the weight to cast again."""
     histories: dict[str, AmaxHistory]
     cohort: Cohort
-    shared: SharedInput | None
     weight_memo: Memo | None
 
 
@@ -57,20 +56,29 @@ class _Kept(NamedTuple):
     memo: Memo | None = None
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, call: Call, *, trains: bool) -> Tensor:
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    call: Call,
+    shared: SharedInput | None,
+    *,
+    trains: bool,
+) -> Tensor:
     """`x @ weight.T + bias`. `trains` says whether a call with no backward feeds the histories."""
     needs_db = bias is not None and bias.requires_grad and torch.is_grad_enabled()
     if not (call.needs_dx or call.needs_dw or needs_db):
-        operands, _, _, seen = _cast_operands(x, weight, call)
+        operands, _, _, seen = _cast_operands(x, weight, call, shared)
         if trains:
             _record(call, input=seen[0], weight=seen[1])
         return _output(*operands, bias, x.shape, call)
     if not _torch.may_be_checkpointed():
-        return _Linear.apply(x, weight, bias, call, None)  # type: ignore[no-any-return]
+        return _Linear.apply(x, weight, bias, call, shared, None)  # type: ignore[no-any-return]
     # Recomputation stops once a region's last tensor is saved, and a function saves as it returns.
     # Returning before the matmul spares a region's last layer that matmul and its scatter.
     later: list[Callable[[], Tensor]] = []
-    return _Finish.apply(_Linear.apply(x, weight, bias, call, later), later[0])  # type: ignore[no-any-return]
+    stand_in = _Linear.apply(x, weight, bias, call, shared, later)
+    return _Finish.apply(stand_in, later[0])  # type: ignore[no-any-return]
 
 
 class _Finish(torch.autograd.Function):
@@ -91,20 +99,19 @@ class _Linear(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         call: Call,
+        shared: SharedInput | None,
         later: list[Callable[[], Tensor]] | None,
     ) -> Tensor:
-        operands, kept_x, kept_w, seen = _cast_operands(x, weight, call)
+        operands, kept_x, kept_w, seen = _cast_operands(x, weight, call, shared)
         x_tensors, ctx.x_layout = _pack(kept_x.operand)
         w_tensors, ctx.w_layout = _pack(kept_w.operand)
         ctx.save_for_backward(*x_tensors, *w_tensors, *seen)
         ctx.x_casts, ctx.w_casts, ctx.x_shape = kept_x.casts, kept_w.casts, x.shape
         ctx.call, ctx.x_shared = call, None
-        if call.shared is not None:
-            ctx.call = call._replace(shared=None)
-            if kept_x.casts:
-                source = None if is_float8(x) else call.casts.input
-                ctx.x_shared = call.shared.backward.setdefault(source, BackwardCasts())
-                ctx.x_shared.readers += 1
+        if shared is not None and kept_x.casts:
+            source = None if is_float8(x) else call.casts.input
+            ctx.x_shared = shared.backward.setdefault(source, BackwardCasts())
+            ctx.x_shared.readers += 1
         if later is None:
             return _output(*operands, bias, x.shape, call)
         later.append(functools.partial(_output, *operands, bias, x.shape, call))
@@ -131,12 +138,13 @@ class _Linear(torch.autograd.Function):
             db = _bias_gradient(g, ctx.call) if ctx.needs_input_grad[2] else None
             dx, dw = _backward(g, x, weight, ctx.x_shape, ctx.call)
         # Recorded here, so that evaluation leaves the histories alone.
-        _record(ctx.call, input=x_seen, weight=w_seen)
-        return dx, dw, db, None, None
+        if ctx.call.histories:
+            _record(ctx.call, input=x_seen, weight=w_seen)
+        return dx, dw, db, None, None, None
 
 
 def _cast_operands(
-    x: Tensor, weight: Tensor, call: Call
+    x: Tensor, weight: Tensor, call: Call, shared: SharedInput | None
 ) -> tuple[tuple[Operand, Operand], _Kept, _Kept, tuple[Tensor | None, Tensor | None]]:
     """Forward's two operands, what backward gets of each, and their amaxes for the histories."""
     casts, config = call.casts, call.config
@@ -145,7 +153,7 @@ def _cast_operands(
     w_now, w_later = _plan(
         w_in, casts.weight, casts.weight_for_grad_input, config, keep=call.keep_weight
     )
-    x_memo = None if call.shared is None else call.shared.forward
+    x_memo = None if shared is None else shared.forward
     xs, ws = cast_together(
         Job(x_in, x_now[: 1 + call.needs_dw], (call.tokens, call.ins), x_memo),
         Job(w_in, w_now[: 1 + call.needs_dx], (call.outs, call.ins), call.weight_memo),

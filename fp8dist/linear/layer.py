@@ -59,9 +59,9 @@ class Float8Linear(nn.Linear):
         grad, compiling = torch.is_grad_enabled(), torch.compiler.is_compiling()
         if state.histories:
             self._prepare_histories(local.x.device)
-        tokens = local.tokens + state.data_parallel_cuts(
-            local.outs.cuts + local.ins.cuts + local.tokens
-        )
+        tokens = local.tokens
+        if config.reduce_amax_over_data_parallel:
+            tokens += state.data_parallel_cuts(local.outs.cuts + local.ins.cuts + tokens)
         casts, shared, weight_memo = state.casts(), None, None
         under_fsdp = _torch.is_fsdp_managed(self)
         if (round := state.current_round()) is not None:
@@ -86,11 +86,10 @@ class Float8Linear(nn.Linear):
             keep,
             state.histories,
             state.cohort,
-            shared,
             weight_memo,
         )
         trains = grad and self.training and not _torch.is_exporting()
-        y = function.linear(local.x, local.weight, local.bias, call, trains=trains)
+        y = function.linear(local.x, local.weight, local.bias, call, shared, trains=trains)
         return layout.from_local(y, local, input, weight)
 
     def _prepare_histories(self, device: torch.device) -> None:

@@ -29,7 +29,8 @@ class Job(NamedTuple):
 
 def cast_together(*jobs: Job) -> list[list[Operand]]:
     """Runs the casts. Amaxes that the same ranks must agree on share one all-reduce."""
-    agreed = _agree(jobs) if any(job.spans[0].cuts or job.spans[1].cuts for job in jobs) else {}
+    split = [job for job in jobs if job.spans[0].cuts or job.spans[1].cuts]
+    agreed = _agree(jobs) if split else {}
     results = []
     for index, job in enumerate(jobs):
         made = {} if job.memo is None else job.memo

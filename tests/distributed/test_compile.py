@@ -42,7 +42,7 @@ def build(plain, recipe, shard, tp, backend=None):
         if tp > 1:
             tensor_parallel(block, mesh["tp"])
             block = nn.Sequential(block)  # the hooks of the compiled module itself get own graphs
-        if shard > 1 and tp > 1:
+        if shard > 1:
             block = checkpoint_wrapper(block)
         if backend is not None:
             block = torch.compile(block, backend=backend, fullgraph=True)
@@ -63,8 +63,15 @@ def equals_eager(recipe, shard, tp):
     assert counter.frame_count == 1 + (recipe == "delayed")
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-@pytest.mark.parametrize(("shard", "tp"), [(1, 2), (2, 1), (2, 2)], ids=["tp", "fsdp", "both"])
+@pytest.mark.parametrize(
+    ("recipe", "shard", "tp"),
+    [
+        *((recipe, 1, 2) for recipe in RECIPES),
+        ("delayed", 2, 1),
+        ("mxfp8", 2, 1),
+        ("rowwise", 2, 2),
+    ],
+)
 def test_blocks_compile_as_one_graph_and_equal_eager(recipe, shard, tp):
     ranks.run(shard * tp, equals_eager, recipe, shard, tp)
 

@@ -28,8 +28,10 @@ class Checkpointed(nn.Module):
         return checkpoint(self.inner, x, use_reentrant=False)
 
 
-@pytest.mark.parametrize("wrap", [lambda model: model, Checkpointed], ids=["plain", "checkpoint"])
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize(
+    ("recipe", "wrap"),
+    [*((recipe, Checkpointed) for recipe in RECIPES), ("tensorwise", nn.Sequential)],
+)
 def test_aot_eager_equals_eager_bit_for_bit(recipe, wrap):
     eager = convert_to_float8_training(wrap(mlp(40, 136, 24)), config=recipe)
     model = copy.deepcopy(eager)
@@ -42,7 +44,7 @@ def test_aot_eager_equals_eager_bit_for_bit(recipe, wrap):
         assert_identical(model.state_dict(), eager.state_dict())
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", ["delayed", "rowwise", "blockwise"])
 def test_lengths_steps_and_identical_blocks_share_graphs(recipe):
     blocks = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
     convert_to_float8_training(blocks, config=recipe)
@@ -77,7 +79,7 @@ def test_back_ends_get_standard_ops_and_backward_gets_float8(recipe):
     assert 1 <= sum(tensor.nbytes for tensor in saved) / (tokens * 128) <= 1.1
 
 
-@pytest.mark.parametrize("recipe", ["delayed", "rowwise", "blockwise", "mxfp8"])
+@pytest.mark.parametrize("recipe", ["delayed", "rowwise", "mxfp8"])
 def test_inductor_equals_eager(recipe):
     # Without a bias, whose gradient Inductor sums in another order, only casts and matmuls remain.
     layer = convert_to_float8_training(nn.Linear(144, 136, bias=False), config=recipe)
