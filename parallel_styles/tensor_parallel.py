@@ -15,7 +15,7 @@ from fp8dist.convert import LEFT_OUT
 from fp8dist.kernels import Target
 from fp8dist.linear import Float8Linear
 from fp8dist.linear.setup_checks import check_not_sharded, check_same_recipes
-from fp8dist.linear.state import LayerState, state_of
+from fp8dist.linear.state import LayerState
 from fp8dist.scaling.spans import axis_cut
 from fp8dist.tensor.casts import cast_and_redistribute, is_float8
 
@@ -115,7 +115,7 @@ def _as_dtensor(x: Any, mesh: DeviceMesh, layout: Placement) -> DTensor:
 
 def _prepare(x: DTensor, readers: list[nn.Linear], placement: Placement) -> DTensor:
     if readers and not is_float8(x) and _why_high_precision(readers) is None:
-        states = [state for reader in readers if (state := state_of(reader)) is not None]
+        states = [reader._float8 for reader in readers if isinstance(reader, Float8Linear)]
         batches = states[0].data_parallel_cuts((axis_cut(x.device_mesh, 0),))
         return cast_and_redistribute(x, _shared_cast(states), batches, placement)
     if x.placements[0] == placement:
@@ -126,7 +126,7 @@ def _prepare(x: DTensor, readers: list[nn.Linear], placement: Placement) -> DTen
 
 def _shared_cast(states: list[LayerState]) -> Target:
     """One cast of an input for all of its readers, whose formats are equal."""
-    targets = [target for state in states if (target := state.casts().input) is not None]
+    targets = [t for t in [state.casts().input for state in states] if t is not None]
     probes = tuple([probe for target in targets for probe in target.probes])
     delayed = [target for target in targets if target.amax is not None]
     if len(delayed) < 2:

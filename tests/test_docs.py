@@ -53,6 +53,12 @@ def test_examples_on_a_mesh():
     assert {call.dtype for call in wire.of("all_gather")} == {torch.uint8}
     (example,) = blocks("docs/parallelism.md")
     exec(example, {"mesh": mesh})
+    (example,) = blocks("docs/communication.md")
+    model, shard = fp8dist.convert_to_float8_training(Model()), parallel_styles.fully_shard_float8
+    exec(example, {"model": model, "mesh": mesh["dp"], "fully_shard_float8": shard})
+    with Wire() as wire:
+        model(torch.randn(2, 4, 32)).sum().backward()
+    assert [call.dtype for call in wire.of("all_to_all")] == [torch.uint8]
 
 
 def test_the_recipe_file(tmp_path):
