@@ -181,9 +181,9 @@ def spread(grid: Tensor, shape: Sequence[int], block: Block, offset: tuple[int, 
     for dim, extent in enumerate(block):
         if extent is None or extent == 1:
             continue
-        if grid.is_cpu and _torch.is_tracing() and not _torch.known_true(shape[dim] % extent == 0):
-            # Inductor's CPU code splits a loop by any floor division in an index, and then skips
-            # a ragged end in silence. It does not look into a truncating division.
+        if grid.is_cpu and _torch.is_tracing():
+            # Inductor's CPU code splits a loop by any floor division in an index, and then fails
+            # or skips a ragged end in silence. It does not look into a truncating division.
             at = torch.arange(offset[dim], offset[dim] + shape[dim], device=grid.device)
             grid = grid.index_select(dim, at.div(extent, rounding_mode="trunc"))
         else:
