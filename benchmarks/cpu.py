@@ -4,70 +4,39 @@ Run as `python -m benchmarks.cpu`.
 """
 
 import copy
-import dataclasses
 import statistics
 import time
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
-import torchao.float8
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Replicate, Shard
-from torch.distributed.tensor.parallel import (
-    ColwiseParallel,
-    PrepareModuleInput,
-    RowwiseParallel,
-    parallelize_module,
-)
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from torchao.float8 import float8_tensor_parallel as torchao_styles
 
 import fp8dist
-from fp8dist import parallel_styles
-
-PLAIN_STYLES = (PrepareModuleInput, ColwiseParallel, RowwiseParallel)
-STYLE_NAMES = ("PrepareFloat8ModuleInput", "Float8ColwiseParallel", "Float8RowwiseParallel")
-
-
-class SwiGLU(nn.Module):
-    def __init__(self, width: int, hidden: int) -> None:
-        super().__init__()
-        self.gate = nn.Linear(width, hidden, bias=False)
-        self.up = nn.Linear(width, hidden, bias=False)
-        self.down = nn.Linear(hidden, width, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        out: Tensor = self.down(F.silu(self.gate(x)) * self.up(x))
-        return out
+from benchmarks.swiglu import (
+    OUR_STYLES,
+    PLAIN_STYLES,
+    SwiGLU,
+    sequence_parallel,
+    torchao_styles,
+    with_torchao,
+)
 
 
 def contenders(plain: nn.Module, recipe: str) -> dict[str, nn.Module]:
-    config = torchao.float8.Float8LinearConfig.from_recipe_name(recipe)
-    config = dataclasses.replace(config, emulate=True)
     return {
         "plain": copy.deepcopy(plain),
-        "torchao": torchao.float8.convert_to_float8_training(copy.deepcopy(plain), config=config),
+        "torchao": with_torchao(copy.deepcopy(plain), recipe),
         "fp8dist": fp8dist.convert_to_float8_training(copy.deepcopy(plain), config=recipe),
     }
 
 
 def parallelize(models: dict[str, nn.Module], recipe: str) -> None:
     mesh = init_device_mesh("cpu", (2,))
-    # torchao's own styles are for tensorwise scaling only.
-    libraries = {"fp8dist": parallel_styles, "torchao": recipe == "tensorwise" and torchao_styles}
+    styles = {"plain": PLAIN_STYLES, "torchao": torchao_styles(recipe), "fp8dist": OUR_STYLES}
     for name, model in models.items():
-        library = libraries.get(name)
-        styles = [getattr(library, style) for style in STYLE_NAMES] if library else PLAIN_STYLES
-        prepare, colwise, rowwise = styles
-        plan = {
-            "0": prepare(input_layouts=Shard(1), desired_input_layouts=Replicate()),
-            "0.gate": colwise(),
-            "0.up": colwise(),
-            "0.down": rowwise(output_layouts=Shard(1)),
-        }
-        parallelize_module(model, mesh, plan)
+        sequence_parallel(model, mesh, styles[name])
 
 
 def compare(title: str, models: dict[str, nn.Module], x: Tensor, rounds: int) -> None:

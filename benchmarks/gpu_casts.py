@@ -11,7 +11,7 @@ import torch
 from benchmarks.kernels import recording
 from fp8dist import kernels
 from fp8dist.diagnostics.bench import time_in_turns
-from fp8dist.diagnostics.doctor import device_name, find_device
+from fp8dist.diagnostics.device import device_name, find_device
 from fp8dist.recipes import named_recipe
 
 
@@ -19,7 +19,7 @@ def cases(x):
     """The kinds of call that a layer makes, by name."""
     for recipe in ("tensorwise", "delayed", "rowwise", "blockwise", "mxfp8"):
         config = named_recipe(recipe)
-        first, second = config.casts.input, config.casts.input_for_grad_weight
+        first, second = config._casts.input, config._casts.input_for_grad_weight
         if first.format.observe:
             amax = kernels.amax(x, first.format.block, (0, 0))
             first, second = first._replace(amax=amax), second._replace(amax=amax)

@@ -73,7 +73,7 @@ def least(recipe, tokens, ins, outs):
     config, launches, moved = named_recipe(recipe), 0, 0
     elements = {"input": tokens * ins, "weight": outs * ins, "grad_output": tokens * outs}
     for tensor, second in SECOND_CASTS.items():
-        casts = (getattr(config.casts, name) for name in (tensor, second))
+        casts = (getattr(config._casts, name) for name in (tensor, second))
         formats = [cast.format for cast in casts if cast is not None]
         twice = any(format.block[0] is None and not format.observe for format in formats)
         from_bytes = config.requantize_for_backward and tensor != "grad_output"

@@ -21,23 +21,13 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
+from benchmarks.swiglu import SwiGLU
 from benchmarks.two_hosts import limit, received_bytes, two_hosts
 from fp8dist import _torch, convert_to_float8_training
 from fp8dist.parallel_styles import fully_shard_float8
 from fp8dist.parallel_styles.reduction import AllToAllReduce
 
 WIDTH, HIDDEN, DEPTH, TOKENS = 512, 1536, 4, 32
-
-
-class SwiGLU(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.gate = nn.Linear(WIDTH, HIDDEN, bias=False)
-        self.up = nn.Linear(WIDTH, HIDDEN, bias=False)
-        self.down = nn.Linear(HIDDEN, WIDTH, bias=False)
-
-    def forward(self, x):
-        return self.down(F.silu(self.gate(x)) * self.up(x))
 
 
 class Float32Matmul(nn.Linear):
@@ -47,7 +37,7 @@ class Float32Matmul(nn.Linear):
 
 def blocks(depth=DEPTH):
     torch.manual_seed(0)
-    return nn.Sequential(*(SwiGLU() for _ in range(depth)))
+    return nn.Sequential(*(SwiGLU(WIDTH, HIDDEN) for _ in range(depth)))
 
 
 def multiply_in_float32(model):

@@ -6,7 +6,6 @@ The bytes are the kernel's count on the link, with headers. Gradients of all var
 all-to-all, since gloo's reduce-scatter sends twice what it needs to.
 """
 
-import dataclasses
 import functools
 from collections import Counter
 
@@ -14,18 +13,21 @@ import torch
 import torch.distributed as dist
 import torchao.float8
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Replicate, Shard, parallel
-from torchao.float8 import float8_tensor_parallel as torchao_styles
 
 import fp8dist
 from benchmarks.slow_link import WIDTH, blocks, multiply_in_float32, shard
+from benchmarks.swiglu import (
+    OUR_STYLES,
+    PLAIN_STYLES,
+    sequence_parallel,
+    torchao_styles,
+    with_torchao,
+)
 from benchmarks.two_hosts import received_bytes, two_hosts
-from fp8dist import _torch, parallel_styles
+from fp8dist import _torch
 from fp8dist.recipes import recipe_names
 
 SEQUENCE = 1024
-PLAIN_STYLES = (parallel.PrepareModuleInput, parallel.ColwiseParallel, parallel.RowwiseParallel)
-FLOAT8_STYLES = ("PrepareFloat8ModuleInput", "Float8ColwiseParallel", "Float8RowwiseParallel")
 
 
 class Tap(_torch.DispatchMode):
@@ -79,23 +81,10 @@ def fsdp(convert, mesh, *, after_step=lambda model: None, **options):
 
 def tensor_parallel(convert, mesh, styles):
     """Collectives and gathered bytes of a block under sequence parallelism."""
-    prepare, colwise, rowwise = styles
     model = convert(blocks(depth=1).bfloat16())
-    plan = {
-        "0": prepare(input_layouts=Shard(1), desired_input_layouts=Replicate()),
-        "0.gate": colwise(),
-        "0.up": colwise(),
-        "0.down": rowwise(output_layouts=Shard(1)),
-    }
-    parallel.parallelize_module(model, mesh, plan)
+    sequence_parallel(model, mesh, styles)
     step = second_step(model, torch.randn(1, SEQUENCE // 2, WIDTH, dtype=torch.bfloat16))
     return step.calls.total(), step.bytes["all_gather"]
-
-
-def with_torchao(model, recipe, *, float8_gather=False):
-    config = torchao.float8.Float8LinearConfig.from_recipe_name(recipe)
-    config = dataclasses.replace(config, emulate=True, enable_fsdp_float8_all_gather=float8_gather)
-    return torchao.float8.convert_to_float8_training(model, config=config)
 
 
 def rows(mesh):
@@ -108,19 +97,17 @@ def rows(mesh):
         own = recipe == "tensorwise"
         convert = functools.partial(with_torchao, recipe=recipe)
         gathering = functools.partial(convert, float8_gather=own)
-        styles = [getattr(torchao_styles, name) for name in FLOAT8_STYLES] if own else PLAIN_STYLES
-        block = tensor_parallel(convert, mesh, styles)
+        block = tensor_parallel(convert, mesh, torchao_styles(recipe))
         yield f"torchao {recipe}", fsdp(gathering, mesh, shard_one=fully_shard), block, None
         if own:
             call = torchao.float8.precompute_float8_dynamic_scale_for_fsdp
             figures = fsdp(gathering, mesh, shard_one=fully_shard, after_step=call)
             yield "  with its manual call", figures, block, None
 
-    styles = [getattr(parallel_styles, name) for name in FLOAT8_STYLES]
     for recipe in recipe_names():
         convert = functools.partial(fp8dist.convert_to_float8_training, config=recipe)
         reduced = fsdp(convert, mesh, reduce="float8")[2]
-        yield recipe, fsdp(convert, mesh), tensor_parallel(convert, mesh, styles), reduced
+        yield recipe, fsdp(convert, mesh), tensor_parallel(convert, mesh, OUR_STYLES), reduced
 
 
 def main():

@@ -1,4 +1,8 @@
-"""Float8 training for PyTorch on many devices."""
+"""Float8 training for PyTorch on many devices.
+
+The public names are those in `__all__`, here and in `fp8dist.parallel_styles`. All other modules
+are internal.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -18,6 +22,7 @@ if TYPE_CHECKING:
         strip_float8_state,
     )
     from fp8dist.diagnostics.monitor import monitor_numerics
+    from fp8dist.export import export_model
     from fp8dist.inventory import conversion_report
     from fp8dist.linear import Float8Linear
     from fp8dist.linear.stepping import (
@@ -38,6 +43,7 @@ __all__ = [
     "conversion_report",
     "convert_from_float8_training",
     "convert_to_float8_training",
+    "export_model",
     "grad_to_float8",
     "monitor_numerics",
     "precompute_float8_dynamic_scale_for_fsdp",
@@ -46,7 +52,15 @@ __all__ = [
     "to_float8",
 ]
 
-_HOMES = ("config", "tensor", "convert", "inventory", "linear.stepping", "diagnostics.monitor")
+_HOMES = (
+    "config",
+    "tensor",
+    "convert",
+    "inventory",
+    "linear.stepping",
+    "diagnostics.monitor",
+    "export",
+)
 
 
 def __getattr__(name: str) -> Any:

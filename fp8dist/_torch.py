@@ -65,6 +65,11 @@ def may_be_checkpointed() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
+def as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """On 2.11, a compiled autograd function that ends in a needless `to` gets zero gradients."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
 def as_plain_tangent(tensor: Tensor) -> Tensor:
     """AOTAutograd flattens whatever `__coerce_tangent_metadata__` returns, even a plain tensor."""
     tensor.__tensor_flatten__ = lambda: ([], None)  # type: ignore[attr-defined]

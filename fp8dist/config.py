@@ -4,7 +4,7 @@ import enum
 import functools
 import math
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import torch
 
@@ -199,6 +199,7 @@ class Float8LinearConfig:
     amax_compute_algo: Literal["max", "most_recent"] = "max"
     layers: tuple[tuple[str, "Float8LinearConfig | None"], ...] = ()
     """Pairs of a name pattern and the recipe, or `None`, for the layers that match it."""
+    _casts: ClassVar[Casts]  # set on each instance; as a field, it would be part of the recipe
 
     def __post_init__(self) -> None:
         for first, second in SECOND_CASTS.items():
@@ -225,11 +226,6 @@ class Float8LinearConfig:
         from fp8dist.recipes import to_yaml
 
         return to_yaml(self)
-
-    @property
-    def casts(self) -> Casts:
-        """The six casts in the terms of the kernels. For the library's own use."""
-        return self._casts  # type: ignore[attr-defined, no-any-return]
 
     def _target(self, operand: str) -> Target | None:
         cast: CastConfig = getattr(self, f"cast_config_{operand}")
@@ -268,7 +264,7 @@ class Float8LinearConfig:
 
     def _check_casts(self) -> None:
         for left, right in MATMULS:
-            a, b = getattr(self.casts, left), getattr(self.casts, right)
+            a, b = getattr(self._casts, left), getattr(self._casts, right)
             fields = f"cast_config_{left} and cast_config_{right} feed one matmul"
             if (a is None) != (b is None):
                 raise ValueError(f"{fields}, so disable both or neither.")
@@ -278,7 +274,7 @@ class Float8LinearConfig:
                     "target_dtype, or set emulate=True."
                 )
         for first, second in SECOND_CASTS.items():
-            a, b = getattr(self.casts, first), getattr(self.casts, second)
+            a, b = getattr(self._casts, first), getattr(self._casts, second)
             derived = self.requantize_for_backward and a and b and a.format != b.format
             if derived and "free" in (a.format.rule, b.format.rule):
                 raise ValueError(
@@ -288,11 +284,18 @@ class Float8LinearConfig:
                 )
 
 
-def bytes_suffice(config: Float8LinearConfig, first: Target | None, second: Target | None) -> bool:
-    """Whether a tensor's first cast also yields its second, so that only float8 need travel."""
-    if first is None or second is None:
+def travels_as_float8(config: Float8LinearConfig, tensor: str, *, both_casts: bool = True) -> bool:
+    """Whether the first cast of `input`, `weight` or `grad_output` is all that a gather must carry.
+
+    `both_casts` says that the second cast is needed too, so that it must follow from the bytes.
+    """
+    first, second = getattr(config._casts, tensor), getattr(config._casts, SECOND_CASTS[tensor])
+    # Tokens are gathered before they are flattened, which leaves no rows for a tile to span.
+    if first is None or (tensor != "weight" and first.format.block[0] not in (1, None)):
         return False
-    return config.requantize_for_backward or first.format == second.format
+    if not both_casts:
+        return True
+    return second is not None and (config.requantize_for_backward or first.format == second.format)
 
 
 def _check_type(config: object, name: str, kind: type) -> None:

@@ -1,6 +1,5 @@
 """Turns a model's linear layers into float8 layers, and back."""
 
-import fnmatch
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -10,15 +9,15 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.utils import parametrize
 
-from fp8dist import _torch
 from fp8dist.config import Float8LinearConfig
 from fp8dist.linear import rounds
 from fp8dist.linear.layer import HISTORY_KEYS, Float8Linear, adopt, plain_class
 from fp8dist.linear.setup_checks import check_not_sharded, check_same_recipes
-from fp8dist.linear.state import Cohort
+from fp8dist.linear.state import Cohort, tied_states
+from fp8dist.names import linears, matches
 from fp8dist.recipes import Recipe, load_recipe
 from fp8dist.scaling.spans import group_cut
-from fp8dist.yaml_file import suggest
+from fp8dist.text import suggest
 
 M = TypeVar("M", bound=nn.Module)
 T = TypeVar("T")
@@ -47,7 +46,7 @@ def convert_to_float8_training(
         data_parallel_group: under DDP, the ranks that share amaxes. FSDP's are known without it.
     """
     recipe = load_recipe(Float8LinearConfig() if config is None else config)
-    layers = {name: layer for name, layer in module.named_modules() if isinstance(layer, nn.Linear)}
+    layers = linears(module)
     _check_patterns(recipe, list(layers))
     unused = {m.out_proj for m in module.modules() if _never_calls_its_projection(m)}
     decisions: dict[nn.Linear, Float8LinearConfig | str] = {}
@@ -82,8 +81,8 @@ def convert_to_float8_training(
     if data_parallel_group is not None:
         check_same_recipes(layers.values(), data_parallel_group)
         cohort.data_parallel = group_cut(data_parallel_group.group_name)
-    for tied in rounds.tied_layers([module]):
-        tied._float8.tied = True  # type: ignore[union-attr]
+    for state in tied_states([module]):
+        state.tied = True
     if not any(isinstance(layer, Float8Linear) for layer in layers.values()):
         reasons = "; ".join(sorted({str(reason) for reason in decisions.values()}))
         warnings.warn(
@@ -148,16 +147,9 @@ def _obstacle(layer: nn.Linear) -> str | None:
     return None
 
 
-def _matches(name: str, pattern: str) -> bool:
-    """A pattern names a layer, or a module around it."""
-    # Wrappers for checkpointing and compilation are no part of the names that users know.
-    name = ".".join(part for part in name.split(".") if part not in _torch.WRAPPER_NAMES)
-    return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, pattern + ".*")
-
-
 def _recipe_for(name: str, recipe: Float8LinearConfig) -> Float8LinearConfig | str:
     for pattern, own in recipe.layers:
-        if _matches(name, pattern):
+        if matches(name, pattern):
             if own is None:
                 return f"the recipe's pattern '{pattern}' leaves it out"
             gather = own.enable_fsdp_float8_all_gather or recipe.enable_fsdp_float8_all_gather
@@ -168,7 +160,7 @@ def _recipe_for(name: str, recipe: Float8LinearConfig) -> Float8LinearConfig | s
 
 def _check_patterns(recipe: Float8LinearConfig, names: list[str]) -> None:
     for pattern, _ in recipe.layers:
-        if not any(_matches(name, pattern) for name in names):
+        if not any(matches(name, pattern) for name in names):
             hint = suggest(pattern, names) if len(names) > 0 else "The module has none."
             # A warning, since a pipeline stage has only some of the model's layers.
             warnings.warn(

@@ -15,8 +15,11 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from fp8dist import strip_float8_state
+from fp8dist.convert import strip_float8_state
+from fp8dist.names import tied_parameters
 from fp8dist.serving import ExportReport, ServingPlan, plan_serving
+
+SHARD_BYTES = 2 * 10**9
 
 
 def export_model(
@@ -25,8 +28,7 @@ def export_model(
     *,
     format: str = "bf16",
     tokenizer: Any = None,
-    shard_bytes: int = 2 * 10**9,
-    read: Callable[[str], Tensor] | None = None,
+    shard_bytes: int = SHARD_BYTES,
 ) -> ExportReport:
     """Writes `model` to a new folder that transformers loads without this library.
 
@@ -42,7 +44,6 @@ def export_model(
             scales are those of the next training step.
         tokenizer: a transformers tokenizer to store with the model.
         shard_bytes: the size of a weights file. A larger tensor gets a file of its own.
-        read: returns the whole tensor for a `state_dict()` key, if `model` is on the meta device.
 
     Returns:
         Which layers are stored as trained, cast afresh or left in bf16. Print it.
@@ -50,16 +51,30 @@ def export_model(
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()  # a gathered weight is no longer the master copy
-    state = strip_float8_state(model.state_dict())
-    if read is None and any(tensor.is_meta for tensor in state.values()):
-        raise ValueError("The model is on the meta device. Load its weights, or pass `read`.")
-    plan = plan_serving(model, format)
-    tensors = _tensors(model, state, plan, read)
+    state = model.state_dict()
+    if any(tensor.is_meta for tensor in strip_float8_state(state).values()):
+        raise ValueError("The model is on the meta device. Load its weights first.")
+    return export_tensors(model, state.__getitem__, Path(out), format, tokenizer, shard_bytes)
+
+
+def export_tensors(
+    model: nn.Module,
+    read: Callable[[str], Tensor],
+    out: Path,
+    format: str,
+    tokenizer: Any,
+    shard_bytes: int,
+) -> ExportReport:
+    """Exports what `read` returns for each key of the model, which may be on the meta device."""
+    state, plan = strip_float8_state(model.state_dict()), plan_serving(model, format)
+    # A tied weight is stored once, under its first name.
+    aliases = {name for group in tied_parameters(model) for name in group[1:]}
+    tensors = (_stored(key, read(key), plan) for key in state if key not in aliases)
     is_sharded = any(isinstance(tensor, DTensor) for tensor in state.values())
     outcome: list[Exception | None] = [None]
     if not is_sharded or dist.get_rank() == 0:
         try:
-            _write(Path(out).expanduser(), model, tokenizer, plan, _shards(tensors, shard_bytes))
+            _write(out.expanduser(), model, tokenizer, plan, _shards(tensors, shard_bytes))
         except Exception as error:  # raised below, on every rank
             outcome = [error]
     if is_sharded:
@@ -70,23 +85,9 @@ def export_model(
     return plan.report
 
 
-def _tensors(
-    model: nn.Module,
-    state: dict[str, Tensor],
-    plan: ServingPlan,
-    read: Callable[[str], Tensor] | None,
-) -> Iterator[dict[str, Tensor]]:
-    """What to store for each key in turn. A tied weight is stored once, under its first name."""
-    aliases = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(
-        model.named_parameters()
-    )
-    for key, tensor in state.items():
-        if key not in aliases:
-            tensor = read(key) if read else tensor
-            whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-            yield {
-                name: value.cpu().contiguous() for name, value in plan.encode(key, whole).items()
-            }
+def _stored(key: str, tensor: Tensor, plan: ServingPlan) -> dict[str, Tensor]:
+    whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    return {name: value.cpu().contiguous() for name, value in plan.encode(key, whole).items()}
 
 
 def _shards(tensors: Iterator[dict[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:

@@ -1,14 +1,15 @@
 """What was converted, what was left and why, and where float8 cannot be used on the wire."""
 
-import re
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from fp8dist.config import bytes_suffice
+from fp8dist.config import travels_as_float8
 from fp8dist.convert import LEFT_OUT
-from fp8dist.linear import Float8Linear, rounds
+from fp8dist.linear import Float8Linear
+from fp8dist.linear.state import tied_states
 from fp8dist.recipes import recipe_name
+from fp8dist.text import layer_table
 
 
 @dataclass(frozen=True)
@@ -38,27 +39,21 @@ class ConversionReport:
         return self.float8_parameters / max(self.total_parameters, 1)
 
     def __str__(self) -> str:
-        alike: dict[tuple[str, str], list[str]] = {}
-        for layer in self.layers:
-            outcome = "; ".join([layer.recipe or "not converted", *layer.notes])
-            pattern = re.sub(r"(?<![^.])\d+(?![^.])", "*", layer.name)
-            alike.setdefault((pattern, outcome), []).append(layer.name or "(the module)")
-        rows = [
-            (names[0] if len(names) == 1 else f"{pattern} ({len(names)})", outcome)
-            for (pattern, outcome), names in alike.items()
-        ]
-        width = max((len(name) for name, _ in rows), default=0)
+        outcomes = {
+            layer.name: "; ".join([layer.recipe or "not converted", *layer.notes])
+            for layer in self.layers
+        }
         converted = sum(layer.recipe is not None for layer in self.layers)
         summary = (
             f"{converted} of {len(self.layers)} layers are float8, "
             f"with {self.float8_share:.1%} of the {self.total_parameters:,} parameters."
         )
-        return "\n".join([summary, *(f"  {name:<{width}}  {outcome}" for name, outcome in rows)])
+        return f"{summary}\n{layer_table(outcomes)}".rstrip()
 
 
 def conversion_report(module: nn.Module) -> ConversionReport:
     """Describes `module` as it is now, so it also reflects styles and sharding."""
-    tied = set(rounds.tied_layers([module]))
+    tied = tied_states([module])
     inputs = {
         layer: note
         for parent in module.modules()
@@ -68,8 +63,10 @@ def conversion_report(module: nn.Module) -> ConversionReport:
     for name, layer in module.named_modules():
         if isinstance(layer, Float8Linear):
             weights[id(layer.weight)] = _count(layer.weight)
-            notes = _notes(layer, layer in tied) + ([inputs[layer]] if layer in inputs else [])
-            recipe = recipe_name(layer.config) or "custom"
+            notes = _notes(layer, layer._float8 in tied) + (
+                [inputs[layer]] if layer in inputs else []
+            )
+            recipe = recipe_name(layer.config)
             layers.append(LayerReport(name, _count(layer.weight), recipe, tuple(notes)))
         elif (reason := _why_left(layer)) is not None:
             own = [layer.weight] if isinstance(layer, nn.Linear) else layer.parameters(False)
@@ -96,19 +93,13 @@ def _why_left(layer: nn.Module) -> str | None:
 
 
 def _notes(layer: Float8Linear, tied: bool) -> list[str]:
-    config, casts, notes = layer.config, layer.config.casts, []
+    config, notes = layer.config, []
     if tied or layer._float8.tied:
         notes.append("its weight is tied, so FSDP gathers it in high precision")
-    elif not bytes_suffice(config, casts.weight, casts.weight_for_grad_input):
+    elif not travels_as_float8(config, "weight"):
         notes.append("the recipe needs its weight in high precision, so FSDP gathers that")
-    if casts.input_for_grad_weight is None:
+    if config._casts.input_for_grad_weight is None:
         notes.append("the recipe keeps and gathers its input and gradient in high precision")
-    elif not all(
-        first and first.format.block[0] in (1, None) and bytes_suffice(config, first, second)
-        for first, second in (
-            (casts.input, casts.input_for_grad_weight),
-            (casts.grad_output, casts.grad_output_for_grad_weight),
-        )
-    ):
+    elif not all(travels_as_float8(config, tensor) for tensor in ("input", "grad_output")):
         notes.append("the recipe has its input or gradient gathered in high precision")
     return notes

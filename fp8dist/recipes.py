@@ -23,6 +23,7 @@ from fp8dist.config import (
     ScalingType,
     native_dtype,
 )
+from fp8dist.text import suggest
 from fp8dist.yaml_file import Document, Keys
 
 Recipe = Float8LinearConfig | Float8LinearRecipeName | str | os.PathLike[str]
@@ -39,7 +40,7 @@ def recipe_names() -> list[str]:
 def named_recipe(name: object) -> Float8LinearConfig:
     """The recipe of this name, in any case."""
     if str(name).lower() not in recipe_names():
-        raise ValueError(f"Unknown recipe '{name}'. {yaml_file.suggest(name, recipe_names())}")
+        raise ValueError(f"Unknown recipe '{name}'. {suggest(name, recipe_names())}")
     return _shipped(str(name).lower())
 
 
@@ -61,14 +62,14 @@ def load_recipe(recipe: Recipe) -> Float8LinearConfig:
     return _config(document, (), document.data)
 
 
-def recipe_name(config: Float8LinearConfig) -> str | None:
-    """The name of the shipped recipe that casts as `config` does, if there is one."""
+def recipe_name(config: Float8LinearConfig) -> str:
+    """The name of the shipped recipe that casts as `config` does, or `custom`."""
     for name in recipe_names():
         named = _shipped(name)
         same = named.requantize_for_backward == config.requantize_for_backward
-        if same and named.casts == config.casts:
+        if same and named._casts == config._casts:
             return name
-    return None
+    return "custom"
 
 
 def to_yaml(config: Float8LinearConfig) -> str:
@@ -133,7 +134,7 @@ def _update(document: Document, keys: Keys, data: Any, base: CastConfig | Float8
     for name in data.keys() & choices.keys():
         word = str(data[name]).lower().removeprefix("torch.").removeprefix("float8_")
         if word not in choices[name]:
-            hint = yaml_file.suggest(word, choices[name])
+            hint = suggest(word, choices[name])
             raise document.error((*keys, name), f"Unknown {name} '{data[name]}'. {hint}")
         data[name] = choices[name][word]
     if data.get("scaling_type", ScalingType.STATIC) is not ScalingType.STATIC:
@@ -147,7 +148,7 @@ def _fields(document: Document, keys: Keys, data: Any, kind: type, *extra: str) 
         raise document.error(keys, f"Expected 'key: value' lines here, such as '{known[0]}: …'.")
     for key in data:
         if key not in known:
-            hint = yaml_file.suggest(key, known)
+            hint = suggest(key, known)
             raise document.error((*keys, str(key)), f"Unknown key '{key}'. {hint}")
     return dict(data)
 

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8dist import yaml_file
+from fp8dist import names
 from fp8dist.kernels import Block, Format, Target, quantize
 from fp8dist.kernels.reference import float_scale
 from fp8dist.linear import Float8Linear
+from fp8dist.text import suggest
 
 _TILE = 128
 _PER_CHANNEL: Block = (1, None)
@@ -44,9 +45,9 @@ class ExportReport:
             "in bf16": self.high_precision,
         }
         lines = [
-            f"  {len(names)} {what} ({names[0]}{', ...' * (len(names) > 1)})"
-            for what, names in groups.items()
-            if names
+            f"  {len(layers)} {what} ({layers[0]}{', ...' * (len(layers) > 1)})"
+            for what, layers in groups.items()
+            if layers
         ]
         return "\n".join([f"Linear layers exported as {self.format}:", *lines])
 
@@ -91,8 +92,8 @@ class ServingPlan:
             "format": "float-quantized",
             "quantization_status": "compressed",
             "config_groups": {
-                f"group_{index}": _config_group(block, names if len(layers) > 1 else ["Linear"])
-                for index, (block, names) in enumerate(layers.items())
+                f"group_{index}": _config_group(block, group if len(layers) > 1 else ["Linear"])
+                for index, (block, group) in enumerate(layers.items())
             },
             "ignore": left,
         }
@@ -101,15 +102,16 @@ class ServingPlan:
 def plan_serving(model: nn.Module, format: str) -> ServingPlan:
     """Decides from shapes and recipes alone, so a meta model will do."""
     if (format := format.lower()) not in _BLOCKS:
-        raise ValueError(f"Unknown format '{format}'. {yaml_file.suggest(format, _BLOCKS)}")
-    linears = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear)}
+        raise ValueError(f"Unknown format '{format}'. {suggest(format, _BLOCKS)}")
+    linears, head = names.linears(model), names.output_head(model)
     trained = {name: cast for name, layer in linears.items() if (cast := _weight_cast(layer))}
-    head = getattr(model, "get_output_embeddings", lambda: None)()
-    weights = [id(weight) for _, weight in model.named_parameters(remove_duplicate=False)]
+    tied = {
+        name.removesuffix(".weight") for group in names.tied_parameters(model) for name in group
+    }
     blocks, casts, report = _BLOCKS[format], {}, ExportReport(format)
     for name, layer in linears.items():
-        is_wanted = name in trained if trained else layer is not head
-        if not (blocks and is_wanted) or weights.count(id(layer.weight)) > 1:
+        is_wanted = name in trained if trained else name != head
+        if not (blocks and is_wanted) or name in tied:
             report.high_precision.append(name)
         elif format == "fp8" and (layer.in_features % _TILE or layer.out_features % _TILE):
             # transformers infers the block size from the scales, and would misread this layer.
@@ -133,7 +135,7 @@ def plan_serving(model: nn.Module, format: str) -> ServingPlan:
 
 
 def _weight_cast(layer: nn.Linear) -> Format | None:
-    cast = layer.config.casts.weight if isinstance(layer, Float8Linear) else None
+    cast = layer.config._casts.weight if isinstance(layer, Float8Linear) else None
     return cast.format if cast else None
 
 

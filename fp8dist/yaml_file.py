@@ -1,8 +1,6 @@
 """Reads YAML as people write it, within fixed limits, and remembers the line of each key."""
 
-import difflib
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -96,13 +94,6 @@ def parse(text: str, name: str) -> Document:
         raise ValueError(f"{name}:{line}: {problem}") from None
     except yaml.YAMLError as error:
         raise ValueError(f"{name}: {str(error).splitlines()[0]}") from None
-
-
-def suggest(word: object, choices: Iterable[str]) -> str:
-    """A sentence that names the nearest choice, or all of them if none is near."""
-    choices = list(choices)
-    nearest = difflib.get_close_matches(str(word).lower(), choices, n=1)
-    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices)}."
 
 
 def _check_nesting(text: str, name: str) -> None:

@@ -19,6 +19,7 @@ from torch import nn
 
 from fp8dist.launch.files import replace_text, sync_folder
 from fp8dist.launch.job import JobError
+from fp8dist.launch.record import CHECKPOINTS
 from fp8dist.launch.world import World
 
 FORMAT = 1
@@ -34,7 +35,7 @@ class Position(NamedTuple):
 
 def checkpoints(run: Path) -> list[Path]:
     """The finished checkpoints of a run, newest first."""
-    found = (run / "checkpoints").glob("step-*")
+    found = (run / CHECKPOINTS).glob("step-*")
     named = [path for path in found if re.fullmatch(r"step-\d+", path.name)]
     return sorted(named, key=lambda path: -int(path.name.removeprefix("step-")))
 
@@ -49,7 +50,7 @@ def save(
     keep: int,
 ) -> Path:
     """Writes a checkpoint, and only then removes those beyond the newest `keep`."""
-    final = run / "checkpoints" / f"step-{position.step:08d}"
+    final = run / CHECKPOINTS / f"step-{position.step:08d}"
     partial = final.with_suffix(".partial")
     with world.together():
         if world.rank == 0:
@@ -97,7 +98,7 @@ def find_whole(run: Path, world: World) -> Path | None:
         if damaged:
             raise JobError(
                 f"{candidates[0]} is damaged ({damaged[candidates[0]]}), and no earlier checkpoint "
-                f"is whole. Restore it, or remove {run / 'checkpoints'} to start again."
+                f"is whole. Restore it, or remove {run / CHECKPOINTS} to start again."
             )
         return None
     with world.together():

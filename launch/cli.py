@@ -9,7 +9,9 @@ try:
 
     from fp8dist.launch.job import JobError
 except ModuleNotFoundError as missing:
-    sys.exit(f"error: {missing.name} is missing. Run: pip install 'fp8dist[train]'")
+    sys.exit(
+        f"error: {missing.name} is missing. In a clone of fp8dist, run: pip install '.[train]'"
+    )
 
 app = typer.Typer(
     help="Train language models in float8 on many devices.",
@@ -57,13 +59,13 @@ def plan(
     # A plan reads no data, which may exist only on the cluster.
     loaded = load_job(job, [*(overrides or ()), "data.files=null", "data.tokenizer=null"])
 
-    from fp8dist.launch import plan, plan_report
+    from fp8dist.launch.plan import planner, summary
 
-    planned = plan.plan(loaded, world_size, ranks_per_node, every_layer=every_layer)
-    speeds = plan_report.Speeds(tflops, network_gb_per_s, node_gb_per_s)
-    print(plan_report.describe(planned, speeds))
+    planned = planner.plan(loaded, world_size, ranks_per_node, every_layer=every_layer)
+    speeds = summary.Speeds(tflops, network_gb_per_s, node_gb_per_s)
+    print(summary.describe(planned, speeds))
     if memory_gib:
-        plan_report.check_memory(planned, memory_gib)
+        summary.check_memory(planned, memory_gib)
 
 
 @app.command()
@@ -88,7 +90,7 @@ def report(
     out: Annotated[Path, typer.Option(help="The page to write.")] = Path("report.html"),
 ) -> None:
     """Compare runs' losses, and name the layers that float8 harms."""
-    from fp8dist.launch.report import report
+    from fp8dist.launch.report.page import report
 
     print(report(runs, baseline, out))
 

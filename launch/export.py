@@ -10,8 +10,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from fp8dist.export import export_model
-from fp8dist.launch import checkpoint, hub, run_dir
+from fp8dist.export import SHARD_BYTES, export_tensors
+from fp8dist.launch import checkpoint, hub, record
 from fp8dist.launch.job import Job, JobError
 from fp8dist.launch.model import build_model, constructor
 from fp8dist.serving import ExportReport
@@ -22,7 +22,7 @@ def export_run(
     out: str | os.PathLike[str],
     *,
     format: str = "bf16",
-    shard_bytes: int = 2 * 10**9,
+    shard_bytes: int = SHARD_BYTES,
 ) -> ExportReport:
     """Exports the newest whole checkpoint of an `output_dir`, or one checkpoint inside it.
 
@@ -30,12 +30,12 @@ def export_run(
     """
     folder = Path(run).expanduser().resolve()
     candidates = checkpoint.checkpoints(folder)
-    if folder.parent.name == "checkpoints" and folder.is_dir():
+    if folder.parent.name == record.CHECKPOINTS and folder.is_dir():
         folder, candidates = folder.parent.parent, [folder]
-    if (record := run_dir.read_record(folder)) is None:
-        raise JobError(f"{run} holds no {run_dir.RECORD}. Give the output_dir of a job.")
+    if (found := record.read(folder)) is None:
+        raise JobError(f"{run} holds no {record.FILE}. Give the output_dir of a job.")
     source = _first_whole(folder, candidates)
-    job = _as_stored(Job.model_validate(record["job"]), folder)
+    job = _as_stored(found.job, folder)
     model = build_model(job, constructor(job))
     hub.load_generation_config(job, model)
     shapes, reader = model.state_dict(), _Reader(source)
@@ -50,9 +50,7 @@ def export_run(
     tokenizer = hub.load_tokenizer(job) or hub.byte_tokenizer()
     print(f"Exporting {source} to {out}", file=sys.stderr)
     try:
-        return export_model(
-            model, out, format=format, tokenizer=tokenizer, shard_bytes=shard_bytes, read=read
-        )
+        return export_tensors(model, read, Path(out), format, tokenizer, shard_bytes)
     except dcp.CheckpointException as error:
         raise JobError(f"Could not load {source}: {checkpoint.cause(error)}") from None
     except (OSError, ValueError) as error:
@@ -69,10 +67,10 @@ def _first_whole(run: Path, candidates: list[Path]) -> Path:
 
 def _as_stored(job: Job, run: Path) -> Job:
     """The job, with the run's own copies of its config, tokenizer and recipe."""
-    stored = run / run_dir.MODEL
+    stored = run / record.MODEL
     job.data.tokenizer = str(stored) if (stored / "tokenizer_config.json").exists() else "bytes"
     if job.float8.recipe != "none":
-        job.float8.recipe = str(stored / run_dir.RECIPE)
+        job.float8.recipe = str(stored / record.RECIPE)
     if job.model.factory is None:
         job.model.name, job.model.revision, job.model.config = str(stored), None, {}
     return job

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from fp8dist import yaml_file
 from fp8dist.launch.job import Job, JobError
+from fp8dist.text import suggest
 
 # Keys of published config.json files that transformers accepts and stores under another name.
 _RENAMED = {"rope_theta", "rope_scaling", "torch_dtype", "attn_implementation", "head_dim"}
@@ -39,13 +39,13 @@ def load_config(job: Job) -> Any:
     else:
         kind = str(settings.pop("model_type")).lower()
         if kind not in CONFIG_MAPPING:
-            hint = yaml_file.suggest(kind, CONFIG_MAPPING.keys()).partition("Choose")[0]
+            hint = suggest(kind, CONFIG_MAPPING.keys()).partition("Choose")[0]
             raise job.error("model.config.model_type", f"transformers has no '{kind}'. {hint}")
         base = AutoConfig.for_model(kind)
     # transformers would keep a misspelt key, and build the default size.
     for key in settings:
         if not hasattr(base, key) and key not in _RENAMED:
-            hint = yaml_file.suggest(key, base.to_dict())
+            hint = suggest(key, base.to_dict())
             raise job.error(f"model.config.{key}", f"a {base.model_type} has no such key. {hint}")
     config = base
     if settings or not job.model.name:

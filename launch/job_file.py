@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from fp8dist import yaml_file
 from fp8dist.launch.job import Job, JobError, Section, origin
+from fp8dist.text import suggest
 
 _SHIPPED = Path(__file__).parent.parent / "configs"
 _COMMAND_LINE = "command line"
@@ -97,8 +98,8 @@ def _suggest_key(key: str, value: Any) -> str:
     if elsewhere := [known for known in dotted if known.endswith(f".{leaf}")]:
         return f"Did you mean '{elsewhere[0]}'?"
     if parent in sections:
-        return yaml_file.suggest(key, sections[parent])
-    return yaml_file.suggest(
+        return suggest(key, sections[parent])
+    return suggest(
         key, Job.model_fields if isinstance(value, dict) else [*Job.model_fields, *dotted]
     )
 

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from fp8dist import sync_float8_amax_and_scale_history
 from fp8dist.diagnostics.monitor import Numerics, monitor_numerics
 from fp8dist.launch import checkpoint
-from fp8dist.launch.batches import Batches
 from fp8dist.launch.checkpoint import Position
+from fp8dist.launch.data.batches import Batches
 from fp8dist.launch.job import Job, JobError
 from fp8dist.launch.metrics import Metrics, peak_memory_gib
 from fp8dist.launch.step import compute_gradients, evaluate, learning_rate, update
@@ -59,7 +59,7 @@ def run_steps(run: Run, metrics: Metrics | None) -> bool:
                     "Try a lower optimizer.lr, or a finer float8.recipe such as rowwise. "
                     f"{found.first_non_finite or hint}".rstrip()
                 )
-            if stop or is_last or _is_due(step, job.checkpoint.every, is_last):
+            if stop or is_last or _is_due(step, job.checkpoint.every):
                 _save(run, metrics)
             if stop and not is_last:
                 world.say("Stopped on request. Run the same command again to resume.")
@@ -122,8 +122,8 @@ def _save(run: Run, metrics: Metrics | None) -> None:
     run.world.say(f"Saved {saved}")
 
 
-def _is_due(step: int, every: int, is_last: bool) -> bool:
-    return every > 0 and (step % every == 0 or is_last)
+def _is_due(step: int, every: int, also_now: bool = False) -> bool:
+    return every > 0 and (step % every == 0 or also_now)
 
 
 def _from_all_ranks(world: World, *figures: Tensor | float) -> Tensor:

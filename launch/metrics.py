@@ -16,6 +16,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from fp8dist.diagnostics import numerics
 from fp8dist.diagnostics.monitor import Numerics
 from fp8dist.launch.job import Job, JobError
+from fp8dist.launch.record import METRICS, TENSORBOARD
 
 _SHOWN = {
     "loss": "loss {:.4f}",
@@ -33,7 +34,7 @@ class Metrics(ExitStack):
     def __init__(self, job: Job, step: int) -> None:
         super().__init__()
         self.job, self.first_step = job, step + 1
-        self.path = job.output_dir / "metrics.jsonl"
+        self.path = job.output_dir / METRICS
         self.failure: OSError | None = None
         """A failed write. It waits for `sync`, where all ranks can stop together."""
         self.board = self.enter_context(_tensorboard(job, step)) if job.log.tensorboard else None
@@ -119,4 +120,4 @@ def _tensorboard(job: Job, step: int) -> Any:
         from torch.utils.tensorboard import SummaryWriter
     except ImportError:
         raise job.error("log.tensorboard", "needs TensorBoard: pip install tensorboard") from None
-    return SummaryWriter(str(job.output_dir / "tensorboard"), purge_step=step + 1)
+    return SummaryWriter(str(job.output_dir / TENSORBOARD), purge_step=step + 1)

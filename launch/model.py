@@ -1,22 +1,18 @@
 """Builds a job's model on the meta device, and converts it to float8."""
 
 import functools
-import importlib.util
 import inspect
-import sys
 from collections.abc import Callable
-from fnmatch import fnmatchcase
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
-from fp8dist import Float8Linear, convert_to_float8_training, yaml_file
+from fp8dist import Float8Linear, convert_to_float8_training, names
 from fp8dist.config import Float8LinearConfig
 from fp8dist.convert import LEFT_OUT
 from fp8dist.launch import hub
 from fp8dist.launch.job import Job
+from fp8dist.launch.user_code import load_function
 from fp8dist.recipes import load_recipe
 
 Constructor = Callable[[], nn.Module]
@@ -86,47 +82,17 @@ def check_fit(job: Job, model: nn.Module, top_token: int) -> None:
         )
 
 
-def load_function(job: Job, key: str, name: str) -> Callable[..., Any]:
-    """The function that `file.py:function` or `module:function` names."""
-    source, _, attribute = name.rpartition(":")
-    try:
-        names = (
-            _run_file(source) if source.endswith(".py") else vars(importlib.import_module(source))
-        )
-    except (ImportError, SyntaxError) as error:
-        raise job.error(key, f"cannot import {source}: {error}") from None
-    functions: dict[str, Callable[..., Any]]
-    functions = {name: value for name, value in names.items() if callable(value)}
-    if attribute not in functions:
-        hint = yaml_file.suggest(attribute, functions)
-        raise job.error(key, f"{source} has no function '{attribute}'. {hint}")
-    return functions[attribute]
-
-
-@functools.cache
-def _run_file(path: str) -> dict[str, Any]:
-    """Runs a file once, so that a factory and a plan in it see the same classes."""
-    sys.path.append(str(Path(path).parent))  # like a script, it may import its neighbours
-    spec = importlib.util.spec_from_file_location(f"_fp8dist_job_{Path(path).stem}", path)
-    assert spec is not None
-    assert spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return vars(module)
-
-
 def _skipped_layers(job: Job, model: nn.Module) -> set[str]:
-    linears = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear)}
+    linears = list(names.linears(model))
     if job.float8.skip is None:
         # The output head: transformers knows it, and in other models it comes last.
-        head = getattr(model, "get_output_embeddings", lambda: None)()
-        return {name for name, layer in linears.items() if layer is head} or {*[*linears][-1:]}
+        head = names.output_head(model)
+        return set(linears[-1:]) if head is None else {head}
     skipped = set()
     for index, pattern in enumerate(job.float8.skip):
-        # As in a recipe file, a pattern names a layer or a module around it.
-        matched = {name for name in linears if fnmatchcase(f"{name}.", f"{pattern}.*")}
+        matched = {name for name in linears if names.matches(name, pattern)}
         if not matched:
-            examples = ", ".join(dict.fromkeys([*linears][:1] + [*linears][-1:]))
+            examples = ", ".join(dict.fromkeys(linears[:1] + linears[-1:]))
             raise job.error(
                 f"float8.skip.{index}",
                 f"'{pattern}' matches no linear layer. Match whole names, such as {examples}.",

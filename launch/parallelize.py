@@ -13,9 +13,9 @@ from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 from torch.utils.checkpoint import checkpoint
 
 from fp8dist.launch.job import Job
-from fp8dist.launch.model import load_function
-from fp8dist.parallel_styles import fully_shard_float8
-from fp8dist.parallel_styles.plans import transformers_plan
+from fp8dist.launch.user_code import load_function
+from fp8dist.names import tied_parameters
+from fp8dist.parallel_styles import fully_shard_float8, transformers_plan
 
 
 def parallelize(job: Job, model: nn.Module, mesh: DeviceMesh) -> None:
@@ -85,7 +85,7 @@ def _tensor_parallel(job: Job, model: nn.Module, mesh: DeviceMesh) -> None:
                 f"{tp} ranks cannot split the model's {key} of {count} evenly. "
                 f"Use a divisor of it ({', '.join(allowed)}), and parallel.dp_shard for the rest.",
             )
-    shared = _sharing(model)
+    shared = tied_parameters(model)
     parallelize_module(model, mesh, _plan(job, model), src_data_rank=None)
     for module in model.modules():
         if job.train.compile and isinstance(module, nn.Embedding):
@@ -110,14 +110,6 @@ def _plan(job: Job, model: nn.Module) -> dict[str, ParallelStyle]:
         return transformers_plan(model, sequence_parallel=job.parallel.sequence_parallel)
     except ValueError as error:
         raise job.error("parallel.tp", f"{error} A job takes its own plan in model.plan.") from None
-
-
-def _sharing(model: nn.Module) -> list[list[str]]:
-    """The names of each parameter that has several."""
-    names: dict[nn.Parameter, list[str]] = {}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        names.setdefault(parameter, []).append(name)
-    return [group for group in names.values() if len(group) > 1]
 
 
 def _layout(parameter: torch.Tensor) -> object:

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
-from fp8dist.launch.batches import MicroBatch
+from fp8dist.launch.data.batches import MicroBatch
 from fp8dist.launch.job import Job
 from fp8dist.launch.seeds import seed_everything
 

@@ -6,16 +6,16 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from fp8dist import conversion_report
-from fp8dist.launch import checkpoint, corpus, hub, run_dir, weights
-from fp8dist.launch.batches import Batches
+from fp8dist.launch import checkpoint, hub, record, run_dir, weights
+from fp8dist.launch.data import corpus
+from fp8dist.launch.data.batches import Batches
 from fp8dist.launch.job import Job
 from fp8dist.launch.loop import Run, run_steps
 from fp8dist.launch.metrics import Metrics
 from fp8dist.launch.model import Constructor, build_model, check_fit, constructor, recipe
 from fp8dist.launch.parallelize import parallelize
 from fp8dist.launch.step import build_optimizer
-from fp8dist.launch.world import World
-from fp8dist.recipes import to_yaml
+from fp8dist.launch.world import World, layout_of
 
 
 def train(job: Job, world: World) -> bool:
@@ -51,12 +51,12 @@ def _set_up(
     data = world.gather(prepared)[0]
     assert data is not None
     config = recipe(job)
-    contents = {"data": data.sha256, "float8.recipe": to_yaml(config) if config else "none"}
+    contents = {"data": data.sha256, "float8.recipe": config.to_yaml() if config else "none"}
     with world.together():
         batches = Batches(job, data.tokens(), mesh)
         check_fit(job, model, data.top_token)
         if world.rank == 0:
-            run_dir.check_same(job, contents)
+            record.check_same(job, contents)
 
     latest = checkpoint.find_whole(job.output_dir, world)
     with world.together():
@@ -68,11 +68,11 @@ def _set_up(
         optimizer = build_optimizer(job, model)
     position = checkpoint.load(latest, model, optimizer, world) if latest else checkpoint.Position()
 
-    layout = dict(zip(mesh.mesh_dim_names or (), mesh.shape, strict=True))
+    layout = layout_of(mesh)
     # Last, so that a job that was refused has not made the folder its own.
     with world.together():
         if world.rank == 0 and position.step < job.train.steps:
-            run_dir.write_record(job, contents, layout, position.step)
+            record.write(job, contents, layout, position.step)
             hub.load_generation_config(job, model)
             run_dir.write_model_files(job, model, tokenizer, contents["float8.recipe"])
             if config is not None:

@@ -87,6 +87,11 @@ class World:
         return mesh
 
 
+def layout_of(mesh: DeviceMesh) -> dict[str, int]:
+    """The size of each axis, as `Job.layout` gives it."""
+    return dict(zip(mesh.mesh_dim_names or (), mesh.shape, strict=True))
+
+
 def connect(timeout_seconds: float) -> World:
     """Joins the ranks that torchrun started. Without torchrun, the world is this process."""
     device, backend = torch.device("cpu"), "gloo"

@@ -8,7 +8,7 @@ from torch.distributed.fsdp import fully_shard
 from fp8dist import _torch
 from fp8dist.linear import Float8Linear, rounds
 from fp8dist.linear.setup_checks import all_agree, check_not_sharded, check_same_recipes
-from fp8dist.linear.state import Cohort
+from fp8dist.linear.state import Cohort, tied_states
 from fp8dist.parallel_styles.reduction import reduce_in_float8
 
 M = TypeVar("M", nn.Module, list[nn.Module])
@@ -33,9 +33,9 @@ def fully_shard_float8(module: M, *, float8_reduce: bool = False, **kwargs: Any)
     layers = [m for m in linears if isinstance(m, Float8Linear) and m.weight not in ignored]
     if layers and not isinstance(kwargs.get("reshard_after_forward"), bool | None):
         raise ValueError(rounds.NO_PARTIAL_RESHARD)
-    tied = rounds.tied_layers(roots)
+    tied = tied_states(roots)
     for layer in layers:
-        layer._float8.wants_float8_gather, layer._float8.tied = True, layer in tied
+        layer._float8.wants_float8_gather, layer._float8.tied = True, layer._float8 in tied
     fully_shard(module, **kwargs)
     if not all(all_agree(bool(float8_reduce), mesh) for mesh in _torch.fsdp_meshes(roots[0])):
         raise ValueError("float8_reduce is on for some ranks only. Pass the same on all.")

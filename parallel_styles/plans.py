@@ -19,6 +19,7 @@ from torch.distributed.tensor.parallel import (
 )
 
 from fp8dist.linear import Float8Linear
+from fp8dist.names import tied_parameters
 from fp8dist.parallel_styles.tensor_parallel import (
     Float8ColwiseParallel,
     Float8RowwiseParallel,
@@ -154,10 +155,10 @@ def _keeping_ties(
     model: nn.Module, plan: dict[str, ParallelStyle], entries: dict[str, str]
 ) -> dict[str, ParallelStyle]:
     """Styles give each module a new weight, so the last of a tied pair takes the first's again."""
-    owners: dict[nn.Parameter, str] = {}
-    for name, weight in model.named_parameters(remove_duplicate=False):
-        layer = name.removesuffix(".weight")
-        if (first := owners.setdefault(weight, layer)) == layer or not {first, layer} & {*entries}:
+    pairs = ((group[0], name) for group in tied_parameters(model) for name in group[1:])
+    for pair in pairs:
+        first, layer = (name.removesuffix(".weight") for name in pair)
+        if first not in entries and layer not in entries:
             continue
         if entries.get(first) != _EMBEDDING or entries.get(layer) not in _COLWISE:
             raise ValueError(f"'{first}' and '{layer}' are tied, but the plan shards them apart.")

@@ -13,13 +13,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fp8dist import _torch, kernels
-from fp8dist.kernels import Format, Quantized, Target, count_blocks, reference
+from fp8dist.kernels import Format, Quantized, Target, reference
+from fp8dist.kernels.layout import ALIGNMENT
 
 _BLOCK = 32
 _FORMAT = Format(torch.float8_e4m3fn, (1, _BLOCK), "e8m0")
 """MXFP8, whose scales span all of float32. Gradients can be far smaller than activations."""
 _TILE_WIDTH = 128
-_ALIGNMENT = 16
 
 
 class _Part(NamedTuple):
@@ -107,7 +107,7 @@ def _factor(op: Any, ranks: int) -> float:
 def _encode(rows: Tensor) -> list[Tensor]:
     """The bytes and the scales of a gradient that has one row for each rank."""
     ranks, length = rows.shape
-    rows = reference.pad(rows, 1, 0, count_blocks(length, _BLOCK) * _BLOCK - length)
+    rows = reference.pad(rows, 1, 0, -length % _BLOCK)
     # A few very long rows would leave most of a kernel's tile idle.
     matrix = rows.reshape(-1, math.gcd(rows.numel(), _TILE_WIDTH))
     (q,) = kernels.quantize(matrix, [Target(_FORMAT)])
@@ -124,7 +124,7 @@ def _exchange(messages: list[list[Tensor]], group: dist.ProcessGroup) -> list[li
     """Trades row `i` of every byte matrix with rank `i`, all in one call."""
     pieces = [piece for message in messages for piece in message]
     # Every rank's row starts at an aligned address, where a device copies fastest.
-    spare = -sum(piece.shape[1] for piece in pieces) % _ALIGNMENT
+    spare = -sum(piece.shape[1] for piece in pieces) % ALIGNMENT
     pieces.append(pieces[0].new_zeros(group.size(), spare))
     sent = torch.cat(pieces, dim=1)
     received = torch.empty_like(sent)

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, PrepareModuleInput, RowwiseParallel
 
 from fp8dist import _torch
-from fp8dist.config import bytes_suffice
+from fp8dist.config import travels_as_float8
 from fp8dist.convert import LEFT_OUT
 from fp8dist.kernels import Target
 from fp8dist.linear import Float8Linear
@@ -143,7 +143,7 @@ def _readers(module: nn.Module, width: int) -> list[nn.Linear]:
 
 
 def _is_delayed(layer: nn.Linear) -> bool:
-    first = layer.config.casts.input if isinstance(layer, Float8Linear) else None
+    first = layer.config._casts.input if isinstance(layer, Float8Linear) else None
     return first is not None and first.format.observe
 
 
@@ -152,16 +152,14 @@ def _is_row_parallel(layer: nn.Linear) -> bool:
 
 
 def _why_high_precision(readers: list[nn.Linear]) -> str | None:
-    formats = []
+    casts = []
     for layer in readers:
         if not isinstance(layer, Float8Linear):
             return "a high-precision layer reads it too"
-        first, second = layer.config.casts.input, layer.config.casts.input_for_grad_weight
-        enough = bytes_suffice(layer.config, first, second) or not layer.weight.requires_grad
-        if first is None or not enough or first.format.block[0] not in (1, None):
+        if not travels_as_float8(layer.config, "input", both_casts=layer.weight.requires_grad):
             return "a recipe needs it so"
-        formats.append(first.format)
-    return None if all(f == formats[0] for f in formats) else "its readers cast it differently"
+        casts.append(layer.config._casts.input)
+    return None if all(cast == casts[0] for cast in casts) else "its readers cast it differently"
 
 
 def _notes(module: nn.Module) -> dict[nn.Module, str]:

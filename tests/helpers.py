@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fp8dist import Float8Tensor, convert_to_float8_training, kernels
+from fp8dist import Float8Tensor, _torch, convert_to_float8_training, kernels
 from fp8dist.parallel_styles import (
     Float8ColwiseParallel,
     Float8RowwiseParallel,
@@ -143,13 +143,9 @@ class Wire(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if any(issubclass(kind, DTensor | Float8Tensor) for kind in types):
             return NotImplemented
-        name = op.__name__.replace("_", "")
-        if "c10d" in op.namespace:
-            for kind in ("all_gather", "all_reduce", "reduce_scatter", "all_to_all"):
-                if kind.replace("_", "") in name:
-                    sent = args[op.namespace == "c10d" and kind != "all_reduce"]
-                    sent = sent[0] if isinstance(sent, list) else sent
-                    self.calls.append(Collective(kind, sent.dtype, sent.nbytes))
+        if (collective := _torch.collective(op, args)) is not None:
+            kind, (sent, *_), _ = collective
+            self.calls.append(Collective(kind, sent.dtype, sent.nbytes))
         return op(*args, **(kwargs or {}))
 
 

@@ -15,8 +15,8 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from torch.distributed.tensor.parallel import parallelize_module
 
-from fp8dist import convert_to_float8_training, strip_float8_state
-from fp8dist.export import export_model
+from fp8dist import convert_to_float8_training, export_model, strip_float8_state
+from fp8dist.export import export_tensors
 from fp8dist.launch import cli
 from fp8dist.launch.export import export_run
 from fp8dist.launch.job import JobError
@@ -193,7 +193,7 @@ def test_memory_stays_near_one_shard(tmp_path):
         peaks.append(sum(each.nbytes for each in alive))
         return tensor
 
-    export_model(model, tmp_path / "out", read=read, shard_bytes=400_000)
+    export_tensors(model, read, tmp_path / "out", "bf16", None, shard_bytes=400_000)
     sizes = [tensor.nbytes for tensor in stored(tmp_path / "out").values()]
     assert sum(sizes) > 10 * 400_000
     assert 300_000 < max(peaks) <= 400_000 + max(sizes)

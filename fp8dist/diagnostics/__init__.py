@@ -1,1 +1,1 @@
-"""Tools that check float8 on a device, and say whether it pays."""
+"""Whether float8 is safe for a model, right on a device, and faster there."""

@@ -4,14 +4,13 @@ import copy
 import re
 import statistics
 import time
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import nn
 
 from fp8dist.convert import convert_to_float8_training
-from fp8dist.diagnostics.doctor import device_name, find_device, runs_natively
+from fp8dist.diagnostics.device import device_name, find_device, quiet_emulation, runs_natively
 from fp8dist.linear.stepping import sync_float8_amax_and_scale_history
 from fp8dist.recipes import load_recipe, recipe_names
 
@@ -43,8 +42,7 @@ def bench(
         plain = nn.Linear(ins, outs, bias=False, device=on, dtype=dtype)
         x = torch.randn(tokens, ins, device=on, dtype=dtype, requires_grad=True)
         grad = torch.randn(tokens, outs, device=on, dtype=dtype)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*will not be faster")  # the table says so
+        with quiet_emulation():
             for index, (recipe, config) in enumerate(configs.items()):
                 layer = convert_to_float8_training(copy.deepcopy(plain), config=config)
                 steps = {

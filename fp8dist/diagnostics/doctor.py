@@ -4,15 +4,24 @@ import functools
 import importlib.metadata
 import platform
 import sys
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from fp8dist import kernels
-from fp8dist.config import MATMULS, SECOND_CASTS, Float8LinearConfig, native_dtype
-from fp8dist.kernels import Quantized, Target, backend, matmul, native, reference
+from fp8dist.config import SECOND_CASTS, Float8LinearConfig, native_dtype
+from fp8dist.diagnostics.device import (
+    device_name,
+    find_device,
+    matmul_targets,
+    quiet_emulation,
+    runs_natively,
+)
+from fp8dist.kernels import Quantized, Target, backend, reference
+from fp8dist.kernels.grid import (
+    block_offset,
+)
 from fp8dist.recipes import named_recipe, recipe_names
 
 # (M, N, K), and where along each the shards start: one aligned, one ragged in every way.
@@ -34,8 +43,7 @@ def doctor(device: str | None = None) -> bool:
         config, verdicts = named_recipe(recipe), []
         for name, check in _checks(config, on).items():
             try:
-                with warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", ".*will not be faster")  # the table says so
+                with quiet_emulation():
                     check()
                 verdicts.append(f"{name} ok")
             except Exception as error:  # a kernel that fails to build is a finding too
@@ -50,33 +58,6 @@ def doctor(device: str | None = None) -> bool:
     else:
         print("\nAll checks passed. An emulated recipe is exact, but no faster than 16-bit.")
     return not failures
-
-
-def find_device(name: str | None) -> torch.device:
-    """The named device, or else the GPU if there is one. A `ValueError` if it cannot compute."""
-    try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-        torch.ones(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(f"Cannot use the device '{name}': {str(error).splitlines()[0]}") from None
-    return device
-
-
-def device_name(device: torch.device) -> str:
-    if device.type != "cuda":
-        return f"{device} ({platform.machine()}, {torch.get_num_threads()} threads)"
-    gpu = torch.cuda.get_device_properties(device)
-    architecture = gpu.gcnArchName if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
-    return f"{device} ({gpu.name}, {architecture})"
-
-
-def runs_natively(config: Float8LinearConfig, device: torch.device) -> bool:
-    """Whether each float8 matmul of the recipe has a native kernel on `device`."""
-    x = torch.empty(512, 512, device="meta")
-    pairs = (kernels.quantize(x, pair) for pair in _matmul_targets(config))
-    return not config.emulate and all(
-        matmul.is_native(native.kind_of(a, b), a.data.dtype, b.data.dtype, device) for a, b in pairs
-    )
 
 
 def _environment(device: torch.device) -> dict[str, str]:
@@ -137,11 +118,9 @@ def _check_round_trip(x: Tensor, q: Quantized) -> None:
 
 
 def _check_amax(config: Float8LinearConfig, device: torch.device) -> None:
-    assert config.casts.weight is not None
-    block = config.casts.weight.format.block
-    weights = [
-        (_matrix(n, k), reference.block_offset((at, at), block)) for (_, n, k), at in _PROBLEMS
-    ]
+    assert config._casts.weight is not None
+    block = config._casts.weight.format.block
+    weights = [(_matrix(n, k), block_offset((at, at), block)) for (_, n, k), at in _PROBLEMS]
     for some in (weights[:1], weights):  # the aligned one alone takes another build
         found = kernels.amax_many([(w.to(device), block, offset) for w, offset in some])
         for amax, (w, offset) in zip(found, some, strict=True):
@@ -151,7 +130,7 @@ def _check_amax(config: Float8LinearConfig, device: torch.device) -> None:
 def _check_matmuls(config: Float8LinearConfig, device: torch.device) -> None:
     """Each matmul agrees with the float64 product of its operands' values."""
     for (m, n, k), at in _PROBLEMS:
-        for index, (left, right) in enumerate(_matmul_targets(config)):
+        for index, (left, right) in enumerate(matmul_targets(config)):
             (a,) = kernels.quantize(_matrix(m, k).to(device), [left], (at, at))
             (b,) = kernels.quantize(_matrix(n, k).to(device), [right], (at, at))
             if index:  # as in backward, where a kept operand may have to be transposed
@@ -169,17 +148,9 @@ def _check_matmuls(config: Float8LinearConfig, device: torch.device) -> None:
 
 def _tensor_targets(config: Float8LinearConfig) -> list[list[Target]]:
     """The one or two casts of the input, of the weight and of the gradient, without repeats."""
-    casts = config.casts._asdict()
+    casts = config._casts._asdict()
     pairs = dict.fromkeys((casts[first], casts[second]) for first, second in SECOND_CASTS.items())
     return [[target for target in pair if target is not None] for pair in pairs]
-
-
-def _matmul_targets(config: Float8LinearConfig) -> Iterator[list[Target]]:
-    """The two casts of each float8 matmul, turned so that both contract dim 1."""
-    for operands in MATMULS:
-        if all(pair := [getattr(config.casts, name) for name in operands]):
-            blocks = (t.format.block if t.dim == 1 else t.format.block[::-1] for t in pair)
-            yield [Target(t.format._replace(block=b)) for t, b in zip(pair, blocks, strict=True)]
 
 
 def _matrix(rows: int, cols: int) -> Tensor:

@@ -13,13 +13,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fp8dist import _torch
+from fp8dist import _torch, text
 from fp8dist.config import SECOND_CASTS, Casts
 from fp8dist.diagnostics import numerics
 from fp8dist.diagnostics.numerics import CastFigures, NonFinite
 from fp8dist.diagnostics.tally import Tally, combine
 from fp8dist.kernels import Quantized
 from fp8dist.linear import Float8Linear
+from fp8dist.names import unwrapped
 from fp8dist.recipes import recipe_name
 from fp8dist.scaling.dynamic import Operand
 from fp8dist.scaling.spans import Spans
@@ -51,7 +52,7 @@ class Numerics:
 
     def __str__(self) -> str:
         worst = list(numerics.worst_by_layer(self.casts).values())[:_SHOWN_LAYERS]
-        table = numerics.text_table([numerics.HEADINGS, *map(numerics.cells, worst)])
+        table = text.table([numerics.HEADINGS, *map(numerics.cells, worst)])
         return f"{table}\n{self.first_non_finite or ''}".rstrip()
 
 
@@ -115,7 +116,7 @@ class _Watch:
         finite = torch.stack([flag for _, flag in self.events]).tolist() if self.events else []
         turn = finite.index(False) if False in finite else None
         return _Summary(
-            {name: recipe_name(layer.config) or "custom" for name, layer in self.layers.items()},
+            {name: recipe_name(layer.config) for name, layer in self.layers.items()},
             {key: tally.channels for key, tally in self.tallies.items()},
             None if turn is None else (turn, self.events[turn][0]),
         )
@@ -133,7 +134,7 @@ class _Summary(NamedTuple):
 def _layers(model: nn.Module) -> dict[str, Float8Linear]:
     layers = {}
     for path, module in model.named_modules():
-        name = ".".join(part for part in path.split(".") if part not in _torch.WRAPPER_NAMES)
+        name = unwrapped(path)
         if _torch.is_compiled(module) and any(
             isinstance(inner, Float8Linear) for inner in module.modules()
         ):
@@ -147,7 +148,7 @@ def _layers(model: nn.Module) -> dict[str, Float8Linear]:
 
 def _operands(layer: Float8Linear) -> list[str]:
     """The layer's casts, without those that only repeat a tensor's first."""
-    casts = layer.config.casts
+    casts = layer.config._casts
     formats = {name: target.format for name, target in casts._asdict().items() if target}
     repeats = [b for a, b in SECOND_CASTS.items() if formats.get(a) == formats.get(b)]
     return [name for name in formats if name not in repeats]

@@ -14,7 +14,11 @@ from torch import Tensor
 
 from fp8dist import _torch
 from fp8dist.kernels import hardware, layout, reference, tiling
-from fp8dist.kernels.quantized import Block, Quantized, Target
+from fp8dist.kernels.grid import (
+    Block,
+    block_offset,
+)
+from fp8dist.kernels.quantized import Quantized, Target
 
 
 def amax(x: Tensor | Quantized, block: Block, offset: tuple[int, ...]) -> Tensor:
@@ -48,7 +52,7 @@ def quantize(
 ) -> list[Quantized]:
     """Casts a matrix, which begins at `start` in the global one, once for each target."""
     if _triton_reads(x, targets):
-        grids = [(t.format.block, reference.block_offset(start, t.format.block)) for t in targets]
+        grids = [(t.format.block, block_offset(start, t.format.block)) for t in targets]
         if (shift := tiling.shift(x, grids)) is not None:
             from fp8dist.kernels import launchers
 

@@ -12,9 +12,15 @@ from torch import Tensor
 
 from fp8dist.kernels import layout, tiling
 from fp8dist.kernels import triton_kernels as kernels
-from fp8dist.kernels.layout import ALIGNMENT, round_up
-from fp8dist.kernels.quantized import Block, Quantized, Target, count_blocks
-from fp8dist.kernels.reference import block_offset, exponent_addend
+from fp8dist.kernels.grid import (
+    Block,
+    block_offset,
+    grid_shape,
+    round_up,
+)
+from fp8dist.kernels.layout import ALIGNMENT
+from fp8dist.kernels.quantized import Quantized, Target, needs_amax
+from fp8dist.kernels.reference import exponent_addend
 from fp8dist.kernels.tiling import SQUARE, Tile
 from fp8dist.kernels.triton_kernels import Grid, Matrix, Output
 
@@ -29,7 +35,7 @@ def quantize(x: Tensor | Quantized, targets: Sequence[Target], shift: Shift) -> 
     height, width = map(max, zip(*padded, strict=True))
     tile = tiling.choose(x, targets, width)
 
-    wanted = dict.fromkeys(target.format.block for target in targets if tiling.needs_amax(target))
+    wanted = dict.fromkeys(target.format.block for target in targets if needs_amax(target))
     large = [
         block for block in wanted if not tiling.holds_blocks(tile, block, height, width, shift)
     ]
@@ -156,9 +162,7 @@ def _output(q: Quantized, target: Target, padded: tuple[int, int], amax: Tensor 
     )
 
 
-def _zero_grids(
-    shapes: Sequence[tuple[int, int]], device: torch.device
-) -> tuple[Tensor, list[Tensor]]:
+def _zero_grids(shapes: Sequence[list[int]], device: torch.device) -> tuple[Tensor, list[Tensor]]:
     """Float32 grids in one buffer, so that one launch clears them all."""
     *starts, size = itertools.accumulate((rows * cols for rows, cols in shapes), initial=0)
     flat = torch.zeros(size, dtype=torch.float32, device=device)
@@ -166,9 +170,8 @@ def _zero_grids(
     return flat, [flat.as_strided(shape, (shape[1], 1), start) for shape, start in places]
 
 
-def _grid_shape(rows: int, cols: int, block: Block, shift: Shift) -> tuple[int, int]:
-    offset = block_offset(shift, block)
-    return count_blocks(rows, block[0], offset[0]), count_blocks(cols, block[1], offset[1])
+def _grid_shape(rows: int, cols: int, block: Block, shift: Shift) -> list[int]:
+    return grid_shape((rows, cols), block, block_offset(shift, block))
 
 
 def _source(x: Tensor | Quantized) -> tuple[Matrix, Grid | None]:

@@ -14,10 +14,6 @@ _PADDED: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[tuple[int, int], 
 _PADDED = weakref.WeakKeyDictionary()
 
 
-def round_up(size: int, multiple: int) -> int:
-    return (size + multiple - 1) // multiple * multiple
-
-
 def allocate(
     shape: tuple[int, int], padded: tuple[int, int], dtype: torch.dtype, device: torch.device
 ) -> Tensor:

@@ -79,7 +79,7 @@ def _emulate(a: Quantized, b: Quantized, out_dtype: torch.dtype, bias: Tensor | 
     if not _torch.is_exporting() and _rounds_float32(x):
         x, y = x.double(), y.double()
     out = F.linear(x, y, None if bias is None else bias.to(x.dtype))
-    return out if out.dtype == out_dtype else out.to(out_dtype)
+    return _torch.as_dtype(out, out_dtype)
 
 
 def _rounds_float32(x: Tensor) -> bool:

@@ -9,8 +9,12 @@ from torch import Tensor
 
 from fp8dist import _torch
 from fp8dist.kernels import backend
+from fp8dist.kernels.grid import (
+    ceil_div,
+    round_up,
+)
 from fp8dist.kernels.hardware import E4M3_DTYPES, Kind
-from fp8dist.kernels.layout import ALIGNMENT, round_up
+from fp8dist.kernels.layout import ALIGNMENT
 from fp8dist.kernels.quantized import Quantized
 from fp8dist.kernels.reference import float_scale, pad, spread
 
@@ -87,9 +91,7 @@ def scaled_mm(
         out = out * (float_scale(_per_row(a)) * float_scale(_per_row(b)).t())
     if bias is not None and not direct:
         out = out + bias
-    # If an autograd function ends in a `to` that does nothing, torch 2.11's Dynamo hands its
-    # backward a gradient of zeros.
-    return out if out.dtype == out_dtype else out.to(out_dtype)
+    return _torch.as_dtype(out, out_dtype)
 
 
 def _scales(
@@ -134,7 +136,7 @@ def swizzle(scale: Tensor) -> Tensor:
     rows, blocks = scale.shape
     scale = pad(scale, 0, 0, round_up(rows, 128) - rows)
     scale = pad(scale, 1, 0, round_up(blocks, 4) - blocks)
-    tiles = scale.reshape((rows + 127) // 128, 4, 32, (blocks + 3) // 4, 4)
+    tiles = scale.reshape(ceil_div(rows, 128), 4, 32, ceil_div(blocks, 4), 4)
     return tiles.permute(0, 3, 2, 1, 4).flatten().view(torch.float8_e8m0fnu)
 
 

@@ -6,8 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-Block = tuple[int | None, ...]
-"""The extent of one scale along each dim. `None` is the whole dim, however long."""
+from fp8dist.kernels.grid import Block
 
 ScaleRule = Literal["free", "power_of_2", "e8m0"]
 
@@ -66,6 +65,6 @@ class Target(NamedTuple):
     """The numerics monitor's. Each is shown the source, its cast and its spans."""
 
 
-def count_blocks(size: int, block: int | None, offset: int = 0) -> int:
-    """The number of scales along a dim."""
-    return 1 if block is None else (offset + size + block - 1) // block
+def needs_amax(target: Target) -> bool:
+    """Whether the scale of this cast is still to be found from the values."""
+    return target.amax is None and target.format.static_scale is None

@@ -8,8 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp8dist import _torch
+from fp8dist.kernels.grid import (
+    Block,
+    block_offset,
+    count_blocks,
+    grid_shape,
+)
 from fp8dist.kernels.hardware import DTYPES
-from fp8dist.kernels.quantized import Block, Format, Quantized, Target, count_blocks
+from fp8dist.kernels.quantized import Format, Quantized, Target
 
 _MIN_AMAX = 1e-12
 _EXPONENT = 0x7F800000
@@ -36,7 +42,7 @@ def amax(x: Tensor | Quantized, block: Block, offset: tuple[int, ...]) -> Tensor
     if isinstance(x, Quantized):
         x = dequantize(x)
     if x.numel() == 0:
-        return x.new_zeros(_grid_shape(x, block, offset), dtype=torch.float32)
+        return x.new_zeros(grid_shape(x.shape, block, offset), dtype=torch.float32)
     x, dims = x.abs(), []
     for dim, extent in enumerate(block):
         if extent is None:
@@ -115,7 +121,7 @@ def _cast(x: Tensor, target: Target, start: tuple[int, ...]) -> Quantized:
     offset = block_offset(start, block)
     if format.static_scale is not None:
         multiplier = x.new_full(
-            _grid_shape(x, block, offset), format.static_scale, dtype=torch.float32
+            grid_shape(x.shape, block, offset), format.static_scale, dtype=torch.float32
         )
         scale = multiplier.reciprocal()
     else:
@@ -189,17 +195,6 @@ def spread(grid: Tensor, shape: Sequence[int], block: Block, offset: tuple[int, 
         else:
             grid = grid.repeat_interleave(extent, dim).narrow(dim, offset[dim], shape[dim])
     return grid
-
-
-def _grid_shape(x: Tensor, block: Block, offset: tuple[int, ...]) -> list[int]:
-    return [count_blocks(*args) for args in zip(x.shape, block, offset, strict=True)]
-
-
-def block_offset(start: tuple[int, ...], block: Block) -> tuple[int, ...]:
-    """How far into its first block a shard lies that begins at `start`."""
-    if start == (0, 0):
-        return start
-    return tuple([at % extent if extent else 0 for at, extent in zip(start, block, strict=True)])
 
 
 def pad(x: Tensor, dim: int, before: int, after: int, value: float = 0) -> Tensor:

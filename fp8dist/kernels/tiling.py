@@ -5,7 +5,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from fp8dist.kernels.quantized import Block, Quantized, Target, count_blocks
+from fp8dist.kernels.grid import (
+    Block,
+    count_blocks,
+)
+from fp8dist.kernels.quantized import Quantized, Target, needs_amax
 
 MAX_EXTENT = 128
 """The longest finite block. Every power of two up to it divides a tile."""
@@ -57,10 +61,6 @@ def choose(x: Tensor | Quantized, targets: Sequence[Target], cols: int) -> Tile:
         width = max(1 << (cols - 1).bit_length(), MAX_EXTENT)
         return Tile(max(4096 // width, 1), width)
     return SQUARE if any(block[0] == MAX_EXTENT for block in blocks) else Tile(64, MAX_EXTENT)
-
-
-def needs_amax(target: Target) -> bool:
-    return target.amax is None and target.format.static_scale is None
 
 
 def holds_blocks(tile: Tile, block: Block, rows: int, cols: int, shift: tuple[int, ...]) -> bool:

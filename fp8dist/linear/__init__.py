@@ -1,5 +1,3 @@
 """The layer, and what it shares with the other layers of its model."""
 
 from fp8dist.linear.layer import Float8Linear
-
-__all__ = ["Float8Linear"]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fp8dist import _torch, kernels
-from fp8dist.config import Casts, Float8GemmConfig, Float8LinearConfig, bytes_suffice
+from fp8dist.config import Casts, Float8GemmConfig, Float8LinearConfig, travels_as_float8
 from fp8dist.kernels import Quantized, Target
 from fp8dist.linear import compiling
 from fp8dist.linear.state import BackwardCasts, Cohort, SharedInput
@@ -262,10 +262,11 @@ def _matmul(
 
 
 def _gather_gradient(g: Operand, size: int, scatter: Scatter, call: Call) -> Operand:
-    first, second = call.casts.grad_output, call.casts.grad_output_for_grad_weight
-    suffice = not call.needs_dw or bytes_suffice(call.config, first, second)
-    if isinstance(g, Tensor) and first and suffice and first.format.block[0] in (1, None):
-        g = cast_local(g, first, (Span(None, (*call.tokens.cuts, scatter.cut)), call.outs))
+    as_float8 = travels_as_float8(call.config, "grad_output", both_casts=call.needs_dw)
+    if as_float8 and isinstance(g, Tensor):
+        assert call.casts.grad_output is not None
+        tokens = Span(None, (*call.tokens.cuts, scatter.cut))
+        g = cast_local(g, call.casts.grad_output, (tokens, call.outs))
     if isinstance(g, Quantized):
         return collectives.gather(g, scatter.dim, size, scatter.cut)
     return collectives.gather_tensor(g, scatter.dim, size, scatter.cut)

@@ -12,7 +12,7 @@ from fp8dist import _torch
 from fp8dist.config import SECOND_CASTS, Casts
 from fp8dist.config import Float8LinearConfig as Config
 from fp8dist.kernels import Target
-from fp8dist.linear import function, layout, reuse, rounds, sharded_weight, stepping
+from fp8dist.linear import function, layout, reuse, sharded_weight, stepping, weight_table
 from fp8dist.linear.setup_checks import check_same_recipes, retire
 from fp8dist.linear.state import Cohort, LayerState
 from fp8dist.recipes import Recipe, load_recipe, recipe_name
@@ -109,8 +109,7 @@ class Float8Linear(nn.Linear):
             f"{first}={'/'.join(dict.fromkeys([describe(first), describe(second)]))}"
             for first, second in SECOND_CASTS.items()
         ]
-        name = recipe_name(self.config) or "custom"
-        return f"{super().extra_repr()}, recipe={name}({', '.join(casts)})"
+        return f"{super().extra_repr()}, recipe={recipe_name(self.config)}({', '.join(casts)})"
 
     # Whoever shards, moves or loads the weight comes through one of the methods below.
 
@@ -145,7 +144,7 @@ class Float8Linear(nn.Linear):
                 cuts = (axis_cut(mesh, axis) for axis in range(mesh.ndim))
                 state.mesh, state.mesh_cuts = mesh, tuple(cut for cut in cuts if cut.ranks > 1)
                 moved = True
-            if rounds.gathers_float8(state):
+            if state.gathers_float8():
                 sharded_weight.mark(weight)
             if device.type not in ("meta", mesh.device_type):  # offloaded to the CPU
                 device = torch.empty(0, device=mesh.device_type).device
@@ -252,7 +251,7 @@ def _output_dtype(input: Tensor, weight: Tensor) -> torch.dtype:
 def _with_weight_amax(casts: Casts, table: Tensor, local: layout.Local) -> Casts:
     first, second = casts.weight, casts.weight_for_grad_input
     assert first is not None
-    amax = rounds.shard_amax(table, (local.outs, local.ins), first.format.block)
+    amax = weight_table.shard_amax(table, (local.outs, local.ins), first.format.block)
     if second is not None and second.format == first.format:
         second = Target(second.format, 0, amax, second.probes)
     first = Target(first.format, 1, amax, first.probes)

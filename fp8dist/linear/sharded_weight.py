@@ -11,11 +11,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from fp8dist import _torch
-from fp8dist.kernels import Quantized, Target, reference
-from fp8dist.linear import rounds
+from fp8dist.kernels import Quantized, Target, needs_amax, reference
+from fp8dist.kernels.grid import (
+    ceil_div,
+)
+from fp8dist.linear import rounds, weight_table
 from fp8dist.linear.state import LayerState, state_of
 from fp8dist.scaling import dynamic
-from fp8dist.scaling.spans import ceil_div
 from fp8dist.tensor.casts import is_float8
 from fp8dist.tensor.float8_tensor import Float8Tensor, wrap
 
@@ -65,12 +67,12 @@ def _pre_all_gather(
         missing = ceil_div(outer_size[0], mesh.size()) - shard.shape[0]
     if state is not None and state.current_round() is None:
         rounds.begin_for_fsdp(module)
-    if state is None or not rounds.gathers_float8(state):  # tied after it was converted
+    if state is None or not state.gathers_float8():  # tied after it was converted
         shard = shard.to(mp_policy.param_dtype or shard.dtype)
         return (reference.pad(shard, 0, 0, missing).contiguous(),), None
     q, whole = _cast_shard(shard, module.weight, state, mesh)  # type: ignore[arg-type]
     if probe := state.probes.get("weight"):
-        probe(shard, q, rounds.weight_spans(module.weight))  # type: ignore[arg-type]
+        probe(shard, q, state.weight_spans(module.weight))  # type: ignore[arg-type]
     data = reference.pad(q.data, 0, 0, missing).contiguous().view(torch.uint8)
     stand_in = torch.empty(outer_size, dtype=q.data.dtype, device="meta")
     if whole is None:
@@ -112,21 +114,22 @@ def _cast_shard(
     """The shard's cast, and the scales of the gathered weight unless they are to be gathered."""
     target = state.casts().weight
     assert target is not None
-    block, spans = target.format.block, rounds.weight_spans(weight)
-    if rounds.scales_travel_with_data(weight, spans, block):
+    block, spans = target.format.block, state.weight_spans(weight)
+    entry = weight_table.Entry(weight, spans, block)
+    if weight_table.scales_travel_with_data(entry):
         return dynamic.cast_shard(shard, [target], spans)[0], None
-    if not dynamic.needs_amax(target):
+    if not needs_amax(target):
         (q,) = dynamic.cast_shard(shard, [target], spans)
         return q, q
     round, table = state.current_round(), state.weight_amax
     if round is None or table is None:
-        (table,) = rounds.agree([(weight, block)])
+        (table,) = weight_table.agree([entry])
     elif round.ready is not None:
         round.ready.wait()
-    target = Target(target.format, 1, rounds.shard_amax(table, spans, block))
+    target = Target(target.format, 1, weight_table.shard_amax(table, spans, block))
     (q,) = dynamic.cast_shard(shard, [target], spans)
     group = mesh.get_group().group_name
     spans = (spans[0].without(group), spans[1].without(group))
-    _, scale = reference.scales(rounds.shard_amax(table, spans, block), target.format)
+    _, scale = reference.scales(weight_table.shard_amax(table, spans, block), target.format)
     offset, straddles = dynamic.offset(spans, block), dynamic.straddles(spans, block)
     return q, Quantized(q.data, scale, block, offset, straddles)

@@ -1,19 +1,21 @@
 """What a layer knows besides its parameters."""
 
 import math
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
 from fp8dist import _torch
-from fp8dist.config import SECOND_CASTS, Casts, Float8LinearConfig
+from fp8dist.config import SECOND_CASTS, Casts, Float8LinearConfig, travels_as_float8
 from fp8dist.kernels import Target
 from fp8dist.scaling.delayed import AmaxHistory
 from fp8dist.scaling.dynamic import Memo
-from fp8dist.scaling.spans import Cut
+from fp8dist.scaling.spans import Cut, Spans, matrix_spans
 
 
 class Cohort:
@@ -85,6 +87,7 @@ class LayerState:
         self.mesh: DeviceMesh | None = None
         """The widest mesh that the weight has had. FSDP hides its own axes during forward."""
         self.mesh_cuts: tuple[Cut, ...] = ()
+        self._spans: tuple[object, Spans] | None = None
         self.wants_float8_gather = config.enable_fsdp_float8_all_gather
         self.tied = False
         """Whether another module holds the same weight, and may need it in high precision."""
@@ -99,11 +102,23 @@ class LayerState:
         """By operand, while the numerics monitor watches."""
 
     def __getstate__(self) -> dict[str, Any]:
-        passing = {"round": None, "weight_amax": None, "kept_weight": None}
+        passing = {"round": None, "weight_amax": None, "kept_weight": None, "_spans": None}
         return {**vars(self), **passing, "probes": {}}
 
     def _pair(self, first: str, second: str) -> tuple[Target | None, Target | None]:
-        return getattr(self.config.casts, first), getattr(self.config.casts, second)
+        return getattr(self.config._casts, first), getattr(self.config._casts, second)
+
+    def gathers_float8(self) -> bool:
+        """Whether FSDP gathers this layer's weight in float8."""
+        allowed = self.wants_float8_gather and not self.tied
+        return allowed and travels_as_float8(self.config, "weight")
+
+    def weight_spans(self, weight: DTensor) -> Spans:
+        """Where this rank's shard lies. Every forward asks, and the mesh is slow to answer."""
+        layout = (weight.device_mesh, weight.placements, weight.shape)
+        if self._spans is None or self._spans[0] != layout:
+            self._spans = layout, matrix_spans(*layout)
+        return self._spans[1]
 
     def current_round(self) -> Round | None:
         """The round that covers this moment. Outside one, weights may have changed."""
@@ -126,17 +141,17 @@ class LayerState:
         """The six casts, with the delayed amaxes of this step and the monitor's probes."""
         watched = not torch.compiler.is_compiling() and self.probes
         if not self.histories and not watched:
-            return self.config.casts
+            return self.config._casts
         changes = {}
         for first, history in self.histories.items():
             for name in (first, SECOND_CASTS[first]):
-                target = getattr(self.config.casts, name)
+                target = getattr(self.config._casts, name)
                 if target is not None and target.format.observe:
                     changes[name] = history.resolve(target)
         for name, probe in self.probes.items() if watched else ():
-            if target := changes.get(name) or getattr(self.config.casts, name):
+            if target := changes.get(name) or getattr(self.config._casts, name):
                 changes[name] = target._replace(probes=(probe,))
-        return self.config.casts._replace(**changes)
+        return self.config._casts._replace(**changes)
 
     def data_parallel_cuts(self, tensor_parallel: tuple[Cut, ...]) -> tuple[Cut, ...]:
         """The axes whose ranks hold other batches, if the recipe asks to reduce amax over them."""
@@ -157,6 +172,18 @@ class LayerState:
 def state_of(module: nn.Module) -> LayerState | None:
     """The state of a Float8Linear, and `None` for any other module."""
     return module.__dict__.get("_float8")
+
+
+def tied_states(roots: Sequence[nn.Module]) -> set[LayerState]:
+    """Those of the float8 layers whose weight another module under `roots` holds too."""
+    modules = dict.fromkeys(module for root in roots for module in root.modules())
+    holders = Counter(id(p) for module in modules for p in module.parameters(recurse=False))
+    return {
+        state
+        for module in modules
+        for name, parameter in module.named_parameters(recurse=False)
+        if name == "weight" and holders[id(parameter)] > 1 and (state := state_of(module))
+    }
 
 
 def _world_size() -> int:

@@ -10,7 +10,12 @@ import torch
 from torch import Tensor
 
 from fp8dist import _torch, kernels
-from fp8dist.kernels import Block, Format, Quantized, Target, count_blocks, reference
+from fp8dist.kernels import Block, Format, Quantized, Target, needs_amax, reference
+from fp8dist.kernels.grid import (
+    block_offset,
+    count_blocks,
+    first_blocks,
+)
 from fp8dist.scaling.spans import UNSPLIT, Spans
 
 Operand = Tensor | Quantized
@@ -67,10 +72,6 @@ def cast_shard(source: Operand, targets: Sequence[Target], spans: Spans) -> list
     return [cast._replace(straddles=straddles(spans, cast.block)) for cast in casts]
 
 
-def needs_amax(target: Target) -> bool:
-    return target.amax is None and target.format.static_scale is None
-
-
 def _agree(jobs: Sequence[Job]) -> dict[tuple[int, Block], Tensor]:
     calls: dict[tuple[str, ...], list[tuple[int, Block]]] = {}
     for index, job in enumerate(jobs):
@@ -118,16 +119,11 @@ def start(spans: Spans, block: Block) -> tuple[int, int]:
 
 
 def offset(spans: Spans, block: Block) -> tuple[int, ...]:
-    return reference.block_offset(start(spans, block), block)
+    return block_offset(start(spans, block), block)
 
 
 def straddles(spans: Spans, block: Block) -> bool:
     return any(block[dim] is not None and spans[dim].splits(block[dim]) for dim in (0, 1))
-
-
-def first_blocks(start: Sequence[int], block: Block) -> list[int]:
-    """The index in the global grid of the block that holds element `start`."""
-    return [0 if extent is None else at // extent for at, extent in zip(start, block, strict=True)]
 
 
 def to_table(amax: Tensor, spans: Spans, block: Block, *, everywhere: bool) -> Tensor:

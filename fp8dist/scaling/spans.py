@@ -9,6 +9,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement, Shard
 
 from fp8dist import _torch
+from fp8dist.kernels.grid import (
+    ceil_div,
+)
 
 
 class Cut(NamedTuple):
@@ -67,10 +70,6 @@ class Span(NamedTuple):
 
 Spans = tuple[Span, Span]
 UNSPLIT: Spans = (Span(), Span())
-
-
-def ceil_div(size: int, parts: int) -> int:
-    return (size + parts - 1) // parts
 
 
 def axis_cut(mesh: DeviceMesh, axis: int) -> Cut:

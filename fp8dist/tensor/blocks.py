@@ -7,7 +7,11 @@ import torch
 from torch import Tensor
 
 from fp8dist import _torch
-from fp8dist.kernels import Quantized, count_blocks, reference
+from fp8dist.kernels import Quantized, reference
+from fp8dist.kernels.grid import (
+    count_blocks,
+    grid_shape,
+)
 
 
 def is_tensorwise(q: Quantized) -> bool:
@@ -65,7 +69,7 @@ def reshape(q: Quantized, shape: Sequence[int]) -> Quantized:
                     f"Reshaping {tuple(q.data.shape)} to {tuple(shape)} would break up the float8 "
                     f"blocks {q.block}. Reshape before the cast, or call dequantize() first."
                 )
-    grid = [count_blocks(*args) for args in zip(shape, block, offset, strict=True)]
+    grid = grid_shape(shape, block, offset)
     scale = q.scale.reshape(grid) if data.numel() or is_tensorwise(q) else q.scale.new_ones(grid)
     return q._replace(data=data, scale=scale, block=tuple(block), offset=tuple(offset))
 

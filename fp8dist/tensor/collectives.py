@@ -6,8 +6,13 @@ import torch
 from torch import Tensor
 
 from fp8dist import _torch
-from fp8dist.kernels import Quantized, count_blocks, reference
-from fp8dist.scaling.spans import Cut, Span, ceil_div
+from fp8dist.kernels import Quantized, reference
+from fp8dist.kernels.grid import (
+    ceil_div,
+    count_blocks,
+    round_up,
+)
+from fp8dist.scaling.spans import Cut, Span
 from fp8dist.tensor import blocks
 
 
@@ -43,7 +48,7 @@ def _join(stacked: Tensor, shape: torch.Size, dim: int, size: int, ranks: int) -
 
 def gather_tensor(shard: Tensor, dim: int, size: int, cut: Cut) -> Tensor:
     """Gathers a dim of global `size` of a plain tensor of any dtype."""
-    dtype, padded = shard.dtype, ceil_div(size, cut.ranks) * cut.ranks
+    dtype, padded = shard.dtype, round_up(size, cut.ranks)
     shard = reference.pad(shard, dim, 0, padded // cut.ranks - shard.shape[dim]).contiguous()
     whole = _torch.all_gather(_for_the_wire(shard), cut.ranks, cut.group)
     if dim > 0:
@@ -62,7 +67,7 @@ def _for_the_wire(tensor: Tensor) -> Tensor:
 def scatter_sum(partial: Tensor, dim: int, cut: Cut) -> Tensor:
     """Sums over the ranks and keeps this rank's chunk of `dim`."""
     size = partial.shape[dim]
-    padded = ceil_div(size, cut.ranks) * cut.ranks
+    padded = round_up(size, cut.ranks)
     partial = reference.pad(partial, dim, 0, padded - size)
     if dim > 0 and partial.numel() > 0:
         partial = torch.cat(partial.chunk(cut.ranks, dim))

@@ -142,8 +142,7 @@ def unwrap(tensor: Tensor) -> Tensor | Quantized:
 
 def high_precision(operand: Tensor | Quantized, dtype: torch.dtype) -> Tensor:
     values = kernels.dequantize(operand) if isinstance(operand, Quantized) else operand
-    # When compiled on torch 2.11, a function that returns a no-op `to` gets zero gradients.
-    return values if values.dtype == dtype else values.to(dtype)
+    return _torch.as_dtype(values, dtype)
 
 
 class _Dequantize(torch.autograd.Function):

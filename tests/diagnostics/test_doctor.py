@@ -4,6 +4,7 @@ from typer.testing import CliRunner
 
 from fp8dist import kernels
 from fp8dist.diagnostics import doctor
+from fp8dist.diagnostics.device import runs_natively
 from fp8dist.kernels import hardware
 from fp8dist.launch.cli import app
 from fp8dist.launch.job import JobError
@@ -77,7 +78,7 @@ def test_a_fault_is_named_and_fails_the_command(monkeypatch, function, damage, f
 def test_which_recipes_are_emulated(monkeypatch, capability, emulated):
     monkeypatch.setattr(hardware, "support", lambda _: hardware.nvidia_support(capability, (13, 0)))
     gpu = torch.device("cuda")
-    assert {r for r in recipe_names() if not doctor.runs_natively(named_recipe(r), gpu)} == emulated
+    assert {r for r in recipe_names() if not runs_natively(named_recipe(r), gpu)} == emulated
 
 
 @pytest.mark.parametrize("device", ["cuda:99", "gpu", "meta"])

@@ -172,7 +172,7 @@ def check(layout, recipe):
     model, mesh, tokens = distribute(converted, layout)
     replicas = layout.replicate * layout.shard
     own, tp_rank = divmod(dist.get_rank(), layout.tp)
-    casts = config.casts
+    casts = config._casts
     requantized = (
         layout.sequence_parallel
         and layout.how != "plain"

@@ -9,6 +9,9 @@ import torch
 
 from fp8dist import kernels
 from fp8dist.kernels import Format, Quantized, Target, backend, hardware, reference, tiling
+from fp8dist.kernels.grid import (
+    block_offset,
+)
 from tests.kernels import interpreter
 from tests.kernels.cases import (
     E4M3,
@@ -121,7 +124,7 @@ def test_amax_from_other_ranks(device, granularity):
     targets = []
     for cast in both_ways(granularity, device):
         block = cast.format.block
-        amax = reference.amax(x, block, reference.block_offset(start, block))
+        amax = reference.amax(x, block, block_offset(start, block))
         targets.append(cast._replace(amax=(amax * 3).t().contiguous().t()))
     assert check(x, targets, start) == ["quantize"]
 
@@ -162,7 +165,7 @@ def test_requantization(device, granularity):
     check(q, [backward], start)
     check(q.t(), [forward], start[::-1])
     block = backward.format.block
-    offset = reference.block_offset(start, block)
+    offset = block_offset(start, block)
     assert_same(kernels.amax(q, block, offset), reference.amax(on_cpu(q), block, offset))
 
 
@@ -192,7 +195,7 @@ def test_amax_of_many_in_one_launch(device, block, step):
     buffer[159, 16] = math.nan
     parts = [buffer[:130, : 144 + step], buffer[3:4, step : 2 * step], buffer[150:], buffer[:0]]
     requests = [
-        (x, block, reference.block_offset((index * 63, index * 7 * step), block))
+        (x, block, block_offset((index * 63, index * 7 * step), block))
         for index, x in enumerate(parts)
     ]
     with launches() as names:

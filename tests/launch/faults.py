@@ -12,7 +12,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from toy import Toy
 
-from fp8dist.launch.batches import Batches
+from fp8dist.launch.data.batches import Batches
 
 step = 0
 training, write_data = Batches.training, dcp.FileSystemWriter.write_data

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from fp8dist import yaml_file
-from fp8dist.launch import cli, run_dir
+from fp8dist.launch import cli, record
 from fp8dist.launch.job import Job, JobError
 from fp8dist.launch.job_file import load_job
 from fp8dist.launch.torchrun import _default_ranks, split_arguments
@@ -203,6 +203,6 @@ def test_the_reference_page_lists_every_key_with_its_default():
         assert (
             json.loads(json.dumps(yaml_file.parse(default.strip("`"), key).data)) == defaults[key]
         )
-        assert (may_change == "yes") == key.startswith(run_dir.MAY_CHANGE), key
+        assert (may_change == "yes") == key.startswith(record.MAY_CHANGE), key
     for limit in (yaml_file.MAX_BYTES, yaml_file.MAX_DEPTH, yaml_file.MAX_VALUES):
         assert f"{limit:,}" in page

@@ -14,12 +14,13 @@ import torch.distributed as dist
 from torch import nn
 from typer.testing import CliRunner
 
-from fp8dist.launch import cli, loop, plan, plan_step
+from fp8dist.launch import cli, loop
 from fp8dist.launch.job import JobError
 from fp8dist.launch.job_file import load_job
 from fp8dist.launch.model import build_model, constructor
-from fp8dist.launch.plan_probe import Probe, Route, local_bytes
-from fp8dist.launch.plan_report import Speeds, peak, time_bounds
+from fp8dist.launch.plan import dry_step, planner
+from fp8dist.launch.plan.probe import Probe, Route, local_bytes
+from fp8dist.launch.plan.summary import Speeds, peak, time_bounds
 from tests.helpers import Wire
 from tests.launch import jobs
 from tests.launch.jobs import TINY, TOY
@@ -36,8 +37,8 @@ def apart():
 def planned(path, world_size, *overrides, every_layer=False):
     """A plan's figures, without the time that its baseline takes."""
     job = load_job(path, overrides)
-    with plan_step.fake_mesh(job.layout(world_size, world_size)) as mesh:
-        return plan._extrapolate(job, plan._split_model(job, mesh), mesh, every_layer)
+    with dry_step.fake_mesh(job.layout(world_size, world_size)) as mesh:
+        return planner._extrapolate(job, planner._split_model(job, mesh), mesh, every_layer)
 
 
 def command(*words):
@@ -58,7 +59,7 @@ def watching_second_step(path):
         if run.position.step != 1:
             return real_step(run, *args)
         probe.counts.clear()
-        plan_step.mark_phases(run.model, run.optimizer, probe, itertools.repeat(1))
+        dry_step.mark_phases(run.model, run.optimizer, probe, itertools.repeat(1))
         with Wire() as wire:
             result = real_step(run, *args)
         state = [t for state in run.optimizer.state.values() for t in state.values()]

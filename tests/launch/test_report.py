@@ -19,9 +19,9 @@ from fp8dist.launch import step as training_step
 from fp8dist.launch.cli import app
 from fp8dist.launch.job import JobError
 from fp8dist.launch.job_file import load_job
-from fp8dist.launch.report import report
-from fp8dist.launch.report_advice import findings, recipe_lines
-from fp8dist.launch.report_runs import load_runs
+from fp8dist.launch.report.advice import findings, recipe_lines
+from fp8dist.launch.report.page import report
+from fp8dist.launch.report.runs import load_runs
 from tests.helpers import mlp, step
 from tests.launch import jobs
 from tests.launch.jobs import TOY, train, trajectory
@@ -130,7 +130,7 @@ def test_a_baseline_on_other_batches_is_called_out(runs, tmp_path):
     record = json.loads((other / "run.json").read_text())
     record["job"]["train"]["seed"] = 1
     (other / "run.json").write_text(json.dumps(record))
-    with mock.patch("fp8dist.launch.report_plots._svg"):
+    with mock.patch("fp8dist.launch.report.plots._svg"):
         printed = report([runs / "float8"], other, tmp_path / "page.html")
     assert "differs from the baseline in train.seed," in printed
 

@@ -12,7 +12,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from fp8dist.launch import batches, corpus, step
+from fp8dist.launch import step
+from fp8dist.launch.data import batches, corpus
 from fp8dist.launch.job_file import load_job
 from fp8dist.launch.seeds import seed_everything
 from fp8dist.recipes import recipe_names

@@ -292,7 +292,7 @@ def test_nothing_outlives_backward():
 def test_any_dtype_and_granularity_for_each_operand(dtype, granularity):
     special, x = CastConfig(scaling_granularity=granularity, target_dtype=dtype), torch.randn(9, 40)
     plain, usual = nn.Linear(40, 24), CastConfig(target_dtype=torch.float8_e4m3fn)
-    operands = Float8LinearConfig().casts._fields
+    operands = Float8LinearConfig()._casts._fields
     for index, operand in enumerate(operands):
         casts = {f"cast_config_{name}": special if name == operand else usual for name in operands}
         with matmuls() as seen:

@@ -1,4 +1,4 @@
-"""`fp8dist plan`: what a job will convert, hold and send at a world size that is not at hand."""
+"""What a job will convert, hold and send at a world size that is not at hand."""
 
 import gc
 import warnings
@@ -12,15 +12,18 @@ from torch.distributed.tensor import DTensor
 
 from fp8dist import Float8Linear, _torch, conversion_report
 from fp8dist.inventory import ConversionReport
+from fp8dist.kernels.grid import (
+    ceil_div,
+    round_up,
+)
+from fp8dist.kernels.layout import ALIGNMENT
 from fp8dist.launch.job import Float8, Job, JobError
 from fp8dist.launch.model import build_model, check_fit, constructor
 from fp8dist.launch.parallelize import blocks, shard_blocks, split_layers
-from fp8dist.launch.plan_step import Figures, dry_step, fake_mesh
-from fp8dist.scaling.spans import ceil_div
+from fp8dist.launch.plan.dry_step import Figures, dry_step, fake_mesh
 
 _DEPTH = 3
 """A first, a middle and a last block. Every further one adds what the fourth does."""
-_MATMUL_MULTIPLE = 16
 
 
 @dataclass(frozen=True)
@@ -127,7 +130,7 @@ def _padding(model: nn.Module, mesh: DeviceMesh) -> Iterator[tuple[str, str]]:
             notes.append(f"FSDP pads {rows} rows to {each * shards}")
             if empty := shards - ceil_div(rows, each):
                 notes.append(f"{empty} of its {shards} shards are empty")
-        padded = [ceil_div(size, _MATMUL_MULTIPLE) * _MATMUL_MULTIPLE for size in (rows, columns)]
+        padded = [round_up(size, ALIGNMENT) for size in (rows, columns)]
         if isinstance(layer, Float8Linear) and padded != [rows, columns]:
             notes.append(f"the matmul pads {rows} × {columns} to {padded[0]} × {padded[1]}")
         if notes:

@@ -13,7 +13,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from fp8dist.diagnostics.numerics import WEAK_DB
-from fp8dist.launch.report_runs import Curve, Results, gap
+from fp8dist.launch.report.runs import Curve, Results, gap
 
 _WIDTH = 11
 _BEST_DB = 2 * WEAK_DB

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import yaml
 
 from fp8dist.diagnostics.numerics import CastFigures, worst_by_layer
-from fp8dist.launch.report_runs import Results
+from fp8dist.launch.report.runs import Results
 
 _BLOCK = 128
 _LOST_DB = 3.0

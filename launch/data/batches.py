@@ -23,6 +23,11 @@ class MicroBatch(NamedTuple):
     """Seeds dropout. Tensor-parallel ranks share it, as they share the sequences."""
 
 
+def count_micro_batches(job: Job, sequences: int, dp_size: int) -> int:
+    """The same for each data-parallel rank, since every micro-batch has collectives."""
+    return math.ceil(sequences / dp_size / job.train.micro_batch_size)
+
+
 class Batches:
     """Cuts the corpus into sequences, holds some out, and shuffles the rest for each epoch.
 
@@ -68,7 +73,7 @@ class Batches:
 
     def _share(self, positions: range, step: int) -> Iterator[MicroBatch]:
         count = len(positions)
-        parts = self.dp_size * math.ceil(count / self.dp_size / self.job.train.micro_batch_size)
+        parts = self.dp_size * count_micro_batches(self.job, count, self.dp_size)
         for part in range(self.dp_rank, parts, self.dp_size):
             ours = positions[part * count // parts : (part + 1) * count // parts]
             # A rank with nothing left still joins the collectives, with a weight of zero.

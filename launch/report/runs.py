@@ -9,7 +9,8 @@ from typing import Any
 
 from fp8dist.diagnostics import numerics
 from fp8dist.diagnostics.numerics import CastFigures, NonFinite
-from fp8dist.launch.job import Job, JobError
+from fp8dist.launch import record
+from fp8dist.launch.job import JobError
 
 Curve = dict[int, float]
 """By step. A loss that was not finite is NaN."""
@@ -76,38 +77,38 @@ def _names(paths: list[Path]) -> list[str]:
 
 
 def _load(folder: Path, name: str) -> Results:
-    run, path = Results(name), folder / "metrics.jsonl"
+    run, path = Results(name), folder / record.METRICS
     try:
-        for record in _records(path):
-            for kind in run.losses.keys() & record.keys():
-                loss = math.nan if record[kind] is None else float(record[kind])
-                run.losses[kind][int(record["step"])] = loss if math.isfinite(loss) else math.nan
-        for record in _records(path := folder / numerics.FILE):
-            step = int(record["step"])
-            run.casts[step], first = numerics.from_record(record)
+        for line in _lines(path):
+            for kind in run.losses.keys() & line.keys():
+                loss = math.nan if line[kind] is None else float(line[kind])
+                run.losses[kind][int(line["step"])] = loss if math.isfinite(loss) else math.nan
+        for line in _lines(path := folder / numerics.FILE):
+            step = int(line["step"])
+            run.casts[step], first = numerics.from_record(line)
             if first is not None:
                 run.non_finite[step] = first
-        if (path := folder / "run.json").exists():
-            record = json.loads(path.read_text())
-            run.keys = Job.model_validate(record["job"]).flat()
-            run.keys["data.sha256"] = record["contents"]["data"]
+        if (found := record.read(folder)) is not None:
+            run.keys = found.job.flat() | {"data.sha256": found.contents["data"]}
             # Unless it is pinned, the schedule stretches with the run.
             run.keys["optimizer.decay_until"] = (
-                run.keys["optimizer.decay_until"] or run.keys["train.steps"]
+                found.job.optimizer.decay_until or found.job.train.steps
             )
+    except JobError:
+        raise
     except OSError as error:
-        raise JobError(f"Could not read {path}: {error.strerror}.") from None
+        raise JobError(f"Could not read {error.filename or path}: {error.strerror}.") from None
     except (ValueError, KeyError, TypeError, AttributeError):
         raise JobError(f"{path} is damaged, or from another program or a later fp8dist.") from None
     if not run.casts and not any(run.losses.values()):
         raise JobError(
-            f"{folder} has no step in metrics.jsonl or {numerics.FILE}. Name the output_dir of a "
-            "job that has begun to train."
+            f"{folder} has no step in {record.METRICS} or {numerics.FILE}. Name the output_dir of "
+            "a job that has begun to train."
         )
     return run
 
 
-def _records(path: Path) -> Iterator[dict[str, Any]]:
+def _lines(path: Path) -> Iterator[dict[str, Any]]:
     if not path.exists():
         return
     with path.open("rb") as file:

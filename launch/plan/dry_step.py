@@ -14,11 +14,12 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from fp8dist import _torch
-from fp8dist.launch.batches import MicroBatch
+from fp8dist.launch.data.batches import MicroBatch, count_micro_batches
 from fp8dist.launch.job import Job
 from fp8dist.launch.parallelize import blocks
-from fp8dist.launch.plan_probe import Probe, local_bytes
+from fp8dist.launch.plan.probe import Probe, local_bytes
 from fp8dist.launch.step import build_optimizer, compute_gradients, update
+from fp8dist.launch.world import layout_of
 
 Figures = Counter[tuple[str, Any]]
 """A probe's counts, the `memory` of each kind, and the `peak` of each phase."""
@@ -37,15 +38,14 @@ def fake_mesh(layout: dict[str, int]) -> Iterator[DeviceMesh]:
 
 def micro_batches(job: Job, layout: dict[str, int]) -> tuple[int, int]:
     """How many micro-batches a rank takes in a step, and the sequences of the largest."""
-    sequences = job.train.global_batch_size / (layout["dp_replicate"] * layout["dp_shard"])
-    count = math.ceil(sequences / job.train.micro_batch_size)
-    return count, math.ceil(sequences / count)
+    sequences, dp_size = job.train.global_batch_size, layout["dp_replicate"] * layout["dp_shard"]
+    count = count_micro_batches(job, sequences, dp_size)
+    return count, math.ceil(sequences / dp_size / count)
 
 
 def dry_step(job: Job, model: nn.Module, mesh: DeviceMesh) -> Figures:
     """The figures of a step after the first, for a sharded meta model, which is used up."""
-    layout = dict(zip(mesh.mesh_dim_names or (), mesh.shape, strict=True))
-    count, sequences = micro_batches(job, layout)
+    count, sequences = micro_batches(job, layout_of(mesh))
     with _torch.fake_tensors(), _unpacked_sequences(), Probe() as probe:
         model.to_empty(device="cpu")
         optimizer = build_optimizer(job, model)

@@ -1,4 +1,4 @@
-"""`fp8dist report`: a short table for the terminal, and one page that needs no other file."""
+"""A short table for the terminal, and one page that needs no other file."""
 
 import math
 import statistics
@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import jinja2
 
-from fp8dist.diagnostics.numerics import HEADINGS, WEAK_DB, cells, text_table
-from fp8dist.launch import report_plots
+from fp8dist import text
+from fp8dist.diagnostics.numerics import HEADINGS, WEAK_DB, cells
 from fp8dist.launch.files import replace_text
 from fp8dist.launch.job import JobError
-from fp8dist.launch.report_advice import findings, recipe_lines
-from fp8dist.launch.report_runs import Curve, Results, differences, gap, load_runs
+from fp8dist.launch.report import plots
+from fp8dist.launch.report.advice import findings, recipe_lines
+from fp8dist.launch.report.runs import Curve, Results, differences, gap, load_runs
 
 Table = list[tuple[str, ...]]
 """The first row holds the headings."""
@@ -37,14 +38,14 @@ def report(folders: Sequence[Path], baseline_folder: Path | None, out: Path) -> 
     runs, baseline = load_runs(folders, baseline_folder)
     summary, notes = _summary(runs, baseline), list(_notes(runs, baseline))
     monitored = [_layers(run) for run in runs if run.casts]
-    template = Path(__file__).with_name("report.html").read_text()
+    template = Path(__file__).with_name("page.html").read_text()
     page = jinja2.Template(template, autoescape=True, undefined=jinja2.StrictUndefined).render(
         summary=summary,
         notes=notes,
         averaged=_AVERAGED_STEPS,
         weak_db=WEAK_DB,
-        curves=any(run.losses["loss"] for run in runs) and report_plots.loss_curves(runs, baseline),
-        monitored=[(part, report_plots.heat_map(part.run)) for part in monitored],
+        curves=any(run.losses["loss"] for run in runs) and plots.loss_curves(runs, baseline),
+        monitored=[(part, plots.heat_map(part.run)) for part in monitored],
     )
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -53,9 +54,9 @@ def report(folders: Sequence[Path], baseline_folder: Path | None, out: Path) -> 
         cause = getattr(error, "strerror", "it names no file")
         raise JobError(f"Could not write {out}: {cause}. Choose another --out.") from None
 
-    paragraphs = [text_table(summary), "\n".join(notes)]
+    paragraphs = [text.table(summary), "\n".join(notes)]
     for run, verdict, worst, lines in monitored:
-        paragraphs.append(f"{run.name}: {verdict}\n{text_table(worst[: 1 + _PRINTED_LAYERS])}")
+        paragraphs.append(f"{run.name}: {verdict}\n{text.table(worst[: 1 + _PRINTED_LAYERS])}")
         is_short = lines.count("\n") <= _LISTED_LAYERS
         paragraphs.append(lines.strip() if is_short else "The page has the recipe's lines.")
     return "\n\n".join([*filter(None, paragraphs), f"Wrote {out}"])

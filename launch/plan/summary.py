@@ -1,14 +1,13 @@
 """Prints a plan, and bounds its step time from the speeds of links and devices."""
 
-import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from fp8dist import text
 from fp8dist.launch.job import JobError
-from fp8dist.launch.plan import Plan
-from fp8dist.launch.plan_probe import Route
-from fp8dist.launch.plan_step import Figures, micro_batches
+from fp8dist.launch.plan.dry_step import Figures, micro_batches
+from fp8dist.launch.plan.planner import Plan
+from fp8dist.launch.plan.probe import Route
 
 
 class Speeds(NamedTuple):
@@ -32,7 +31,9 @@ def describe(plan: Plan, speeds: Speeds) -> str:
         f"{plan.ranks_per_node} ranks a node. In a step, each rank takes {count} × {sequences} "
         f"sequences of {job.data.sequence_length} tokens.",
         str(plan.conversion),
-        _padding(plan.padding),
+        f"Padded layers\n{text.layer_table(plan.padding)}"
+        if plan.padding
+        else "No layer is padded.",
         _table(["Memory of a rank", *titles], list(_memory(both))),
         _table(
             [
@@ -126,18 +127,8 @@ def _memory(both: Sequence[Figures]) -> Iterator[list[str]]:
     yield ["peak, with buffers and temporaries", *(_size(peak(figures)) for figures in both)]
 
 
-def _padding(padding: dict[str, str]) -> str:
-    alike = Counter((re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name), n) for name, n in padding.items())
-    lines = [f"  {name} ({count}): {note}" for (name, note), count in alike.items()]
-    return "\n".join(["Padded layers", *lines]) if lines else "No layer is padded."
-
-
 def _table(header: list[str], rows: list[list[str]]) -> str:
-    lines = [header, *([f"  {name}", *cells] for name, *cells in rows)]
-    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
-    return "\n".join(
-        "   ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in lines
-    )
+    return text.table([header, *([f"  {name}", *cells] for name, *cells in rows)], figures=True)
 
 
 def _size(count: float) -> str:

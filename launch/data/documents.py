@@ -12,8 +12,8 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from fp8dist import yaml_file
 from fp8dist.launch.job import Data, JobError
+from fp8dist.text import suggest
 
 PIECE = 1 << 16
 """About how many characters or tokens a piece has, so that no file is held whole."""
@@ -173,7 +173,7 @@ def _check_text(text: str, path: str, first_line: int) -> None:
 
 def _check_field(field: str, fields: list[str], where: str) -> None:
     if field not in fields:
-        hint = yaml_file.suggest(field, fields)
+        hint = suggest(field, fields)
         raise JobError(
             f"{where}: no field '{field}'. Name the one to train on in data.field. {hint}"
         )

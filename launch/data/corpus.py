@@ -14,8 +14,8 @@ from filelock import FileLock
 from rich.console import Console
 from rich.progress import Progress
 
-from fp8dist.launch import documents
-from fp8dist.launch.documents import Piece
+from fp8dist.launch.data import documents
+from fp8dist.launch.data.documents import Piece
 from fp8dist.launch.files import replace_text, replacing
 from fp8dist.launch.job import Job
 

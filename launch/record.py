@@ -1,0 +1,99 @@
+"""What `output_dir` holds, and the record that says which job it belongs to. It needs no torch."""
+
+import importlib.metadata
+import json
+import platform
+from contextlib import suppress
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fp8dist.diagnostics import numerics
+from fp8dist.launch.files import replace_text
+from fp8dist.launch.job import Job, JobError
+
+FORMAT = 1
+FILE = "run.json"
+METRICS = "metrics.jsonl"
+CHECKPOINTS = "checkpoints"
+TENSORBOARD = "tensorboard"
+MODEL = "model"
+RECIPE = "recipe.yaml"
+_OURS = (METRICS, numerics.FILE, CHECKPOINTS, MODEL, TENSORBOARD)
+
+MAY_CHANGE = (
+    *("output_dir", "parallel.", "checkpoint.", "log.", "validation.every"),
+    *("train.steps", "train.micro_batch_size", "train.max_skipped_steps"),
+    *("train.activation_checkpointing", "train.compile"),
+    *("model.plan", "model.trust_remote_code", "data.cache_dir"),
+    # These are compared by their content instead, so files can move.
+    *("data.files", "data.tokenizer", "float8.recipe"),
+)
+"""The keys that can differ when a job resumes. A change to any other makes it another job."""
+
+
+class Record(NamedTuple):
+    job: Job
+    contents: dict[str, str]
+    """What stands for the files behind a key: a hash of the `data`, the text of `float8.recipe`."""
+    launches: list[dict[str, Any]]
+
+
+def read(folder: Path) -> Record | None:
+    """The record of the job in `folder`, if it holds one."""
+    if not (path := folder / FILE).exists():
+        return None
+    try:
+        stored = json.loads(path.read_text())
+        if (version := stored["format"]) == FORMAT:
+            contents = {key: stored["contents"][key] for key in ("data", "float8.recipe")}
+            return Record(Job.model_validate(stored["job"]), contents, list(stored["launches"]))
+    except (ValueError, KeyError, TypeError):
+        raise JobError(f"{path} is damaged, or from another program or a later fp8dist.") from None
+    raise JobError(f"{path} has format {version}. Use the fp8dist that wrote it.")
+
+
+def check_same(job: Job, contents: dict[str, str]) -> None:
+    """Refuses a folder that holds another job. `contents` stands for the files behind keys."""
+    folder, advice = job.output_dir, "Choose another output_dir, or remove this one."
+    if (record := read(folder)) is None:
+        if taken := [name for name in _OURS if (folder / name).exists()]:
+            raise job.error("output_dir", f"{folder} holds another job's {taken[0]}. {advice}")
+        return
+    before = record.job.flat()
+    changes = [
+        f"{key} was {before[key]!r} and is now {value!r}"
+        for key, value in job.flat().items()
+        if value != before[key] and not key.startswith(MAY_CHANGE)
+    ]
+    changes += [
+        f"the content of {key} differs" for key in contents if contents[key] != record.contents[key]
+    ]
+    if changes:
+        raise job.error("output_dir", f"{folder} holds another job: {'; '.join(changes)}. {advice}")
+
+
+def write(job: Job, contents: dict[str, str], layout: dict[str, int], step: int) -> None:
+    """Stores the resolved job, and adds this launch with its versions to the history."""
+    launch = {
+        "time": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        "from_step": step,
+        "layout": layout,
+        "versions": _versions(),
+    }
+    earlier = read(job.output_dir)
+    record = {
+        "format": FORMAT,
+        "job": job.model_dump(mode="json"),
+        "contents": contents,
+        "launches": [*(earlier.launches if earlier else ()), launch],
+    }
+    replace_text(job.output_dir / FILE, json.dumps(record, indent=1) + "\n")
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in ("fp8dist", "torch", "triton", "transformers", "tokenizers", "numpy"):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return versions

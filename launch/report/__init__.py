@@ -1,0 +1,1 @@
+"""`fp8dist report`: runs' losses beside a baseline, and the layers that float8 harms."""
