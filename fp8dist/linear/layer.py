@@ -98,8 +98,7 @@ class Float8Linear(nn.Linear):
             for history in self._float8.histories.values():
                 history.move(device)
         elif torch.is_grad_enabled() and not _torch.is_exporting():
-            # A compiled backward runs no Python, so forward says that one is coming.
-            _torch.set_even_in_checkpoint(self._float8.cohort, "ran", True)
+            _torch.set_even_in_checkpoint(self._float8.cohort, "expects_backward", True)
 
     def extra_repr(self) -> str:
         def describe(operand: str) -> str:
@@ -185,7 +184,7 @@ class Float8Linear(nn.Linear):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        stepping.watch(self._float8)
+        stepping.watch(self)
 
 
 def adopt(layer: nn.Linear, config: Config, cohort: Cohort) -> Float8Linear:
@@ -197,7 +196,7 @@ def adopt(layer: nn.Linear, config: Config, cohort: Cohort) -> Float8Linear:
     layer._float8 = LayerState(config, layer.weight.device, cohort)
     layer._float8.scatter_dim = previous.scatter_dim if previous else None
     layer._follow_weight()
-    stepping.watch(layer._float8)
+    stepping.watch(layer)
     return layer
 
 

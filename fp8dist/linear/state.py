@@ -29,11 +29,14 @@ class Cohort:
         """The user's group, for data parallelism that the weights' meshes do not show."""
         self.ran = False
         """Whether a backward has run since the last update."""
+        self.expects_backward = False
+        """Set by a compiled forward, since a compiled backward runs no Python."""
 
     def unite(self, root: nn.Module) -> None:
         """Takes in all float8 layers of `root`, however they were made."""
         for state in filter(None, map(state_of, root.modules())):
             self.data_parallel = self.data_parallel or state.cohort.data_parallel
+            self.expects_backward |= state.cohort.expects_backward
             self.ran, state.cohort = self.ran or state.cohort.ran, self
 
 

@@ -12,23 +12,23 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from fp8dist import _torch
-from fp8dist.linear.state import LayerState, state_of
+from fp8dist.linear.state import Cohort, LayerState, state_of
 from fp8dist.scaling import delayed
 from fp8dist.scaling.spans import joint_groups
 
 # In order of creation, which all ranks share.
-_watched: "weakref.WeakValueDictionary[int, LayerState]" = weakref.WeakValueDictionary()
+_watched: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDictionary()
 _serial = itertools.count()
 _met: "weakref.WeakKeyDictionary[torch.optim.Optimizer, set[int]]" = weakref.WeakKeyDictionary()
 
 
-def watch(state: LayerState) -> None:
+def watch(layer: nn.Module) -> None:
     """Has every `torch.optim` step look after the layer, if the layer needs that."""
-    if state.histories or state.config.reuse_weight_cast:
+    if (state := state_of(layer)) and (state.histories or state.config.reuse_weight_cast):
         serial = next(_serial)
         if serial == 0:
             register_optimizer_step_post_hook(_after_step)
-        _watched[serial] = state
+        _watched[serial] = layer
 
 
 def sync_float8_amax_and_scale_history(
@@ -40,8 +40,7 @@ def sync_float8_amax_and_scale_history(
     names data-parallel ranks that no mesh shows, as under DDP; call this before the optimizer's
     step then.
     """
-    states = [state for module in model.modules() if (state := state_of(module)) is not None]
-    _end_step(states, () if group is None else (group.group_name,))
+    _end_step(_states(model.modules()), () if group is None else (group.group_name,))
 
 
 def precompute_float8_dynamic_scale_for_fsdp(module: nn.Module) -> None:
@@ -50,21 +49,46 @@ def precompute_float8_dynamic_scale_for_fsdp(module: nn.Module) -> None:
 
 @_torch.never_compiled
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    due = {serial for serial, state in _watched.items() if _is_due(state) and _has_peers(state)}
+    due = {serial for serial, layer in _watched.items() if _is_due_with_peers(state_of(layer))}
     if not due <= _met.setdefault(optimizer, set()):
         # A discarded model lingers until the garbage collector runs, which differs between ranks.
         # It must be gone on all of them, or only some would join its all-reduce.
         gc.collect()
         _met[optimizer] |= due
-    _end_step(list(_watched.values()), ())
+    states = _states(_watched.values())
+    waiting = _awaiting_other_optimizer(states, optimizer)
+    _end_step(states, ())
+    for cohort in waiting:
+        cohort.expects_backward = True
+
+
+def _states(modules: Iterable[nn.Module]) -> dict[LayerState, nn.Module]:
+    return {state: module for module in modules if (state := state_of(module))}
+
+
+def _awaiting_other_optimizer(
+    layers: dict[LayerState, nn.Module], optimizer: torch.optim.Optimizer
+) -> set[Cohort]:
+    """The compiled models that `optimizer` does not train, whose backward may be still to come."""
+    weights = [
+        (state.cohort, id(parameter))
+        for state, layer in layers.items()
+        if state.cohort.expects_backward
+        for parameter in layer.parameters()
+        if parameter.requires_grad
+    ]
+    if not weights:
+        return set()
+    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    return {cohort for cohort, _ in weights} - {cohort for cohort, key in weights if key in held}
 
 
 def _is_due(state: LayerState) -> bool:
-    return bool(state.histories) and state.cohort.ran
+    return bool(state.histories) and (state.cohort.ran or state.cohort.expects_backward)
 
 
-def _has_peers(state: LayerState) -> bool:
-    return bool(state.mesh_cuts) or state.cohort.data_parallel is not None
+def _is_due_with_peers(state: LayerState | None) -> bool:
+    return bool(state and _is_due(state) and (state.mesh_cuts or state.cohort.data_parallel))
 
 
 def _end_step(states: Iterable[LayerState], extra_groups: tuple[str, ...]) -> None:
@@ -85,4 +109,4 @@ def _end_step(states: Iterable[LayerState], extra_groups: tuple[str, ...]) -> No
         with torch.no_grad():
             delayed.advance(histories, list(dict.fromkeys(groups + given + extra_groups)))
     for cohort in cohorts:
-        cohort.ran = False
+        cohort.ran = cohort.expects_backward = False

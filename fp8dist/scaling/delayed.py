@@ -77,7 +77,9 @@ def advance(histories: Sequence[AmaxHistory], groups: Sequence[str]) -> None:
         old = torch.stack([history.values for history in alike])
         values = torch.where(new > 0, torch.cat([new, old[:, :-1]], dim=1), old)
         _torch.foreach_copy_([history.values for history in alike], values.unbind())
-        _torch.foreach_copy_([history.amax for history in alike], _summarize(values, algo).split(1))
+        # Through `.data`: a graph may have saved amax, and another model's step rewrites it as is.
+        amaxes = [history.amax.data for history in alike]
+        _torch.foreach_copy_(amaxes, _summarize(values, algo).split(1))
     if not all(history.ready for history in histories):
         # The only read from the device, and only until every history has its first entry.
         traced = seen.is_meta or isinstance(seen, _torch.TRACING_TENSORS)

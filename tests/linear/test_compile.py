@@ -98,6 +98,25 @@ def test_a_frozen_layer_with_no_backward_feeds_its_history_when_compiled():
     assert model.state_dict()["inner.0.input_amax_history"][0] == x.abs().max()
 
 
+@pytest.mark.parametrize("wrap", [nn.Sequential, Checkpointed])
+def test_another_optimizers_step_before_backward_leaves_histories_as_in_eager(wrap):
+    def adversarial(prepare):
+        torch.manual_seed(0)
+        models = [convert_to_float8_training(wrap(nn.Linear(8, 8)), config="delayed") for _ in "gd"]
+        generate, judge = prepare(models[0]), models[1]
+        optimizers = [torch.optim.SGD(model.parameters(), lr=0.01) for model in models]
+        for index in range(3):
+            fake = generate(torch.randn(4, 8) * 2**index)
+            for x, optimizer in zip((fake.detach(), fake), optimizers[::-1], strict=True):
+                optimizer.zero_grad()
+                judge(x).sum().backward()
+                optimizer.step()
+        return [model.state_dict() for model in models]
+
+    compiled = adversarial(lambda model: torch.compile(model, backend="aot_eager", fullgraph=True))
+    assert_identical(compiled, adversarial(lambda model: model))
+
+
 def test_exported_programs_run_without_the_library(tmp_path):
     x = torch.randn(2, 5, 32)
     for recipe in RECIPES:
