@@ -10,6 +10,7 @@ FILE = "numerics.jsonl"
 
 WEAK_DB = 15.0
 """Rounding alone leaves at least 19 dB, even in e5m2. Less means underflow or clipping."""
+_MOSTLY = 0.5
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,16 @@ def from_record(record: dict[str, Any]) -> tuple[list[CastFigures], NonFinite | 
     return casts, None if first is None else _typed(NonFinite, first)
 
 
+def harm(cast: CastFigures) -> float:
+    """The share of weak channels, or of flushed values if that is most of an input. 0 is sound.
+
+    One huge token holds nearly all the power of every channel, so no channel shows that the other
+    tokens were flushed. In a gradient, that token would outweigh the others anyway.
+    """
+    lost_tokens = cast.operand.startswith("input") and cast.flushed > _MOSTLY
+    return max(cast.weak_channels / max(cast.channels, 1), cast.flushed if lost_tokens else 0)
+
+
 def worst_by_layer(casts: Iterable[CastFigures]) -> dict[str, CastFigures]:
     """Each layer's worst cast, the worst layer first."""
     worst: dict[str, CastFigures] = {}
@@ -74,7 +85,7 @@ def _health(cast: CastFigures) -> tuple[bool, float, float]:
     # A channel that is lost has 0 dB whatever else happened, so their number comes first.
     if math.isnan(cast.worst_channel_snr_db):
         return False, 0, 0
-    return True, -cast.weak_channels / max(cast.channels, 1), cast.worst_channel_snr_db
+    return True, -harm(cast), cast.worst_channel_snr_db
 
 
 HEADINGS = (

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import yaml
 
-from fp8dist.diagnostics.numerics import CastFigures, worst_by_layer
+from fp8dist.diagnostics.numerics import CastFigures, harm, worst_by_layer
 from fp8dist.launch.report.runs import Results
 
 _BLOCK = 128
@@ -35,7 +35,7 @@ def findings(run: Results) -> list[Finding]:
     }
     weak: dict[str, list[CastFigures]] = {}
     for cast in steps:
-        if cast.weak_channels:
+        if harm(cast):
             weak.setdefault(cast.layer, []).append(cast)
     return [
         Finding(cast, steps[cast], _remedy(weak[layer]) if layer in weak else None)
@@ -47,8 +47,7 @@ def _remedy(weak: list[CastFigures]) -> str:
     """The cheapest change that answers all of a layer's weak casts."""
     recipe = weak[0].recipe
     is_coarse = recipe not in ("blockwise", "mxfp8", "custom")
-    # A scale for each row saves a weight's small rows, and a dynamic scale never clips.
-    if not recipe.startswith("rowwise") and all(c.operand == "weight" or c.clipped for c in weak):
+    if not recipe.startswith("rowwise") and all(map(_needs_row_scales, weak)):
         return "rowwise"
     if recipe == "rowwise" and all(cast.operand.endswith("_for_grad_weight") for cast in weak):
         return "rowwise_with_gw_hp"
@@ -58,6 +57,12 @@ def _remedy(weak: list[CastFigures]) -> str:
     ):
         return "blockwise"
     return "none"
+
+
+def _needs_row_scales(cast: CastFigures) -> bool:
+    """Those save a weight's small rows and an input's small tokens, and they never clip."""
+    lost_tokens = cast.operand == "input" and not cast.weak_channels
+    return cast.operand == "weight" or lost_tokens or cast.clipped > 0
 
 
 def recipe_lines(run: Results, found: list[Finding]) -> str:

@@ -105,7 +105,7 @@ def _notes(runs: list[Results], baseline: Results | None) -> Iterator[str]:
 def _layers(run: Results) -> _Layers:
     found = findings(run)
     weak = sum(finding.remedy is not None for finding in found)
-    verdict = f"{weak} of {len(found)} layers had a channel under {WEAK_DB:.0f} dB."
+    verdict = f"{weak} of {len(found)} layers had a weak cast."
     worst: Table = [(*HEADINGS, "step", "move to")]
     worst += [(*cells(f.cast), str(f.step), f.remedy or "-") for f in found[:_LISTED_LAYERS]]
     if not found:

@@ -14,15 +14,16 @@ import torch.distributed as dist
 from torch import nn
 from typer.testing import CliRunner
 
-from fp8dist import convert_to_float8_training, monitor_numerics
+from fp8dist import convert_to_float8_training, monitor_numerics, sync_float8_amax_and_scale_history
 from fp8dist.launch import step as training_step
 from fp8dist.launch.cli import app
 from fp8dist.launch.job import JobError
 from fp8dist.launch.job_file import load_job
+from fp8dist.launch.report import plots
 from fp8dist.launch.report.advice import findings, recipe_lines
 from fp8dist.launch.report.page import report
 from fp8dist.launch.report.runs import load_runs
-from tests.helpers import mlp, step
+from tests.helpers import mlp, relative_error, step
 from tests.launch import jobs
 from tests.launch.jobs import TOY, train, trajectory
 
@@ -130,7 +131,7 @@ def test_a_baseline_on_other_batches_is_called_out(runs, tmp_path):
     record = json.loads((other / "run.json").read_text())
     record["job"]["train"]["seed"] = 1
     (other / "run.json").write_text(json.dumps(record))
-    with mock.patch("fp8dist.launch.report.plots._svg"):
+    with mock.patch.object(plots, "_svg"):
         printed = report([runs / "float8"], other, tmp_path / "page.html")
     assert "differs from the baseline in train.seed," in printed
 
@@ -178,6 +179,31 @@ def weight_outlier(model):
     model[2].weight[7] *= 1e6
 
 
+def follow_advice(tmp_path, recipe, error):
+    """The report's worst layer, its remedy, and `error` without and with that.
+
+    `error` gets a config, and a block in which to run the monitored step of a converted model.
+    """
+
+    def measure(config, folder):
+        @contextlib.contextmanager
+        def monitored(model):
+            with monitor_numerics(model) as found:
+                yield
+            found.save(folder, 1)
+
+        return error(config, monitored)
+
+    before = measure(recipe, tmp_path / "run")
+    with mock.patch.object(plots, "heat_map"):
+        printed = report([tmp_path / "run"], None, tmp_path / "page.html").splitlines()
+    worst = printed[printed.index(next(line for line in printed if line.startswith("layer"))) + 1]
+    (lines,) = Page(tmp_path / "page.html").texts["pre"]
+    (tmp_path / "better.yaml").write_text(f"extends: {recipe}\n{lines}")
+    after = measure(tmp_path / "better.yaml", tmp_path / "better")
+    return worst.split()[0], worst.split()[-1], before, after
+
+
 @pytest.mark.parametrize(
     ("plant", "recipe", "remedy", "fall"),
     [
@@ -192,20 +218,49 @@ def test_the_advice_for_a_planted_outlier_lowers_the_error(tmp_path, plant, reci
     with torch.no_grad():
         plant(model)
 
-    def error(config, folder):
+    def error(config, monitored):
         float8 = convert_to_float8_training(copy.deepcopy(model), config=config)
-        with monitor_numerics(float8) as found:
-            y = step(float8, x)[0]
-        found.save(folder, 1)
-        return (y - model(x)).norm() / model(x).norm()
+        with monitored(float8):
+            return relative_error(step(float8, x)[0], model(x))
 
-    before = error(recipe, tmp_path / "run")
-    printed = report([tmp_path / "run"], None, tmp_path / "page.html").splitlines()
-    worst = printed[printed.index(next(line for line in printed if line.startswith("layer"))) + 1]
-    assert (worst.split()[0], worst.split()[-1]) == ("2", remedy)
-    (lines,) = Page(tmp_path / "page.html").texts["pre"]
-    (tmp_path / "better.yaml").write_text(f"extends: {recipe}\n{lines}")
-    assert error(tmp_path / "better.yaml", tmp_path / "better") < before / fall
+    *advice, before, after = follow_advice(tmp_path, recipe, error)
+    assert advice == ["2", remedy]
+    assert after < before / fall
+
+
+def test_the_advice_for_a_scale_that_clips_lowers_the_error(tmp_path):
+    model, x = mlp(64, 64), torch.randn(64, 64)
+
+    def error(config, monitored):
+        float8 = convert_to_float8_training(copy.deepcopy(model), config=config)
+        step(float8, x)
+        sync_float8_amax_and_scale_history(float8)
+        with monitored(float8):  # the input has outgrown its history
+            return relative_error(step(float8, 10 * x)[0], model(10 * x))
+
+    *advice, before, after = follow_advice(tmp_path, "delayed", error)
+    assert advice == ["0", "rowwise"]
+    assert after < before / 5
+
+
+@pytest.mark.parametrize(
+    ("recipe", "remedy", "result"),
+    [("tensorwise", "rowwise", 0), ("rowwise", "rowwise_with_gw_hp", 2)],
+    ids=["output", "weight gradient"],
+)
+def test_the_advice_for_an_outlier_token_lowers_the_error(tmp_path, recipe, remedy, result):
+    # One token is huge and has no loss, like an attention sink. No channel shows the damage.
+    model, x, grad = mlp(64, 64), torch.randn(64, 64), torch.randn(64, 64)
+    x[0], grad[0] = 1e6 * x[0], 0
+
+    def error(config, monitored):
+        float8 = convert_to_float8_training(copy.deepcopy(model), config=config)
+        with monitored(float8):
+            return relative_error(*(step(m, x, grad)[result][1:] for m in (float8, model)))
+
+    *advice, before, after = follow_advice(tmp_path, recipe, error)
+    assert advice == ["0", remedy]
+    assert after < before / 5
 
 
 def test_a_sound_run_gets_no_advice_and_a_jobs_advice_is_a_whole_file(runs, tmp_path):
