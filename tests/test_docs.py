@@ -2,19 +2,28 @@
 
 import dataclasses
 import re
+import shlex
 from pathlib import Path
 
 import pytest
 import torch
+import typer.main
+from safetensors.torch import load_file
 from torch import nn
+from torch.distributed import run as torchrun
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import parallelize_module
 
 import fp8dist
 from fp8dist import parallel_styles
+from fp8dist.launch.cli import app
+from fp8dist.launch.hub import byte_tokenizer
+from fp8dist.launch.job_file import load_job
+from fp8dist.launch.torchrun import split_arguments
 from fp8dist.recipes import load_recipe
 from tests import ranks
 from tests.helpers import SwiGLU, Wire
+from tests.launch import jobs
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -61,10 +70,47 @@ def test_examples_on_a_mesh():
     assert [call.dtype for call in wire.of("all_to_all")] == [torch.uint8]
 
 
-def test_the_recipe_file(tmp_path):
-    (example,) = blocks("docs/recipes.md", "yaml")
+@pytest.mark.parametrize(("page", "patterns"), [("recipes", 3), ("diagnostics", 1)])
+def test_the_recipe_files(tmp_path, page, patterns):
+    (example,) = blocks(f"docs/{page}.md", "yaml")
     (tmp_path / "recipe.yaml").write_text(example)
-    assert len(load_recipe(tmp_path / "recipe.yaml").layers) == 3
+    assert len(load_recipe(tmp_path / "recipe.yaml").layers) == patterns
+
+
+def test_the_job_file_with_the_model_and_plan_beside_it(tmp_path):
+    for name, language in (("job.yaml", "yaml"), ("my_model.py", "python")):
+        (tmp_path / name).write_text(*blocks("docs/jobs.md", language))
+    (tmp_path / "texts").mkdir()
+    (tmp_path / "texts" / "a.jsonl").write_text('{"text": "One byte for each value."}\n' * 99)
+    own = f"factory: {tmp_path}/my_model.py:build, plan: {tmp_path}/my_model.py:plan"
+    small = ("train.steps=2", "train.global_batch_size=2", "parallel.tp=2")
+    model = f"model={{{own}, config: {{width: 16, depth: 2}}}}"
+    outcome = jobs.launch(2, tmp_path / "job.yaml", tmp_path / "run", model, *small)
+    assert outcome.code == 0, outcome.output
+    assert "4 of 5 layers are float8" in outcome.output
+
+
+def test_the_export_example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = fp8dist.convert_to_float8_training(SwiGLU(), config="rowwise")
+    exec(*blocks("docs/export.md"), {"model": model, "tokenizer": byte_tokenizer()})
+    assert load_file("served/model.safetensors")["up.weight"].dtype == torch.float8_e4m3fn
+    assert Path("served/tokenizer.json").exists()
+
+
+def test_the_commands_have_real_flags_and_keys(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    text = "".join(block for page in PAGES for block in blocks(page, "sh")).replace("\\\n", "")
+    lines = re.findall(r"^(?:srun )?fp8dist (.*)", text, re.M)
+    assert len(lines) > 10
+    for name, *words in (shlex.split(line, comments=True) for line in lines):
+        command = typer.main.get_command(app).commands[name]
+        given = command.make_context(name, words.copy()).params
+        if name == "train":
+            given["job"], given["overrides"], flags = split_arguments(words)
+            assert torchrun.parse_args([*flags, "script"]).training_script == "script"
+        if "job" in given:  # job.yaml is the reader's own
+            load_job(given["job"].replace("job.yaml", "tiny"), given["overrides"] or ())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

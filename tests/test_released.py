@@ -1,0 +1,74 @@
+"""What a release has promised keeps working: its names, and the run folders that it wrote."""
+
+import enum
+import inspect
+import shutil
+from pathlib import Path
+
+import pytest
+import typer.main
+from safetensors.torch import load_file
+
+import fp8dist
+from fp8dist import parallel_styles
+from fp8dist.launch.cli import app
+from fp8dist.launch.export import export_run
+from fp8dist.launch.job import Job
+from fp8dist.launch.report.runs import load_runs
+from tests.launch import jobs
+
+RELEASED = Path(__file__).parent / "released"
+FORMATS = sorted(path.name for path in RELEASED.glob("format-*"))
+
+
+def signature(function):
+    """The names and kinds of the parameters, and which of them are optional."""
+    parameters = [
+        p.replace(annotation=p.empty, default=p.empty if p.default is p.empty else ...)
+        for p in inspect.signature(function).parameters.values()
+    ]
+    return str(inspect.Signature(parameters)).replace("Ellipsis", "")
+
+
+def python_names(package):
+    for name in package.__all__:
+        value, path = getattr(package, name), f"{package.__name__}.{name}"
+        if isinstance(value, enum.EnumMeta):
+            yield from (f"{path}.{member.name} = {member.value}" for member in value)
+            continue
+        own = vars(value) if inspect.isclass(value) else {"__init__": value}
+        is_built_by_users = "__init__" in own and value is not fp8dist.Float8Tensor
+        yield path + (signature(value) if is_built_by_users else "")
+        for member in own.keys() - getattr(value, "__dataclass_fields__", {}).keys():
+            if not member.startswith("_"):
+                found = getattr(value, member)
+                yield f"{path}.{member}{signature(found) if callable(found) else ''}"
+
+
+def test_the_public_names_are_those_on_record():
+    """Record what you add. A line may go only if programs that relied on it still work."""
+    commands = typer.main.get_command(app).commands
+    names = [
+        *python_names(fp8dist),
+        *python_names(parallel_styles),
+        *(f"command {c} {p.opts[0]}" for c, command in commands.items() for p in command.params),
+        *(f"job key {key}" for key in Job(output_dir="run", model={}).flat()),
+    ]
+    assert sorted(names) == (RELEASED / "names.txt").read_text().splitlines()
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_stored_run_exports_reports_and_resumes(tmp_path, name):
+    """Each run took four steps on two ranks, and has the checkpoint of its second."""
+    folder = shutil.copytree(RELEASED / name, tmp_path / name)
+    run, stored = folder / "run", jobs.trajectory(jobs.metrics(folder / "run"))
+
+    export_run(run, tmp_path / "served", format="compressed-tensors")
+    assert "blocks.0.up.weight_scale" in load_file(tmp_path / "served" / "model.safetensors")
+    (results,), _ = load_runs([run], None)
+    assert (list(results.losses["loss"]), list(results.casts)) == ([1, 2, 3, 4], [1, 4])
+
+    outcome = jobs.launch(2, folder / "job.yaml", run)
+    assert "step-00000002" in outcome.output.partition("Resuming from")[2], outcome.output
+    for now, then in zip(jobs.trajectory(jobs.metrics(run)), stored, strict=True):
+        assert now == pytest.approx(then, rel=1e-5)
