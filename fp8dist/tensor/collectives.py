@@ -91,9 +91,10 @@ def stack_ranks(q: Quantized, ranks: int, group: str) -> Quantized:
         elif extent not in (None, 1) and (q.straddles or dim == 0):
             # Ranks differ in their offsets, and so in their number of scales, but not in this.
             q = blocks.refine(q, dim, math.gcd(extent or 0, int(size), q.offset[dim]))
-    data = _torch.ALL_GATHER_OP(_for_the_wire(q.data.contiguous()), ranks, group)
+    # The scales arrive before the bytes leave. Two gathers that end together corrupt gloo's heap,
+    # whose threads write the name of the last one without a lock.
+    scale = _torch.all_gather(q.scale.contiguous(), ranks, group)
     if blocks.is_tensorwise(q):
-        scale = blocks.one_scale(_torch.all_gather(q.scale, ranks, group).split(1))
-    else:
-        scale = _torch.ALL_GATHER_OP(q.scale.contiguous(), ranks, group)
+        scale = blocks.one_scale(scale.split(1))
+    data = _torch.ALL_GATHER_OP(_for_the_wire(q.data.contiguous()), ranks, group)
     return Quantized(data.view(q.data.dtype), scale, q.block, q.offset)

@@ -56,7 +56,7 @@ def test_redistribute_moves_the_bytes_of_one_device(cast):
                 moved = cast_x.redistribute(placements=[target], async_op=shape[0] == 1)
             assert_identical(moved.dequantize().full_tensor(), expected)
             assert_identical(moved.full_tensor().dequantize(), expected)
-            assert source.is_replicate() or wire.of("all_gather")[0].dtype == torch.uint8
+            assert source.is_replicate() or wire.of("all_gather")[-1].dtype == torch.uint8
 
 
 @pytest.mark.parametrize("cast", CASTS, ids=CastConfig.short_str)
