@@ -186,6 +186,18 @@ def with_contiguous_local(tensor: DTensor) -> DTensor:
     return tensor.clone(memory_format=torch.contiguous_format)  # type: ignore[return-value]
 
 
+def mend_uneven_gathers(layer: nn.Module) -> None:
+    """Applies `with_contiguous_local` to the input and the gradient of a layer that has a style."""
+
+    def on_gradient(layer: nn.Module, args: Any, output: Tensor) -> None:
+        if output.requires_grad and not torch.compiler.is_compiling():
+            output.register_hook(with_contiguous_local)
+
+    if torch.__version__ < "2.13":
+        layer.register_forward_pre_hook(lambda _, args: with_contiguous_local(args[0]))
+        layer.register_forward_hook(on_gradient, prepend=True)
+
+
 def wrap_local(
     local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]
 ) -> DTensor:

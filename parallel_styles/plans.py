@@ -18,6 +18,7 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 
+from fp8dist import _torch
 from fp8dist.linear import Float8Linear
 from fp8dist.names import tied_parameters
 from fp8dist.parallel_styles.tensor_parallel import (
@@ -94,12 +95,16 @@ def _entries(model: nn.Module) -> dict[str, str]:
                 f"The model's plan has the entry '{entry}' for '{pattern}', which has no "
                 f"translation. The known entries are {', '.join(_KNOWN)}."
             )
-    return {
-        name: entry
-        for name, _ in model.named_modules()
-        for pattern, entry in patterns.items()
-        if name.count(".") == pattern.count(".") and fnmatchcase(name, pattern)
-    }
+    # Some releases of transformers name the embedding only if the head is tied to it.
+    embedding = getattr(model, "get_input_embeddings", lambda: None)()
+    entries = {}
+    for name, module in model.named_modules():
+        if module is embedding and isinstance(module, nn.Embedding):
+            entries[name] = _EMBEDDING
+        for pattern, entry in patterns.items():
+            if name.count(".") == pattern.count(".") and fnmatchcase(name, pattern):
+                entries[name] = entry
+    return entries
 
 
 def _translate(
@@ -107,12 +112,12 @@ def _translate(
 ) -> ParallelStyle:
     is_float8 = isinstance(module, Float8Linear)
     if entry in _COLWISE:
-        colwise = Float8ColwiseParallel if is_float8 else ColwiseParallel
+        colwise = Float8ColwiseParallel if is_float8 else _PlainColwise
         return colwise(input_layouts=arrives, output_layouts=_COLWISE[entry])
     if entry == _HEAD_NORM:
         # It sees this rank's heads. Which dim holds them does not matter to a norm over the last.
         return _keeping_frozen(SequenceParallel(use_local_output=True))
-    rowwise = Float8RowwiseParallel if is_float8 else RowwiseParallel
+    rowwise = Float8RowwiseParallel if is_float8 else _PlainRowwise
     return rowwise(
         input_layouts=_ROWWISE.get(entry, Replicate()),
         output_layouts=stream,
@@ -172,6 +177,23 @@ def _tied_to(embedding: nn.Module, style: ParallelStyle) -> ParallelStyle:
         embedding.weight = head.weight  # both are split along the vocabulary
 
     return _Around(apply)
+
+
+class _AnyLength(ParallelStyle):
+    """Lets one of PyTorch's styles take an unevenly split sequence, on every release."""
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        super()._apply(module, device_mesh)  # type: ignore[safe-super]
+        _torch.mend_uneven_gathers(module)
+        return module
+
+
+class _PlainColwise(_AnyLength, ColwiseParallel):
+    pass
+
+
+class _PlainRowwise(_AnyLength, RowwiseParallel):
+    pass
 
 
 class _Around(ParallelStyle):

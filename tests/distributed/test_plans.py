@@ -86,8 +86,16 @@ def test_only_float8_layers_get_the_float8_styles():
     plan = transformers_plan(toy("llama", "rowwise", skip=("lm_head", "o_proj")))
     assert type(plan["model.layers.1.self_attn.q_proj"]) is Float8ColwiseParallel
     assert type(plan["model.layers.1.mlp.down_proj"]) is Float8RowwiseParallel
-    assert type(plan["model.layers.1.self_attn.o_proj"]) is RowwiseParallel
-    assert type(plan["lm_head"]) is ColwiseParallel
+    assert isinstance(plan["model.layers.1.self_attn.o_proj"], RowwiseParallel)
+    assert not isinstance(plan["model.layers.1.self_attn.o_proj"], Float8RowwiseParallel)
+    assert isinstance(plan["lm_head"], ColwiseParallel)
+    assert not isinstance(plan["lm_head"], Float8ColwiseParallel)
+
+
+def test_an_embedding_that_the_models_plan_leaves_out_is_split_too():
+    model = toy("llama")
+    model.tp_plan.pop("model.embed_tokens", None)
+    assert isinstance(transformers_plan(model)["model.embed_tokens"], RowwiseParallel)
 
 
 def test_an_unknown_entry_is_refused_by_name():

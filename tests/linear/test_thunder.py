@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.helpers import RECIPES, assert_same_but_for_summation, converted, step
+from tests.helpers import RECIPES, assert_identical, converted, step
 
 if not torch.__version__.startswith("2.11"):
     pytest.skip("Thunder 0.2.6 needs torch 2.11: make test TORCH=2.11.0", allow_module_level=True)
@@ -23,7 +23,6 @@ def test_thunder_equals_eager(recipe, layers):
     )
     backend, x = ThunderCompiler(), torch.randn(16, 32)
     actual = step(torch.compile(converted(plain, recipe), backend=backend, fullgraph=True), x)
-    for got, wanted in zip(actual, step(converted(plain, recipe), x), strict=True):
-        assert_same_but_for_summation(got, wanted)
+    assert_identical(actual, step(converted(plain, recipe), x))
     (graph,) = backend.subgraph_infos
-    print(f"{recipe}, {layers} layers: {len(graph.split_reasons)} reasons to split")
+    assert len(graph.split_reasons) == 2 * layers  # as docs/compile.md says
