@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -14,6 +16,10 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection walks all that was imported
 
 
 def pytest_sessionfinish():

@@ -6,6 +6,7 @@ import dataclasses
 from typing import NamedTuple
 from unittest import mock
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -26,6 +27,18 @@ from fp8dist.recipes import load_recipe, recipe_names
 
 RECIPES = recipe_names()
 ALL_FLOAT8 = [name for name in RECIPES if name != "rowwise_with_gw_hp"]
+
+
+def sampled(cases, *usual):
+    """Parameters for all `cases`, of which those that are not `usual` are marked exhaustive."""
+    assert set(usual) <= set(cases)
+    return [
+        pytest.param(
+            *(case if isinstance(case, tuple) else [case]),
+            marks=() if case in usual else pytest.mark.exhaustive,
+        )
+        for case in cases
+    ]
 
 
 class SwiGLU(nn.Module):

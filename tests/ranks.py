@@ -1,6 +1,7 @@
 """Pools of real gloo ranks that many tests share, since starting one takes seconds."""
 
 import functools
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -18,7 +19,17 @@ COLLECTIVE_TIMEOUT = timedelta(seconds=120)
 TEST_SECONDS = 400
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "tests.ranks"])
+# Imported once, and not by each rank of each pool.
+_context.set_forkserver_preload(
+    [
+        "fp8dist.launch.worker",
+        "tests.helpers",
+        "tests.ranks",
+        "torch._inductor.compile_fx",
+        "transformers.models.auto.modeling_auto",
+        "transformers.models.llama.modeling_llama",
+    ]
+)
 _pools = {}
 
 
@@ -98,6 +109,7 @@ class _Pool:
 def _serve(rank, world_size, store, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
     torch.set_num_threads(1)
+    gc.freeze()  # or each collection walks all that was imported
     dist.distributed_c10d.default_pg_timeout = COLLECTIVE_TIMEOUT  # for the groups of meshes
     dist.init_process_group(
         "gloo", f"file://{store}", COLLECTIVE_TIMEOUT, world_size=world_size, rank=rank

@@ -21,6 +21,7 @@ from tests.helpers import (
     assert_identical,
     converted,
     full,
+    sampled,
     tensor_parallel,
 )
 from tests.helpers import step as step_once
@@ -65,12 +66,13 @@ def equals_eager(recipe, shard, tp):
 
 @pytest.mark.parametrize(
     ("recipe", "shard", "tp"),
-    [
-        *((recipe, 1, 2) for recipe in RECIPES),
+    sampled(
+        [(recipe, *layout) for recipe in RECIPES for layout in ((1, 2), (2, 1), (2, 2))],
+        *((recipe, 1, 2) for recipe in RECIPES if recipe != "rowwise"),
         ("delayed", 2, 1),
         ("mxfp8", 2, 1),
         ("rowwise", 2, 2),
-    ],
+    ),
 )
 def test_blocks_compile_as_one_graph_and_equal_eager(recipe, shard, tp):
     ranks.run(shard * tp, equals_eager, recipe, shard, tp)

@@ -146,6 +146,15 @@ def test_compile_builds_one_training_graph_for_all_blocks(tmp_path):
     assert trajectory(jobs.metrics(tmp_path / "a")) == trajectory(eager)
 
 
+@pytest.mark.exhaustive
+def test_a_job_under_inductor_follows_the_eager_one(tmp_path):
+    overrides = (*SHORT, "validation.every=0", "parallel.tp=2", "data.sequence_length=16")
+    eager = losses(train(2, TINY, tmp_path / "a", *overrides))
+    compiled = losses(train(2, TINY, tmp_path / "b", *overrides, "train.compile=true"))
+    # Fused norms round differently, which flips a few bytes of the casts after them.
+    assert compiled == pytest.approx(eager, rel=1e-3)
+
+
 def poisoned(*steps):
     """Makes the last rank's loss infinite in these steps."""
 

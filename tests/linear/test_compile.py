@@ -11,7 +11,16 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 from fp8dist import convert_to_float8_training, sync_float8_amax_and_scale_history
-from tests.helpers import ALL_FLOAT8, RECIPES, Recorder, SwiGLU, assert_identical, mlp, step
+from tests.helpers import (
+    ALL_FLOAT8,
+    RECIPES,
+    Recorder,
+    SwiGLU,
+    assert_identical,
+    mlp,
+    sampled,
+    step,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +53,7 @@ def test_aot_eager_equals_eager_bit_for_bit(recipe, wrap):
         assert_identical(model.state_dict(), eager.state_dict())
 
 
-@pytest.mark.parametrize("recipe", ["delayed", "rowwise", "blockwise"])
+@pytest.mark.parametrize("recipe", sampled(RECIPES, "delayed", "rowwise", "blockwise"))
 def test_lengths_steps_and_identical_blocks_share_graphs(recipe):
     blocks = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
     convert_to_float8_training(blocks, config=recipe)
@@ -79,7 +88,7 @@ def test_back_ends_get_standard_ops_and_backward_gets_float8(recipe):
     assert 1 <= sum(tensor.nbytes for tensor in saved) / (tokens * 128) <= 1.1
 
 
-@pytest.mark.parametrize("recipe", ["delayed", "rowwise", "mxfp8"])
+@pytest.mark.parametrize("recipe", sampled(RECIPES, "delayed", "rowwise", "mxfp8"))
 def test_inductor_equals_eager(recipe):
     # Without a bias, whose gradient Inductor sums in another order, only casts and matmuls remain.
     layer = convert_to_float8_training(nn.Linear(144, 136, bias=False), config=recipe)
