@@ -7,7 +7,7 @@ from typing import Annotated
 try:
     import typer
 
-    from fp8dist.launch.job import JobError
+    from fp8dist.launch.job import JobError, as_job_error
 except ModuleNotFoundError as missing:
     sys.exit(
         f"error: {missing.name} is missing. In a clone of fp8dist, run: pip install '.[train]'"
@@ -103,10 +103,8 @@ def doctor(device: Device = None) -> None:
     """Check each recipe's casts and matmuls on this device."""
     from fp8dist.diagnostics.doctor import doctor
 
-    try:
+    with as_job_error(ValueError):
         raise typer.Exit(0 if doctor(device) else 1)
-    except ValueError as error:
-        raise JobError(str(error)) from None
 
 
 @app.command()
@@ -120,10 +118,8 @@ def bench(
     """Time layers such as 4096x14336 against bf16, and say which gain."""
     from fp8dist.diagnostics.bench import bench
 
-    try:
+    with as_job_error(ValueError):
         bench(shapes or (), tokens=tokens, recipes=recipe or (), device=device, compile=compile)
-    except ValueError as error:
-        raise JobError(str(error)) from None
 
 
 def main() -> None:

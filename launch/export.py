@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fp8dist.export import SHARD_BYTES, export_tensors
 from fp8dist.launch import checkpoint, hub, record
-from fp8dist.launch.job import Job, JobError
+from fp8dist.launch.job import Job, JobError, as_job_error
 from fp8dist.launch.model import build_model, constructor
 from fp8dist.serving import ExportReport
 
@@ -50,11 +50,10 @@ def export_run(
     tokenizer = hub.load_tokenizer(job) or hub.byte_tokenizer()
     print(f"Exporting {source} to {out}", file=sys.stderr)
     try:
-        return export_tensors(model, read, Path(out), format, tokenizer, shard_bytes)
+        with as_job_error(OSError, ValueError):
+            return export_tensors(model, read, Path(out), format, tokenizer, shard_bytes)
     except dcp.CheckpointException as error:
         raise JobError(f"Could not load {source}: {checkpoint.cause(error)}") from None
-    except (OSError, ValueError) as error:
-        raise JobError(str(error)) from None
 
 
 def _first_whole(run: Path, candidates: list[Path]) -> Path:

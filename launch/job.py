@@ -1,5 +1,7 @@
 """The schema of a job. docs/job-keys.md lists the same keys, and a test keeps it so."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -11,6 +13,15 @@ T = TypeVar("T")
 
 class JobError(ValueError):
     """A problem that the user can fix. Its message is all that they see."""
+
+
+@contextmanager
+def as_job_error(*kinds: type[Exception]) -> Iterator[None]:
+    """For library calls whose errors already tell the user what to do."""
+    try:
+        yield
+    except kinds as error:
+        raise JobError(str(error)) from None
 
 
 class Exit(IntEnum):

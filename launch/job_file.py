@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from fp8dist import yaml_file
-from fp8dist.launch.job import Job, JobError, Section, origin
+from fp8dist.launch.job import Job, JobError, Section, as_job_error, origin
 from fp8dist.text import suggest
 
 _SHIPPED = Path(__file__).parent.parent / "configs"
@@ -20,10 +20,8 @@ def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
     """Reads a job file, or the shipped job of that name. Every problem is a `JobError`."""
     if not os.path.isfile(path) and str(path) in (job.stem for job in _SHIPPED.glob("*.yaml")):
         path = _SHIPPED / f"{path}.yaml"
-    try:
+    with as_job_error(ValueError):
         document = yaml_file.load(path)
-    except ValueError as error:
-        raise JobError(str(error)) from None
     if not isinstance(document.data, dict):
         raise JobError(f"{path}:1: a job file holds 'key: value' lines, such as 'output_dir: run'.")
     origins = {".".join(map(str, keys)): f"{path}:{n}" for keys, n in document.lines.items()}

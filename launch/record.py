@@ -49,8 +49,12 @@ def read(folder: Path) -> Record | None:
             contents = {key: stored["contents"][key] for key in ("data", "float8.recipe")}
             return Record(Job.model_validate(stored["job"]), contents, list(stored["launches"]))
     except (ValueError, KeyError, TypeError):
-        raise JobError(f"{path} is damaged, or from another program or a later fp8dist.") from None
+        raise unreadable(path) from None
     raise JobError(f"{path} has format {version}. Use the fp8dist that wrote it.")
+
+
+def unreadable(path: Path) -> JobError:
+    return JobError(f"{path} is damaged, or from another program or a later fp8dist.")
 
 
 def check_same(job: Job, contents: dict[str, str]) -> None:

@@ -11,8 +11,6 @@ import typer.main
 from safetensors.torch import load_file
 from torch import nn
 from torch.distributed import run as torchrun
-from torch.distributed.tensor import Replicate, Shard
-from torch.distributed.tensor.parallel import parallelize_module
 
 import fp8dist
 from fp8dist import parallel_styles
@@ -54,10 +52,9 @@ class Model(nn.Module):
 @ranks.on_ranks(4)
 def test_examples_on_a_mesh():
     model, mesh = Model(), ranks.mesh(dp=2, tp=2)
-    names = {"parallelize_module": parallelize_module, "Shard": Shard, "Replicate": Replicate}
     with Wire() as wire:
         for example in blocks("README.md"):
-            exec(example, {"model": model, "mesh": mesh, **names})
+            exec(example, {"model": model, "mesh": mesh})
         model(torch.randn(2, 4, 32)).sum().backward()
     assert {call.dtype for call in wire.of("all_gather")} == {torch.uint8}
     (example,) = blocks("docs/parallelism.md")

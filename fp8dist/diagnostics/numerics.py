@@ -10,7 +10,8 @@ FILE = "numerics.jsonl"
 
 WEAK_DB = 15.0
 """Rounding alone leaves at least 19 dB, even in e5m2. Less means underflow or clipping."""
-_MOSTLY = 0.5
+_NEARLY_ALL = 0.9
+"""The harmless tail of a saturated activation can be over half of its values."""
 
 
 @dataclass(frozen=True)
@@ -64,12 +65,12 @@ def from_record(record: dict[str, Any]) -> tuple[list[CastFigures], NonFinite | 
 
 
 def harm(cast: CastFigures) -> float:
-    """The share of weak channels, or of flushed values if that is most of an input. 0 is sound.
+    """The share of weak channels, or that of flushed values if nearly all of an input is lost.
 
     One huge token holds nearly all the power of every channel, so no channel shows that the other
     tokens were flushed. In a gradient, that token would outweigh the others anyway.
     """
-    lost_tokens = cast.operand.startswith("input") and cast.flushed > _MOSTLY
+    lost_tokens = cast.operand.startswith("input") and cast.flushed > _NEARLY_ALL
     return max(cast.weak_channels / max(cast.channels, 1), cast.flushed if lost_tokens else 0)
 
 

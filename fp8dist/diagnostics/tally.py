@@ -16,7 +16,7 @@ from fp8dist.kernels import Quantized, reference
 from fp8dist.scaling.dynamic import Operand, all_reduce_amax
 from fp8dist.scaling.spans import Spans
 
-_COUNTS = 4
+_COUNTS = 5
 # A dynamic scale takes amax to the format's maximum only up to float32's rounding.
 _ROUNDING = 1 + 2.0**-20
 
@@ -29,7 +29,7 @@ class Tally:
         self.amax = torch.zeros(1, dtype=torch.float32, device=device)
         # Float64, since the square of a small gradient underflows in float32.
         self.sums = torch.zeros(_COUNTS + 2 * channels, dtype=torch.float64, device=device)
-        """Values seen, flushed, clipped and not finite, then each channel's signal and noise."""
+        """Values seen, non-zero, flushed, clipped and not finite; channels' signal and noise."""
 
     def add(self, source: Operand, q: Quantized, spans: Spans, channel_dim: int) -> Tensor:
         """Enters the cast `q` of a shard, and returns whether the shard was finite."""
@@ -38,7 +38,7 @@ class Tally:
         top = reference.float_scale(q.scale) * (torch.finfo(q.data.dtype).max * _ROUNDING)
         clipped = x.abs() > reference.spread(top, x.shape, q.block, q.offset)
         flushed, non_finite = (values == 0) & (x != 0), ~x.isfinite()
-        counts = torch.stack([mask.count_nonzero() for mask in (flushed, clipped, non_finite)])
+        counts = torch.stack([mask.count_nonzero() for mask in (x, flushed, clipped, non_finite)])
         self.sums[0] += x.numel()
         self.sums[1:_COUNTS] += counts
 
@@ -52,7 +52,7 @@ class Tally:
 
     def figures(self, layer: str, recipe: str, operand: str) -> CastFigures:
         sums = self.sums.cpu()
-        flushed, clipped, non_finite = (sums[1:_COUNTS] / sums[0].clamp(min=1)).tolist()
+        seen, non_zero, flushed, clipped, non_finite = sums[:_COUNTS].tolist()
         signal, noise = sums[_COUNTS:].view(2, -1)
         by_channel = _decibels(signal, noise)
         worst = int(by_channel.argmin())  # NaN counts as the least
@@ -61,9 +61,9 @@ class Tally:
             recipe,
             operand,
             self.amax.item(),
-            flushed,
-            clipped,
-            non_finite,
+            flushed / max(non_zero, 1),
+            clipped / max(seen, 1),
+            non_finite / max(seen, 1),
             snr_db=_decibels(signal.sum(), noise.sum()).item(),
             worst_channel_snr_db=by_channel[worst].item(),
             worst_channel=worst,

@@ -3,7 +3,7 @@
 import gc
 import itertools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, MutableMapping
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from fp8dist import _torch
+from fp8dist.linear.setup_checks import all_agree
 from fp8dist.linear.state import Cohort, LayerState, state_of
 from fp8dist.scaling import delayed
 from fp8dist.scaling.spans import joint_groups
@@ -20,6 +21,8 @@ from fp8dist.scaling.spans import joint_groups
 _watched: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDictionary()
 _serial = itertools.count()
 _met: "weakref.WeakKeyDictionary[torch.optim.Optimizer, set[int]]" = weakref.WeakKeyDictionary()
+_foreign: "weakref.WeakKeyDictionary[torch.optim.Optimizer, MutableMapping[Cohort, bool]]"
+_foreign = weakref.WeakKeyDictionary()
 
 
 def watch(layer: nn.Module) -> None:
@@ -56,7 +59,9 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         gc.collect()
         _met[optimizer] |= due
     states = _states(_watched.values())
-    waiting = _awaiting_other_optimizer(states, optimizer)
+    # After another model's step, the backward of a compiled forward may be still to come.
+    expecting = dict.fromkeys(state.cohort for state in states if state.cohort.expects_backward)
+    waiting = [cohort for cohort in expecting if _is_foreign(optimizer, cohort, states)]
     _end_step(states, ())
     for cohort in waiting:
         cohort.expects_backward = True
@@ -66,21 +71,23 @@ def _states(modules: Iterable[nn.Module]) -> dict[LayerState, nn.Module]:
     return {state: module for module in modules if (state := state_of(module))}
 
 
-def _awaiting_other_optimizer(
-    layers: dict[LayerState, nn.Module], optimizer: torch.optim.Optimizer
-) -> set[Cohort]:
-    """The compiled models that `optimizer` does not train, whose backward may be still to come."""
-    weights = [
-        (state.cohort, id(parameter))
-        for state, layer in layers.items()
-        if state.cohort.expects_backward
-        for parameter in layer.parameters()
-        if parameter.requires_grad
-    ]
-    if not weights:
-        return set()
-    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-    return {cohort for cohort, _ in weights} - {cohort for cohort, key in weights if key in held}
+def _is_foreign(
+    optimizer: torch.optim.Optimizer, cohort: Cohort, layers: dict[LayerState, nn.Module]
+) -> bool:
+    """Whether the cohort has trainable parameters, and `optimizer` holds none on any rank."""
+    known = _foreign.setdefault(optimizer, weakref.WeakKeyDictionary())
+    if cohort not in known:
+        own = {state: layer for state, layer in layers.items() if state.cohort is cohort}
+        trained = {p for layer in own.values() for p in layer.parameters() if p.requires_grad}
+        held = (p for group in optimizer.param_groups for p in group["params"])
+        foreign = bool(trained) and trained.isdisjoint(held)
+        if dist.is_initialized():  # a sharded optimizer holds other parameters on each rank
+            for mesh in dict.fromkeys(state.mesh for state in own if state.mesh is not None):
+                foreign &= all_agree(foreign, mesh)
+            if cohort.data_parallel is not None:
+                foreign &= all_agree(foreign, _torch.group_named(cohort.data_parallel.group))
+        known[cohort] = foreign
+    return known[cohort]
 
 
 def _is_due(state: LayerState) -> bool:

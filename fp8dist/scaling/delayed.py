@@ -77,7 +77,7 @@ def advance(histories: Sequence[AmaxHistory], groups: Sequence[str]) -> None:
         old = torch.stack([history.values for history in alike])
         values = torch.where(new > 0, torch.cat([new, old[:, :-1]], dim=1), old)
         _torch.foreach_copy_([history.values for history in alike], values.unbind())
-        # Through `.data`: a graph may have saved amax, and another model's step rewrites it as is.
+        # Through `.data`, since a graph that awaits its backward may have saved amax.
         amaxes = [history.amax.data for history in alike]
         _torch.foreach_copy_(amaxes, _summarize(values, algo).split(1))
     if not all(history.ready for history in histories):

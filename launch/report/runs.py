@@ -99,7 +99,7 @@ def _load(folder: Path, name: str) -> Results:
     except OSError as error:
         raise JobError(f"Could not read {error.filename or path}: {error.strerror}.") from None
     except (ValueError, KeyError, TypeError, AttributeError):
-        raise JobError(f"{path} is damaged, or from another program or a later fp8dist.") from None
+        raise record.unreadable(path) from None
     if not run.casts and not any(run.losses.values()):
         raise JobError(
             f"{folder} has no step in {record.METRICS} or {numerics.FILE}. Name the output_dir of "

@@ -10,10 +10,19 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.fx_passes import micro_pipeline_tp, post_grad
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
-from fp8dist import CastConfig, Float8Tensor, ScalingGranularity, grad_to_float8, to_float8
+from fp8dist import (
+    CastConfig,
+    Float8Tensor,
+    ScalingGranularity,
+    convert_to_float8_training,
+    grad_to_float8,
+    to_float8,
+)
 from fp8dist.parallel_styles import fully_shard_float8
+from fp8dist.scaling import delayed
 from tests import ranks
 from tests.helpers import (
     RECIPES,
@@ -108,6 +117,19 @@ def test_no_copy_of_a_gathered_weight_outlives_the_reshard(recipe, gather, backe
     saved = [*y.grad_fn.saved_tensors, *y.grad_fn._tensors_no_vc_check]
     assert 0 < sum(tensor.untyped_storage().nbytes() for tensor in saved) < 256 * 256 / 4
     y.sum().backward()
+
+
+@on_ranks(2)
+def test_ranks_update_histories_together_if_only_one_holds_the_weight():
+    torch._dynamo.reset()
+    model = nn.Sequential(nn.Embedding(64, 8), nn.Linear(8, 8, bias=False))
+    convert_to_float8_training(model, config="delayed", data_parallel_group=dist.group.WORLD)
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1)
+    compiled(torch.arange(4)).sum().backward()
+    with mock.patch.object(delayed, "advance") as advance:  # a lone all-reduce would hang
+        optimizer.step()
+    assert advance.call_count == 1
 
 
 def sharded(tensor, placement):

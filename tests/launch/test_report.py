@@ -250,8 +250,8 @@ def test_the_advice_for_a_scale_that_clips_lowers_the_error(tmp_path):
 )
 def test_the_advice_for_an_outlier_token_lowers_the_error(tmp_path, recipe, remedy, result):
     # One token is huge and has no loss, like an attention sink. No channel shows the damage.
-    model, x, grad = mlp(64, 64), torch.randn(64, 64), torch.randn(64, 64)
-    x[0], grad[0] = 1e6 * x[0], 0
+    model, x, grad = mlp(64, 64), torch.randn(64, 64).relu(), torch.randn(64, 64)
+    x[0], grad[0] = 1e7 * (x[0] + 1), 0
 
     def error(config, monitored):
         float8 = convert_to_float8_training(copy.deepcopy(model), config=config)
