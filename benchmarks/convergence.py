@@ -7,21 +7,34 @@ The fine-tune downloads its model.
 """
 
 import argparse
+import copy
 import json
 import math
-import statistics
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from pydoc_data.topics import topics
+from statistics import mean, stdev
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
-from fp8dist import convert_to_float8_training, strip_float8_state
+from fp8dist import (
+    CastConfig,
+    Float8LinearConfig,
+    ScalingType,
+    convert_to_float8_training,
+    monitor_numerics,
+    strip_float8_state,
+)
+from fp8dist.config import MATMULS
+from fp8dist.launch.report.advice import findings, recipe_lines
+from fp8dist.launch.report.runs import load_runs
 from fp8dist.parallel_styles import fully_shard_float8
 from fp8dist.recipes import recipe_names
 
@@ -29,8 +42,14 @@ PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TARGET_PERCENT = 0.25
 BASELINE = "float32"
 REDUCED = "rowwise + float8 reduction"
+ADVISED = "tensorwise + advice"
+"""With the lines that `fp8dist report` gives for the first batch."""
 CONTROL = "float32, nudged"
 """Starts from weights rounded to bf16. Its gap is what any small disturbance grows into."""
+BROKEN = "e4m3, unscaled"
+"""Casts with a scale of 1, so that gradients underflow. A task must tell it from the baseline."""
+HALVES = {"blockwise, forward only": MATMULS[1:], "blockwise, backward only": MATMULS[:1]}
+"""The matmuls that each leaves in float32, to find where a gap comes from."""
 
 
 class Task(NamedTuple):
@@ -45,8 +64,9 @@ class Task(NamedTuple):
 
 VARIANTS = (BASELINE, *recipe_names(), REDUCED)
 TASKS = {
-    "scratch": Task((0, 1, 2), 200, 8, 64, 256, 2e-3, (*VARIANTS, CONTROL)),
-    "finetune": Task((0,), 8, 2, 128, 16, 5e-5, VARIANTS),
+    # At twice the rate and half the batch, the control alone strays by over 1%.
+    "scratch": Task((0, 1, 2), 200, 16, 64, 256, 1e-3, (*VARIANTS, *HALVES, CONTROL, BROKEN)),
+    "finetune": Task((0,), 8, 2, 128, 48, 5e-5, (*VARIANTS, ADVISED)),
 }
 
 
@@ -83,7 +103,13 @@ def loss_of(model, tokens):
 
 @torch.no_grad()
 def validate(model, held_out):
-    return statistics.mean(loss_of(model.eval(), part).item() for part in held_out.chunk(2))
+    """The loss of each sequence."""
+    losses = []
+    for part in held_out.split(8):
+        logits = model.eval()(part, use_cache=False).logits[:, :-1]
+        each = F.cross_entropy(logits.flatten(0, 1), part[:, 1:].flatten(), reduction="none")
+        losses += each.view(len(part), -1).mean(1).tolist()
+    return losses
 
 
 def learning_rate(task, step):
@@ -93,15 +119,38 @@ def learning_rate(task, step):
     return task.lr * min(1, step / warmup) * (0.55 + 0.45 * math.cos(math.pi * done))
 
 
-def prepare(model, variant):
+def convert(model, recipe):
+    return convert_to_float8_training(
+        model, config=recipe, module_filter_fn=lambda _, name: name != "lm_head"
+    )
+
+
+def advised(model, recipe, batch, folder):
+    """The path of a recipe file that follows the report of one monitored step."""
+    watched = convert(copy.deepcopy(model), recipe)
+    with monitor_numerics(watched) as found:
+        loss_of(watched, batch).backward()
+    found.save(folder, 1)
+    (run,), _ = load_runs([folder], None)
+    (folder / "recipe.yaml").write_text(f"extends: {recipe}\n{recipe_lines(run, findings(run))}")
+    return folder / "recipe.yaml"
+
+
+def prepare(model, variant, batch, path):
     if variant == CONTROL:
         for parameter in model.parameters():
             parameter.data = parameter.data.bfloat16().float()
+    elif variant == BROKEN:
+        cast = CastConfig(ScalingType.STATIC, target_dtype=torch.float8_e4m3fn, static_scale=1)
+        convert(model, Float8LinearConfig(cast, cast, cast, cast, cast, cast))
+    elif variant in HALVES:
+        off = CastConfig(ScalingType.DISABLED)
+        fields = {f"cast_config_{operand}": off for pair in HALVES[variant] for operand in pair}
+        convert(model, replace(Float8LinearConfig.from_recipe_name("blockwise"), **fields))
+    elif variant == ADVISED:
+        convert(model, advised(model, "tensorwise", batch, path.with_suffix("")))
     elif variant != BASELINE:
-        recipe = "rowwise" if variant == REDUCED else variant
-        convert_to_float8_training(
-            model, config=recipe, module_filter_fn=lambda _, name: name != "lm_head"
-        )
+        convert(model, "rowwise" if variant == REDUCED else variant)
     if variant == REDUCED:
         for module in (*model.model.layers, model):
             fully_shard_float8(module, float8_reduce=True)
@@ -111,17 +160,14 @@ def prepare(model, variant):
 def train(rank, ranks, store, name, variant, seed, path):
     dist.init_process_group("gloo", f"file://{store}", world_size=ranks, rank=rank)
     task, (batches, held_out) = TASKS[name], data(name, seed)
-    model = prepare(build(name, seed), variant)
+    model = prepare(build(name, seed), variant, batches[0], path)
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
-    losses = []
     for step, batch in enumerate(batches, 1):
-        loss = loss_of(model, batch.chunk(ranks)[rank])
-        loss.backward()
+        loss_of(model, batch.chunk(ranks)[rank]).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.param_groups[0]["lr"] = learning_rate(task, step)
         optimizer.step()
         optimizer.zero_grad()
-        losses.append(loss.item())
 
     # The same weights in a float32 model tell a worse model from a noisier forward pass.
     weights = strip_float8_state(model.state_dict())
@@ -133,11 +179,10 @@ def train(rank, ranks, store, name, variant, seed, path):
     )
     as_trained = validate(model, ours)
     in_float32 = as_trained if variant in (BASELINE, CONTROL) else validate(plain, ours)
-    figures = torch.tensor([as_trained, in_float32, *losses], dtype=torch.float64) / ranks
-    dist.all_reduce(figures)
+    parts = [None] * ranks
+    dist.all_gather_object(parts, {"as_trained": as_trained, "in_float32": in_float32, **before})
     if rank == 0:
-        as_trained, in_float32, *losses = figures.tolist()
-        result = {"as_trained": as_trained, "in_float32": in_float32, "losses": losses, **before}
+        result = {key: [loss for part in parts for loss in part[key]] for key in parts[0]}
         path.with_suffix(".partial").write_text(json.dumps(result))
         path.with_suffix(".partial").replace(path)
     dist.destroy_process_group()
@@ -158,23 +203,32 @@ def run(folder, name, variant, seed):
 def gaps(results, variant, key):
     """For each seed, how far the validation loss lies above that seed's baseline, in percent."""
     pairs = zip(results[variant], results[BASELINE], strict=True)
-    return [100 * (ours[key] / baseline[key] - 1) for ours, baseline in pairs]
+    return [100 * (mean(ours[key]) / mean(baseline[key]) - 1) for ours, baseline in pairs]
+
+
+def standard_error(results, variant):
+    """Of one seed's gap, in percent, from the choice of held-out sequences."""
+    errors = []
+    for ours, baseline in zip(results[variant], results[BASELINE], strict=True):
+        each = [a - b for a, b in zip(ours["as_trained"], baseline["as_trained"], strict=True)]
+        errors.append(100 * stdev(each) / math.sqrt(len(each)) / mean(baseline["as_trained"]))
+    return mean(errors)
 
 
 def print_table(name, results):
-    losses = ", ".join(f"{r['before']:.4f} to {r['as_trained']:.4f}" for r in results[BASELINE])
-    print(f"\n{name}: the baseline's validation loss fell from {losses}\n")
-    print("| run | loss | gap, % | each seed | on target | evaluated in float32, % |")
+    falls = (f"{mean(r['before']):.3f} to {mean(r['as_trained']):.3f}" for r in results[BASELINE])
+    print(f"\n{name}: the baseline's validation loss fell from {', '.join(falls)}\n")
+    print("| run | gap, % | each seed | standard error | on target | evaluated in float32, % |")
     print("|---|---|---|---|---|---|")
-    for variant, runs in results.items():
+    for variant in list(results)[1:]:
         each = gaps(results, variant, "as_trained")
         cells = (
             variant,
-            f"{statistics.mean(run['as_trained'] for run in runs):.4f}",
-            f"{statistics.mean(each):+.2f}",
+            f"{mean(each):+.2f}",
             " ".join(f"{gap:+.2f}" for gap in each),
+            f"{standard_error(results, variant):.2f}",
             f"{sum(abs(gap) <= TARGET_PERCENT for gap in each)} of {len(each)}",
-            f"{statistics.mean(gaps(results, variant, 'in_float32')):+.2f}",
+            f"{mean(gaps(results, variant, 'in_float32')):+.2f}",
         )
         print(f"| {' | '.join(cells)} |")
 
@@ -186,9 +240,10 @@ def plot(path, tasks):
     panels = figure.subplots(1, len(tasks), sharey=True, squeeze=False)[0]
     styles = {"as_trained": ("o", "as trained"), "in_float32": ("x", "evaluated in float32")}
     for axes, (name, results) in zip(panels, tasks.items(), strict=True):
+        shown = [variant for variant in results if variant not in (BASELINE, BROKEN, *HALVES)]
         axes.axvspan(-TARGET_PERCENT, TARGET_PERCENT, color="0.9", label="target")
         for key, (marker, label) in styles.items():
-            points = [(gap, v) for v in list(results)[1:] for gap in gaps(results, v, key)]
+            points = [(gap, v) for v in shown for gap in gaps(results, v, key)]
             axes.scatter(*zip(*points, strict=True), marker=marker, alpha=0.7, label=label)
         axes.set(title=name, xlabel="validation loss above float32, %")
     panels[0].invert_yaxis()
