@@ -7,7 +7,6 @@ The fine-tune downloads its model.
 """
 
 import argparse
-import copy
 import json
 import math
 import tempfile
@@ -27,14 +26,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Llama
 from fp8dist import (
     CastConfig,
     Float8LinearConfig,
+    ScalingGranularity,
     ScalingType,
     convert_to_float8_training,
-    monitor_numerics,
     strip_float8_state,
+    to_float8,
 )
 from fp8dist.config import MATMULS
-from fp8dist.launch.report.advice import findings, recipe_lines
-from fp8dist.launch.report.runs import load_runs
 from fp8dist.parallel_styles import fully_shard_float8
 from fp8dist.recipes import recipe_names
 
@@ -42,10 +40,10 @@ PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TARGET_PERCENT = 0.25
 BASELINE = "float32"
 REDUCED = "rowwise + float8 reduction"
-ADVISED = "tensorwise + advice"
-"""With the lines that `fp8dist report` gives for the first batch."""
 CONTROL = "float32, nudged"
 """Starts from weights rounded to bf16. Its gap is what any small disturbance grows into."""
+ROUNDED = "float32, from e4m3 weights"
+"""Starts from the weights that a rowwise forward sees, and has no float8 after that."""
 BROKEN = "e4m3, unscaled"
 """Casts with a scale of 1, so that gradients underflow. A task must tell it from the baseline."""
 HALVES = {"blockwise, forward only": MATMULS[1:], "blockwise, backward only": MATMULS[:1]}
@@ -66,7 +64,7 @@ VARIANTS = (BASELINE, *recipe_names(), REDUCED)
 TASKS = {
     # At twice the rate and half the batch, the control alone strays by over 1%.
     "scratch": Task((0, 1, 2), 200, 16, 64, 256, 1e-3, (*VARIANTS, *HALVES, CONTROL, BROKEN)),
-    "finetune": Task((0,), 8, 2, 128, 48, 5e-5, (*VARIANTS, ADVISED)),
+    "finetune": Task((0,), 8, 2, 128, 48, 5e-5, (*VARIANTS, *HALVES, ROUNDED)),
 }
 
 
@@ -125,21 +123,16 @@ def convert(model, recipe):
     )
 
 
-def advised(model, recipe, batch, folder):
-    """The path of a recipe file that follows the report of one monitored step."""
-    watched = convert(copy.deepcopy(model), recipe)
-    with monitor_numerics(watched) as found:
-        loss_of(watched, batch).backward()
-    found.save(folder, 1)
-    (run,), _ = load_runs([folder], None)
-    (folder / "recipe.yaml").write_text(f"extends: {recipe}\n{recipe_lines(run, findings(run))}")
-    return folder / "recipe.yaml"
-
-
-def prepare(model, variant, batch, path):
+def prepare(model, variant):
     if variant == CONTROL:
         for parameter in model.parameters():
             parameter.data = parameter.data.bfloat16().float()
+    elif variant == ROUNDED:
+        cast = CastConfig(
+            scaling_granularity=ScalingGranularity.AXISWISE, round_scales_to_power_of_2=True
+        )
+        for weight in (p for p in model.model.layers.parameters() if p.ndim == 2):
+            weight.data = to_float8(weight.data, cast).dequantize()
     elif variant == BROKEN:
         cast = CastConfig(ScalingType.STATIC, target_dtype=torch.float8_e4m3fn, static_scale=1)
         convert(model, Float8LinearConfig(cast, cast, cast, cast, cast, cast))
@@ -147,8 +140,6 @@ def prepare(model, variant, batch, path):
         off = CastConfig(ScalingType.DISABLED)
         fields = {f"cast_config_{operand}": off for pair in HALVES[variant] for operand in pair}
         convert(model, replace(Float8LinearConfig.from_recipe_name("blockwise"), **fields))
-    elif variant == ADVISED:
-        convert(model, advised(model, "tensorwise", batch, path.with_suffix("")))
     elif variant != BASELINE:
         convert(model, "rowwise" if variant == REDUCED else variant)
     if variant == REDUCED:
@@ -160,7 +151,7 @@ def prepare(model, variant, batch, path):
 def train(rank, ranks, store, name, variant, seed, path):
     dist.init_process_group("gloo", f"file://{store}", world_size=ranks, rank=rank)
     task, (batches, held_out) = TASKS[name], data(name, seed)
-    model = prepare(build(name, seed), variant, batches[0], path)
+    model = prepare(build(name, seed), variant)
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
     for step, batch in enumerate(batches, 1):
         loss_of(model, batch.chunk(ranks)[rank]).backward()
@@ -178,7 +169,7 @@ def train(rank, ranks, store, name, variant, seed, path):
         {key: w.full_tensor() if isinstance(w, DTensor) else w for key, w in weights.items()}
     )
     as_trained = validate(model, ours)
-    in_float32 = as_trained if variant in (BASELINE, CONTROL) else validate(plain, ours)
+    in_float32 = as_trained if variant in (BASELINE, CONTROL, ROUNDED) else validate(plain, ours)
     parts = [None] * ranks
     dist.all_gather_object(parts, {"as_trained": as_trained, "in_float32": in_float32, **before})
     if rank == 0:
@@ -236,11 +227,11 @@ def print_table(name, results):
 def plot(path, tasks):
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 3.4), layout="constrained")
+    figure = Figure(figsize=(8, 4), layout="constrained")
     panels = figure.subplots(1, len(tasks), sharey=True, squeeze=False)[0]
     styles = {"as_trained": ("o", "as trained"), "in_float32": ("x", "evaluated in float32")}
     for axes, (name, results) in zip(panels, tasks.items(), strict=True):
-        shown = [variant for variant in results if variant not in (BASELINE, BROKEN, *HALVES)]
+        shown = [variant for variant in results if variant not in (BASELINE, BROKEN)]
         axes.axvspan(-TARGET_PERCENT, TARGET_PERCENT, color="0.9", label="target")
         for key, (marker, label) in styles.items():
             points = [(gap, v) for v in shown for gap in gaps(results, v, key)]
