@@ -1,5 +1,6 @@
 """Every private PyTorch name that the library uses, and every difference between versions."""
 
+import contextlib
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +20,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 T = TypeVar("T")
 _c10d = torch.ops._c10d_functional
+_BEFORE_2_13 = torch.__version__ < "2.13"
 
 # Tensor subclasses
 
@@ -66,7 +68,7 @@ def may_be_checkpointed() -> bool:
 
 
 def as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """On 2.11, a compiled autograd function that ends in a needless `to` gets zero gradients."""
+    """On 2.11, a compiled autograd function gets zero gradients if its last op changes nothing."""
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
@@ -146,7 +148,9 @@ def all_gather(tensor: Tensor, ranks: int, group: str) -> Tensor:
 
 
 def reduce_scatter(tensor: Tensor, ranks: int, group: str) -> Tensor:
-    return _c10d.wait_tensor(_c10d.reduce_scatter_tensor(tensor, "sum", ranks, group))  # type: ignore[no-any-return]
+    shard: Tensor = _c10d.wait_tensor(_c10d.reduce_scatter_tensor(tensor, "sum", ranks, group))
+    # The wait returns its argument, which on 2.11 has the effect that `as_dtype` describes.
+    return shard.clone() if _BEFORE_2_13 and torch.compiler.is_compiling() else shard
 
 
 def group_named(name: Any) -> dist.ProcessGroup:
@@ -186,16 +190,19 @@ def with_contiguous_local(tensor: DTensor) -> DTensor:
     return tensor.clone(memory_format=torch.contiguous_format)  # type: ignore[return-value]
 
 
-def mend_uneven_gathers(layer: nn.Module) -> None:
-    """Applies `with_contiguous_local` to the input and the gradient of a layer that has a style."""
+@contextlib.contextmanager
+def mending_uneven_gathers(layer: nn.Module) -> Iterator[None]:
+    """For a layer that gets a style in the block: `with_contiguous_local` after its gathers."""
 
     def on_gradient(layer: nn.Module, args: Any, output: Tensor) -> None:
         if output.requires_grad and not torch.compiler.is_compiling():
             output.register_hook(with_contiguous_local)
 
-    if torch.__version__ < "2.13":
+    if _BEFORE_2_13:
+        layer.register_forward_hook(on_gradient)  # not with `prepend`, which Dynamo misreads
+    yield
+    if _BEFORE_2_13:
         layer.register_forward_pre_hook(lambda _, args: with_contiguous_local(args[0]))
-        layer.register_forward_hook(on_gradient, prepend=True)
 
 
 def wrap_local(

@@ -183,9 +183,8 @@ class _AnyLength(ParallelStyle):
     """Lets one of PyTorch's styles take an unevenly split sequence, on every release."""
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
-        super()._apply(module, device_mesh)  # type: ignore[safe-super]
-        _torch.mend_uneven_gathers(module)
-        return module
+        with _torch.mending_uneven_gathers(module):
+            return super()._apply(module, device_mesh)  # type: ignore[safe-super]
 
 
 class _PlainColwise(_AnyLength, ColwiseParallel):

@@ -129,7 +129,7 @@ def test_the_report_on_a_thousand_ranks(apart):
     assert "dp_shard=512 tp=2" in lines[0]
     assert any(line.startswith("head not converted; ") for line in lines)
     assert (
-        "blocks.*.up (1): FSDP pads 40 rows to 512; 472 of its 512 shards are empty; "
+        "blocks.0.up FSDP pads 40 rows to 512; 472 of its 512 shards are empty; "
         "the matmul pads 40 × 40 to 48 × 48"
     ) in lines
     gathers = lines[lines.index(next(x for x in lines if x.startswith("dp_shard "))) + 1].split()

@@ -17,6 +17,7 @@ from fp8dist.launch.data import batches, corpus
 from fp8dist.launch.job_file import load_job
 from fp8dist.launch.seeds import seed_everything
 from fp8dist.recipes import recipe_names
+from tests.helpers import sampled
 from tests.launch import jobs, toy
 from tests.launch.jobs import TINY, TOY, losses, train, trajectory
 
@@ -126,7 +127,8 @@ def test_activation_checkpointing_recomputes_and_changes_nothing(tmp_path):
     )
 
 
-def test_compile_builds_one_training_graph_for_all_blocks(tmp_path):
+@pytest.mark.parametrize("recipe", sampled(["rowwise", "none"], "rowwise"))
+def test_compile_builds_one_training_graph_for_all_blocks(tmp_path, recipe):
     @contextlib.contextmanager
     def counting():
         from torch._dynamo.testing import CompileCounter
@@ -138,7 +140,7 @@ def test_compile_builds_one_training_graph_for_all_blocks(tmp_path):
         print(f"{counter.frame_count} graphs")
 
     overrides = (*SHORT, "validation.every=0", "train.activation_checkpointing=true")
-    overrides += ("parallel.tp=2", "data.sequence_length=16")
+    overrides += ("parallel.tp=2", "data.sequence_length=16", f"float8.recipe={recipe}")
     compiled = ("train.compile=true", *overrides)
     outcome = jobs.launch(2, TINY, tmp_path / "a", *compiled, during=counting)
     assert outcome.output.splitlines().count("1 graphs") == 2, outcome.output
