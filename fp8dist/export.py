@@ -51,22 +51,22 @@ def export_model(
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()  # a gathered weight is no longer the master copy
-    state = model.state_dict()
-    if any(tensor.is_meta for tensor in strip_float8_state(state).values()):
-        raise ValueError("The model is on the meta device. Load its weights first.")
-    return export_tensors(model, state.__getitem__, Path(out), format, tokenizer, shard_bytes)
+    return export_tensors(model, None, Path(out), format, tokenizer, shard_bytes)
 
 
 def export_tensors(
     model: nn.Module,
-    read: Callable[[str], Tensor],
+    read: Callable[[str], Tensor] | None,
     out: Path,
     format: str,
     tokenizer: Any,
     shard_bytes: int,
 ) -> ExportReport:
-    """Exports what `read` returns for each key of the model, which may be on the meta device."""
-    state, plan = strip_float8_state(model.state_dict()), plan_serving(model, format)
+    """Exports the model's own tensors, or for a meta model, what `read` returns for each key."""
+    state = strip_float8_state(model.state_dict())
+    if read is None and any(tensor.is_meta for tensor in state.values()):
+        raise ValueError("The model is on the meta device. Load its weights first.")
+    read, plan = read or state.__getitem__, plan_serving(model, format)
     # A tied weight is stored once, under its first name.
     aliases = {name for group in tied_parameters(model) for name in group[1:]}
     tensors = (_stored(key, read(key), plan) for key in state if key not in aliases)

@@ -19,9 +19,7 @@ from fp8dist.diagnostics.device import (
     runs_natively,
 )
 from fp8dist.kernels import Quantized, Target, backend, reference
-from fp8dist.kernels.grid import (
-    block_offset,
-)
+from fp8dist.kernels.grid import block_offset
 from fp8dist.recipes import named_recipe, recipe_names
 
 # (M, N, K), and where along each the shards start: one aligned, one ragged in every way.

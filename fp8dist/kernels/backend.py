@@ -14,10 +14,7 @@ from torch import Tensor
 
 from fp8dist import _torch
 from fp8dist.kernels import hardware, layout, reference, tiling
-from fp8dist.kernels.grid import (
-    Block,
-    block_offset,
-)
+from fp8dist.kernels.grid import Block, block_offset
 from fp8dist.kernels.quantized import Quantized, Target
 
 

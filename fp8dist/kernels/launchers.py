@@ -12,12 +12,7 @@ from torch import Tensor
 
 from fp8dist.kernels import layout, tiling
 from fp8dist.kernels import triton_kernels as kernels
-from fp8dist.kernels.grid import (
-    Block,
-    block_offset,
-    grid_shape,
-    round_up,
-)
+from fp8dist.kernels.grid import Block, block_offset, grid_shape, round_up
 from fp8dist.kernels.layout import ALIGNMENT
 from fp8dist.kernels.quantized import Quantized, Target, needs_amax
 from fp8dist.kernels.reference import exponent_addend

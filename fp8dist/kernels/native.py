@@ -9,10 +9,7 @@ from torch import Tensor
 
 from fp8dist import _torch
 from fp8dist.kernels import backend
-from fp8dist.kernels.grid import (
-    ceil_div,
-    round_up,
-)
+from fp8dist.kernels.grid import ceil_div, round_up
 from fp8dist.kernels.hardware import E4M3_DTYPES, Kind
 from fp8dist.kernels.layout import ALIGNMENT
 from fp8dist.kernels.quantized import Quantized

@@ -8,12 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp8dist import _torch
-from fp8dist.kernels.grid import (
-    Block,
-    block_offset,
-    count_blocks,
-    grid_shape,
-)
+from fp8dist.kernels.grid import Block, block_offset, count_blocks, grid_shape
 from fp8dist.kernels.hardware import DTYPES
 from fp8dist.kernels.quantized import Format, Quantized, Target
 

@@ -5,10 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from fp8dist.kernels.grid import (
-    Block,
-    count_blocks,
-)
+from fp8dist.kernels.grid import Block, count_blocks
 from fp8dist.kernels.quantized import Quantized, Target, needs_amax
 
 MAX_EXTENT = 128

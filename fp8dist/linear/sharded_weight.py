@@ -12,9 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from fp8dist import _torch
 from fp8dist.kernels import Quantized, Target, needs_amax, reference
-from fp8dist.kernels.grid import (
-    ceil_div,
-)
+from fp8dist.kernels.grid import ceil_div
 from fp8dist.linear import rounds, weight_table
 from fp8dist.linear.state import LayerState, state_of
 from fp8dist.scaling import dynamic

@@ -11,11 +11,7 @@ from torch import Tensor
 
 from fp8dist import _torch, kernels
 from fp8dist.kernels import Block, Format, Quantized, Target, needs_amax, reference
-from fp8dist.kernels.grid import (
-    block_offset,
-    count_blocks,
-    first_blocks,
-)
+from fp8dist.kernels.grid import block_offset, count_blocks, first_blocks
 from fp8dist.scaling.spans import UNSPLIT, Spans
 
 Operand = Tensor | Quantized

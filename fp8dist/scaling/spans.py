@@ -9,9 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement, Shard
 
 from fp8dist import _torch
-from fp8dist.kernels.grid import (
-    ceil_div,
-)
+from fp8dist.kernels.grid import ceil_div
 
 
 class Cut(NamedTuple):

@@ -8,10 +8,7 @@ from torch import Tensor
 
 from fp8dist import _torch
 from fp8dist.kernels import Quantized, reference
-from fp8dist.kernels.grid import (
-    count_blocks,
-    grid_shape,
-)
+from fp8dist.kernels.grid import count_blocks, grid_shape
 
 
 def is_tensorwise(q: Quantized) -> bool:

@@ -7,11 +7,7 @@ from torch import Tensor
 
 from fp8dist import _torch
 from fp8dist.kernels import Quantized, reference
-from fp8dist.kernels.grid import (
-    ceil_div,
-    count_blocks,
-    round_up,
-)
+from fp8dist.kernels.grid import ceil_div, count_blocks, round_up
 from fp8dist.scaling.spans import Cut, Span
 from fp8dist.tensor import blocks
 

@@ -12,10 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from fp8dist import Float8Linear, _torch, conversion_report
 from fp8dist.inventory import ConversionReport
-from fp8dist.kernels.grid import (
-    ceil_div,
-    round_up,
-)
+from fp8dist.kernels.grid import ceil_div, round_up
 from fp8dist.kernels.layout import ALIGNMENT
 from fp8dist.launch.job import Float8, Job, JobError
 from fp8dist.launch.model import build_model, check_fit, constructor

@@ -9,9 +9,7 @@ import torch
 
 from fp8dist import kernels
 from fp8dist.kernels import Format, Quantized, Target, backend, hardware, reference, tiling
-from fp8dist.kernels.grid import (
-    block_offset,
-)
+from fp8dist.kernels.grid import block_offset
 from tests.kernels import interpreter
 from tests.kernels.cases import (
     E4M3,
