@@ -6,14 +6,15 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from fp8dist import conversion_report
-from fp8dist.launch import checkpoint, hub, record, run_dir, weights
+from fp8dist.launch import hub, weights
 from fp8dist.launch.data import corpus
 from fp8dist.launch.data.batches import Batches
 from fp8dist.launch.job import Job
 from fp8dist.launch.loop import Run, run_steps
-from fp8dist.launch.metrics import Metrics
 from fp8dist.launch.model import Constructor, build_model, check_fit, constructor, recipe
 from fp8dist.launch.parallelize import parallelize
+from fp8dist.launch.run import checkpoint, folder, record
+from fp8dist.launch.run.metrics import Metrics
 from fp8dist.launch.step import build_optimizer
 from fp8dist.launch.world import World, layout_of
 
@@ -26,7 +27,7 @@ def train(job: Job, world: World) -> bool:
         model = build_model(job, construct)
     with world.together():  # a block of its own, since sharding may talk to other ranks
         parallelize(job, model, mesh)
-    with run_dir.claimed(job, world), ExitStack() as stack:
+    with folder.claimed(job, world), ExitStack() as stack:
         run = _set_up(job, world, mesh, model, construct)
         if run.position.step >= job.train.steps:
             world.say(
@@ -74,7 +75,7 @@ def _set_up(
         if world.rank == 0 and position.step < job.train.steps:
             record.write(job, contents, layout, position.step)
             hub.load_generation_config(job, model)
-            run_dir.write_model_files(job, model, tokenizer, contents["float8.recipe"])
+            folder.write_model_files(job, model, tokenizer, contents["float8.recipe"])
             if config is not None:
                 world.say(str(conversion_report(model)))
             world.say(

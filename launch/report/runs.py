@@ -9,8 +9,8 @@ from typing import Any
 
 from fp8dist.diagnostics import numerics
 from fp8dist.diagnostics.numerics import CastFigures, NonFinite
-from fp8dist.launch import record
 from fp8dist.launch.job import JobError
+from fp8dist.launch.run import record
 
 Curve = dict[int, float]
 """By step. A loss that was not finite is NaN."""

@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 
 from fp8dist import yaml_file
-from fp8dist.launch import cli, record
+from fp8dist.launch import cli
 from fp8dist.launch.job import Job, JobError
 from fp8dist.launch.job_file import load_job
+from fp8dist.launch.run import record
 from fp8dist.launch.torchrun import _default_ranks, split_arguments
 from tests.launch.jobs import ROOT, TINY
 

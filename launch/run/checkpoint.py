@@ -19,7 +19,7 @@ from torch import nn
 
 from fp8dist.launch.files import replace_text, sync_folder
 from fp8dist.launch.job import JobError
-from fp8dist.launch.record import CHECKPOINTS
+from fp8dist.launch.run.record import CHECKPOINTS
 from fp8dist.launch.world import World
 
 FORMAT = 1

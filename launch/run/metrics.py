@@ -16,7 +16,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from fp8dist.diagnostics import numerics
 from fp8dist.diagnostics.monitor import Numerics
 from fp8dist.launch.job import Job, JobError
-from fp8dist.launch.record import METRICS, TENSORBOARD
+from fp8dist.launch.run.record import METRICS, TENSORBOARD
 
 _SHOWN = {
     "loss": "loss {:.4f}",

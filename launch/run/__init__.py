@@ -1,0 +1,1 @@
+"""A job's `output_dir`: its record, its lock, its checkpoints and its logs."""
