@@ -10,12 +10,12 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from fp8dist.export import SHARD_BYTES, export_tensors
-from fp8dist.launch import hub
+from fp8dist.export.folder import SHARD_BYTES, export_tensors
+from fp8dist.export.serving import ExportReport
 from fp8dist.launch.job import Job, JobError, as_job_error
-from fp8dist.launch.model import build_model, constructor
+from fp8dist.launch.model import hub
+from fp8dist.launch.model.build import build_model, constructor
 from fp8dist.launch.run import checkpoint, record
-from fp8dist.serving import ExportReport
 
 
 def export_run(

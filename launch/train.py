@@ -6,13 +6,13 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from fp8dist import conversion_report
-from fp8dist.launch import hub, weights
 from fp8dist.launch.data import corpus
 from fp8dist.launch.data.batches import Batches
 from fp8dist.launch.job import Job
 from fp8dist.launch.loop import Run, run_steps
-from fp8dist.launch.model import Constructor, build_model, check_fit, constructor, recipe
-from fp8dist.launch.parallelize import parallelize
+from fp8dist.launch.model import hub, weights
+from fp8dist.launch.model.build import Constructor, build_model, check_fit, constructor, recipe
+from fp8dist.launch.model.parallelize import parallelize
 from fp8dist.launch.run import checkpoint, folder, record
 from fp8dist.launch.run.metrics import Metrics
 from fp8dist.launch.step import build_optimizer

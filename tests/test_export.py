@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from torch.distributed.tensor.parallel import parallelize_module
 
 from fp8dist import convert_to_float8_training, export_model, strip_float8_state
-from fp8dist.export import export_tensors
+from fp8dist.export.folder import export_tensors
 from fp8dist.launch import cli
 from fp8dist.launch.export import export_run
 from fp8dist.launch.job import JobError
@@ -97,7 +97,7 @@ def from_checkpoint(run, step):
 @pytest.fixture(scope="module")
 def exports(tmp_path_factory, run):
     """Each export's model, report and folder, and what transformers made of the folder."""
-    from fp8dist.launch.hub import byte_tokenizer
+    from fp8dist.launch.model.hub import byte_tokenizer
 
     torch.manual_seed(0)
     root, made = tmp_path_factory.mktemp("exports"), {}

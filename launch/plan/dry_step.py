@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from fp8dist import _torch
 from fp8dist.launch.data.batches import MicroBatch, count_micro_batches
 from fp8dist.launch.job import Job
-from fp8dist.launch.parallelize import blocks
+from fp8dist.launch.model.parallelize import blocks
 from fp8dist.launch.plan.probe import Probe, local_bytes
 from fp8dist.launch.step import build_optimizer, compute_gradients, update
 from fp8dist.launch.world import layout_of

@@ -15,8 +15,8 @@ from fp8dist.inventory import ConversionReport
 from fp8dist.kernels.grid import ceil_div, round_up
 from fp8dist.kernels.layout import ALIGNMENT
 from fp8dist.launch.job import Float8, Job, JobError
-from fp8dist.launch.model import build_model, check_fit, constructor
-from fp8dist.launch.parallelize import blocks, shard_blocks, split_layers
+from fp8dist.launch.model.build import build_model, check_fit, constructor
+from fp8dist.launch.model.parallelize import blocks, shard_blocks, split_layers
 from fp8dist.launch.plan.dry_step import Figures, dry_step, fake_mesh
 
 _DEPTH = 3

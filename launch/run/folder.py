@@ -9,7 +9,7 @@ from typing import Any
 
 import filelock
 
-from fp8dist.export import save_config
+from fp8dist.export.folder import save_config
 from fp8dist.launch.job import Job, JobError
 from fp8dist.launch.run import record
 from fp8dist.launch.world import World

@@ -12,11 +12,11 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from fp8dist.launch import hub
 from fp8dist.launch.data import corpus, documents
 from fp8dist.launch.data.batches import Batches
 from fp8dist.launch.job import JobError
 from fp8dist.launch.job_file import load_job
+from fp8dist.launch.model import hub
 from fp8dist.launch.seeds import shuffled
 from tests.launch.jobs import TOY, fake_mesh
 

@@ -10,11 +10,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from fp8dist.launch import weights
 from fp8dist.launch.data import corpus
 from fp8dist.launch.data.batches import Batches
 from fp8dist.launch.export import export_run
 from fp8dist.launch.job_file import load_job
+from fp8dist.launch.model import weights
 from tests.distributed.test_plans import toy
 from tests.launch import jobs
 from tests.launch.jobs import ROOT, TINY, TOY, refusal, train

@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 from fp8dist.launch import cli, loop
 from fp8dist.launch.job import JobError
 from fp8dist.launch.job_file import load_job
-from fp8dist.launch.model import build_model, constructor
+from fp8dist.launch.model.build import build_model, constructor
 from fp8dist.launch.plan import dry_step, planner
 from fp8dist.launch.plan.probe import Probe, Route, local_bytes
 from fp8dist.launch.plan.summary import Speeds, peak, time_bounds

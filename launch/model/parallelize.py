@@ -13,7 +13,7 @@ from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 from torch.utils.checkpoint import checkpoint
 
 from fp8dist.launch.job import Job
-from fp8dist.launch.user_code import load_function
+from fp8dist.launch.model.user_code import load_function
 from fp8dist.names import tied_parameters
 from fp8dist.parallel_styles import fully_shard_float8, transformers_plan
 

@@ -16,8 +16,8 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from fp8dist.convert import strip_float8_state
+from fp8dist.export.serving import ExportReport, ServingPlan, plan_serving
 from fp8dist.names import tied_parameters
-from fp8dist.serving import ExportReport, ServingPlan, plan_serving
 
 SHARD_BYTES = 2 * 10**9
 

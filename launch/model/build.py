@@ -10,9 +10,9 @@ from torch import nn
 from fp8dist import Float8Linear, convert_to_float8_training, names
 from fp8dist.config import Float8LinearConfig
 from fp8dist.convert import LEFT_OUT
-from fp8dist.launch import hub
 from fp8dist.launch.job import Job
-from fp8dist.launch.user_code import load_function
+from fp8dist.launch.model import hub
+from fp8dist.launch.model.user_code import load_function
 from fp8dist.recipes import load_recipe
 
 Constructor = Callable[[], nn.Module]

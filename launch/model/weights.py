@@ -11,9 +11,9 @@ from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fp8dist.launch import hub
 from fp8dist.launch.job import Job
-from fp8dist.launch.model import Constructor
+from fp8dist.launch.model import hub
+from fp8dist.launch.model.build import Constructor
 from fp8dist.launch.seeds import seed_everything
 
 # A new model is built in windows of this many parameters, or larger ones if there would be more
