@@ -32,9 +32,8 @@ from fp8dist import (
     strip_float8_state,
     to_float8,
 )
-from fp8dist.config import MATMULS
+from fp8dist.config import MATMULS, recipe_names
 from fp8dist.parallel_styles import fully_shard_float8
-from fp8dist.recipes import recipe_names
 
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TARGET_PERCENT = 0.25

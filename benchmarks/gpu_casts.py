@@ -10,9 +10,9 @@ import torch
 
 from benchmarks.kernels import recording
 from fp8dist import kernels
+from fp8dist.config import named_recipe
 from fp8dist.diagnostics.bench import time_in_turns
 from fp8dist.diagnostics.device import device_name, find_device
-from fp8dist.recipes import named_recipe
 
 
 def cases(x):

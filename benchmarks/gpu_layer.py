@@ -13,9 +13,9 @@ import torch
 from torch import nn
 
 from fp8dist import convert_to_float8_training
+from fp8dist.config import named_recipe, recipe_names
 from fp8dist.diagnostics.bench import time_in_turns, training_step
 from fp8dist.diagnostics.device import device_name, find_device, runs_natively
-from fp8dist.recipes import named_recipe, recipe_names
 
 TORCHAO_RECIPES = ("tensorwise", "rowwise", "rowwise_with_gw_hp")
 

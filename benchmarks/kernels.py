@@ -14,9 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fp8dist import Float8Linear, sync_float8_amax_and_scale_history
-from fp8dist.config import SECOND_CASTS
+from fp8dist.config import SECOND_CASTS, named_recipe, recipe_names
 from fp8dist.kernels import backend, launchers
-from fp8dist.recipes import named_recipe, recipe_names
 
 aten = torch.ops.aten
 NOT_COUNTED = {aten.mm, aten._scaled_mm, aten.empty, aten.empty_strided, aten.new_empty}

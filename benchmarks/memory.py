@@ -13,7 +13,7 @@ from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import fp8dist
-from fp8dist.recipes import recipe_names
+from fp8dist.config import recipe_names
 
 TOKENS, WIDTH, HIDDEN, HEAD = 8192, 4096, 14336, 128  # those of Llama 3 8B
 Run = Callable[[nn.Module, Tensor], object]

@@ -23,7 +23,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from benchmarks.swiglu import SwiGLU
 from benchmarks.two_hosts import limit, received_bytes, two_hosts
-from fp8dist import _torch, convert_to_float8_training
+from fp8dist import compat, convert_to_float8_training
 from fp8dist.parallel_styles import fully_shard_float8
 from fp8dist.parallel_styles.reduction import AllToAllReduce
 
@@ -56,7 +56,7 @@ def shard(model, mesh, reduce=torch.float32, shard_one=fully_shard_float8):
             shard_one(module, mesh=mesh, mp_policy=policy, float8_reduce=True)
         else:
             shard_one(module, mesh=mesh, mp_policy=policy)
-            _torch.set_reduce_scatter(module, lambda: AllToAllReduce(lambda *_: False))
+            compat.set_reduce_scatter(module, lambda: AllToAllReduce(lambda *_: False))
     return model
 
 

@@ -24,13 +24,13 @@ from benchmarks.swiglu import (
     with_torchao,
 )
 from benchmarks.two_hosts import received_bytes, two_hosts
-from fp8dist import _torch
-from fp8dist.recipes import recipe_names
+from fp8dist import compat
+from fp8dist.config import recipe_names
 
 SEQUENCE = 1024
 
 
-class Tap(_torch.DispatchMode):
+class Tap(compat.DispatchMode):
     """Runs each collective to its end, and books what arrived meanwhile to its kind."""
 
     def __init__(self):
@@ -38,20 +38,20 @@ class Tap(_torch.DispatchMode):
         self.calls, self.bytes = Counter(), Counter()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if any(kind not in (torch.Tensor, *_torch.TRACING_TENSORS) for kind in types):
+        if any(kind not in (torch.Tensor, *compat.TRACING_TENSORS) for kind in types):
             return NotImplemented
-        if (collective := _torch.collective(op, args)) is None:
+        if (collective := compat.collective(op, args)) is None:
             return op(*args, **(kwargs or {}))
         kind, before = collective[0], received_bytes()
         result = op(*map(as_bytes, args)) if kind == "all_gather" else op(*args)
-        for leaf in _torch.tree_leaves(result):
+        for leaf in compat.tree_leaves(result):
             if isinstance(leaf, torch.ScriptObject):
                 dist.Work.unbox(leaf).wait()
             elif op.namespace != "c10d":
-                _torch.WAIT_OP(leaf)
+                compat.WAIT_OP(leaf)
         self.calls[kind] += 1
         self.bytes[kind] += received_bytes() - before
-        return result.view(args[0].dtype) if op is _torch.ALL_GATHER_OP else result
+        return result.view(args[0].dtype) if op is compat.ALL_GATHER_OP else result
 
 
 def as_bytes(value):

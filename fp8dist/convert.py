@@ -9,13 +9,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.utils import parametrize
 
-from fp8dist.config import Float8LinearConfig
+from fp8dist.config import Float8LinearConfig, Recipe, load_recipe
 from fp8dist.linear import rounds
 from fp8dist.linear.layer import HISTORY_KEYS, Float8Linear, adopt, plain_class
 from fp8dist.linear.setup_checks import check_not_sharded, check_same_recipes
 from fp8dist.linear.state import Cohort, tied_states
 from fp8dist.names import linears, matches
-from fp8dist.recipes import Recipe, load_recipe
 from fp8dist.scaling.spans import group_cut
 from fp8dist.text import suggest
 

@@ -4,11 +4,10 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from fp8dist.config import travels_as_float8
+from fp8dist.config import recipe_name, travels_as_float8
 from fp8dist.convert import LEFT_OUT
 from fp8dist.linear import Float8Linear
 from fp8dist.linear.state import tied_states
-from fp8dist.recipes import recipe_name
 from fp8dist.text import layer_table
 
 

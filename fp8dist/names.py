@@ -4,12 +4,12 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from fp8dist import _torch
+from fp8dist import compat
 
 
 def unwrapped(name: str) -> str:
     """The name without the parts that checkpointing and compilation add."""
-    return ".".join(part for part in name.split(".") if part not in _torch.WRAPPER_NAMES)
+    return ".".join(part for part in name.split(".") if part not in compat.WRAPPER_NAMES)
 
 
 def matches(name: str, pattern: str) -> bool:

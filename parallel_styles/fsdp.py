@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
-from fp8dist import _torch
+from fp8dist import compat
 from fp8dist.linear import Float8Linear, rounds
 from fp8dist.linear.setup_checks import all_agree, check_not_sharded, check_same_recipes
 from fp8dist.linear.state import Cohort, tied_states
@@ -26,7 +26,7 @@ def fully_shard_float8(module: M, *, float8_reduce: bool = False, **kwargs: Any)
     roots = [module] if isinstance(module, nn.Module) else list(module)
     check_not_sharded(roots, "the sharding of inner modules")
     linears = [m for root in roots for m in root.modules() if isinstance(m, nn.Linear)]
-    linears = [layer for layer in linears if not _torch.is_fsdp_managed(layer)]
+    linears = [layer for layer in linears if not compat.is_fsdp_managed(layer)]
     if kwargs.get("mesh") is not None and linears:
         check_same_recipes(linears, kwargs["mesh"])
     ignored = kwargs.get("ignored_params") or ()
@@ -37,7 +37,7 @@ def fully_shard_float8(module: M, *, float8_reduce: bool = False, **kwargs: Any)
     for layer in layers:
         layer._float8.wants_float8_gather, layer._float8.tied = True, layer._float8 in tied
     fully_shard(module, **kwargs)
-    if not all(all_agree(bool(float8_reduce), mesh) for mesh in _torch.fsdp_meshes(roots[0])):
+    if not all(all_agree(bool(float8_reduce), mesh) for mesh in compat.fsdp_meshes(roots[0])):
         raise ValueError("float8_reduce is on for some ranks only. Pass the same on all.")
     if float8_reduce:
         reduce_in_float8(roots[0])  # the modules of a list share their groups

@@ -18,7 +18,7 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 
-from fp8dist import _torch
+from fp8dist import compat
 from fp8dist.linear import Float8Linear
 from fp8dist.names import tied_parameters
 from fp8dist.parallel_styles.tensor_parallel import (
@@ -183,7 +183,7 @@ class _AnyLength(ParallelStyle):
     """Lets one of PyTorch's styles take an unevenly split sequence, on every release."""
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
-        with _torch.mending_uneven_gathers(module):
+        with compat.mending_uneven_gathers(module):
             return super()._apply(module, device_mesh)  # type: ignore[safe-super]
 
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fp8dist import _torch, kernels
+from fp8dist import compat, kernels
 from fp8dist.kernels import Format, Quantized, Target, reference
 from fp8dist.kernels.layout import ALIGNMENT
 
@@ -38,7 +38,7 @@ class AllToAllReduce:
         self._in_float8 = in_float8
         self._parts: list[_Part] = []
 
-    def expect(self, gradients: Sequence[_torch.FsdpGradient]) -> None:
+    def expect(self, gradients: Sequence[compat.FsdpGradient]) -> None:
         """Learns what the next buffer holds. Frozen and unused parameters are not in it."""
         self._parts = [
             _Part(length, self._in_float8(module, name, parameter))
@@ -85,7 +85,7 @@ class AllToAllReduce:
 
 def reduce_in_float8(module: nn.Module) -> None:
     """Switches the parameters that `fully_shard(module)` took to the float8 reduction."""
-    _torch.set_reduce_scatter(module, lambda: AllToAllReduce(_is_weight_matrix))
+    compat.set_reduce_scatter(module, lambda: AllToAllReduce(_is_weight_matrix))
 
 
 def _is_weight_matrix(module: nn.Module, name: str, parameter: Tensor) -> bool:
@@ -100,7 +100,7 @@ def _factor(op: Any, ranks: int) -> float:
     if op == dist.ReduceOp.AVG:
         return 1 / ranks
     if op == dist.ReduceOp.PREMUL_SUM:
-        return _torch.premul_factor(op)
+        return compat.premul_factor(op)
     raise ValueError(f"Gradients can be summed or averaged in float8, but FSDP asked for {op}.")
 
 

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, PrepareModuleInput, RowwiseParallel
 
-from fp8dist import _torch
+from fp8dist import compat
 from fp8dist.config import travels_as_float8
 from fp8dist.convert import LEFT_OUT
 from fp8dist.kernels import Target
@@ -121,7 +121,7 @@ def _prepare(x: DTensor, readers: list[nn.Linear], placement: Placement) -> DTen
     if x.placements[0] == placement:
         return x
     x = x.redistribute(placements=(placement,), async_op=True)
-    return _torch.with_contiguous_local(x)
+    return compat.with_contiguous_local(x)
 
 
 def _shared_cast(states: list[LayerState]) -> Target:

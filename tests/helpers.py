@@ -17,13 +17,13 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fp8dist import Float8Tensor, _torch, convert_to_float8_training, kernels
+from fp8dist import Float8Tensor, compat, convert_to_float8_training, kernels
+from fp8dist.config import load_recipe, recipe_names
 from fp8dist.parallel_styles import (
     Float8ColwiseParallel,
     Float8RowwiseParallel,
     PrepareFloat8ModuleInput,
 )
-from fp8dist.recipes import load_recipe, recipe_names
 
 RECIPES = recipe_names()
 ALL_FLOAT8 = [name for name in RECIPES if name != "rowwise_with_gw_hp"]
@@ -156,7 +156,7 @@ class Wire(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if any(issubclass(kind, DTensor | Float8Tensor) for kind in types):
             return NotImplemented
-        if (collective := _torch.collective(op, args)) is not None:
+        if (collective := compat.collective(op, args)) is not None:
             kind, (sent, *_), _ = collective
             self.calls.append(Collective(kind, sent.dtype, sent.nbytes))
         return op(*args, **(kwargs or {}))

@@ -22,7 +22,7 @@ from fp8dist import (
     convert_to_float8_training,
     strip_float8_state,
 )
-from fp8dist.recipes import load_recipe
+from fp8dist.config import load_recipe
 from tests.helpers import RECIPES, SwiGLU, assert_identical, matmuls, mlp, relative_error, step
 
 

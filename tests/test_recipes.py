@@ -14,7 +14,7 @@ from fp8dist import (
     ScalingType,
     recipes,
 )
-from fp8dist.recipes import load_recipe
+from fp8dist.config import load_recipe
 from tests.helpers import RECIPES
 
 AXISWISE = CastConfig(scaling_granularity=ScalingGranularity.AXISWISE)

@@ -10,7 +10,13 @@ import torch
 from torch import Tensor
 
 from fp8dist import kernels
-from fp8dist.config import SECOND_CASTS, Float8LinearConfig, native_dtype
+from fp8dist.config import (
+    SECOND_CASTS,
+    Float8LinearConfig,
+    named_recipe,
+    native_dtype,
+    recipe_names,
+)
 from fp8dist.diagnostics.device import (
     device_name,
     find_device,
@@ -20,7 +26,6 @@ from fp8dist.diagnostics.device import (
 )
 from fp8dist.kernels import Quantized, Target, backend, reference
 from fp8dist.kernels.grid import block_offset
-from fp8dist.recipes import named_recipe, recipe_names
 
 # (M, N, K), and where along each the shards start: one aligned, one ragged in every way.
 _PROBLEMS = [((256, 384, 512), 0), ((131, 200, 300), 100)]

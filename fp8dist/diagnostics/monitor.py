@@ -13,15 +13,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fp8dist import _torch, text
-from fp8dist.config import SECOND_CASTS, Casts
+from fp8dist import compat, text
+from fp8dist.config import SECOND_CASTS, Casts, recipe_name
 from fp8dist.diagnostics import numerics
 from fp8dist.diagnostics.numerics import CastFigures, NonFinite
 from fp8dist.diagnostics.tally import Tally, combine
 from fp8dist.kernels import Quantized
 from fp8dist.linear import Float8Linear
 from fp8dist.names import unwrapped
-from fp8dist.recipes import recipe_name
 from fp8dist.scaling.dynamic import Operand
 from fp8dist.scaling.spans import Spans
 
@@ -100,12 +99,12 @@ class _Watch:
         self.events: list[tuple[_Key, Tensor]] = []
         """Each cast in turn, and whether its source was finite. Asking at once stalls a GPU."""
 
-    @_torch.never_compiled
+    @compat.never_compiled
     def see(self, key: _Key, source: Operand, q: Quantized, spans: Spans) -> None:
         if not self.is_open:  # a backward pass that came after the block
             return
         # Selective checkpointing replays ops by their count, so it must not meet these.
-        with _torch.without_dispatch_modes(), torch.inference_mode(False), torch.no_grad():
+        with compat.without_dispatch_modes(), torch.inference_mode(False), torch.no_grad():
             dim = 0 if key[1].startswith("weight") else 1
             if key not in self.tallies:
                 channels = spans[dim].size if spans[dim].cuts else q.data.shape[dim]
@@ -135,7 +134,7 @@ def _layers(model: nn.Module) -> dict[str, Float8Linear]:
     layers = {}
     for path, module in model.named_modules():
         name = unwrapped(path)
-        if _torch.is_compiled(module) and any(
+        if compat.is_compiled(module) and any(
             isinstance(inner, Float8Linear) for inner in module.modules()
         ):
             raise ValueError(f"{name or 'The model'} is compiled. {_NOT_COMPILED}")

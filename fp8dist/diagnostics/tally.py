@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fp8dist import _torch, kernels
+from fp8dist import compat, kernels
 from fp8dist.diagnostics.numerics import WEAK_DB, CastFigures
 from fp8dist.kernels import Quantized, reference
 from fp8dist.scaling.dynamic import Operand, all_reduce_amax
@@ -74,7 +74,7 @@ class Tally:
 
 def combine(tallies: Sequence[Tally], group: dist.ProcessGroup) -> None:
     """Gives each tally the totals of all ranks, in two all-reduces."""
-    sums = _torch.all_reduce(torch.cat([t.sums for t in tallies]), "sum", group.group_name)
+    sums = compat.all_reduce(torch.cat([t.sums for t in tallies]), "sum", group.group_name)
     (amaxes,) = all_reduce_amax([torch.cat([t.amax for t in tallies])], [group.group_name])
     parts = sums.cpu().split([len(tally.sums) for tally in tallies])
     for tally, part, amax in zip(tallies, parts, amaxes.cpu().split(1), strict=True):

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from fp8dist import _torch
+from fp8dist import compat
 from fp8dist.kernels import hardware, layout, reference, tiling
 from fp8dist.kernels.grid import Block, block_offset
 from fp8dist.kernels.quantized import Quantized, Target
@@ -59,7 +59,7 @@ def quantize(
 
 def dense(data: Tensor, rows: int, cols: int, before: int = 0) -> Tensor:
     """A row-major, aligned matrix of zeros that holds `data` from column `before` on."""
-    if _torch.is_tracing():
+    if compat.is_tracing():
         return reference.dense(data, rows, cols, before)
     if before == 0 and (view := layout.view_padded(data, rows, cols)) is not None:
         return view
@@ -79,10 +79,10 @@ def uses_triton(x: Tensor, dtypes: Iterable[torch.dtype] = ()) -> bool:
     if choice not in (None, "", "triton", "reference"):
         raise ValueError(f"FP8DIST_BACKEND is {choice!r}. Set it to 'triton' or 'reference'.")
     if choice:
-        return choice == "triton" and _torch.has_memory(x)
+        return choice == "triton" and compat.has_memory(x)
     return (
         x.is_cuda
-        and _torch.has_memory(x)
+        and compat.has_memory(x)
         and all(dtype in hardware.support(x.device).dtypes for dtype in dtypes)
         and _triton_is_installed()
     )

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp8dist import _torch
+from fp8dist import compat
 from fp8dist.kernels import hardware, native, reference
 from fp8dist.kernels.hardware import E4M3_DTYPES, OCP_DTYPES, Kind
 from fp8dist.kernels.quantized import Quantized
@@ -38,13 +38,13 @@ def scaled_mm(
         if kind is not None and is_native(kind, a.data.dtype, b.data.dtype, a.data.device):
             return native.scaled_mm(a, b, kind, out_dtype, bias, fast_accum)
         _warn_if_gpu(kind, a.data.dtype, b.data.dtype, a.data.device)
-    if _torch.is_tracing() and not _torch.is_exporting():
+    if compat.is_tracing() and not compat.is_exporting():
         out: Tensor = _emulated_mm(*_flatten(a), *_flatten(b), out_dtype, bias)
         return out
     return _emulate(a, b, out_dtype, bias)
 
 
-@_torch.constant_result
+@compat.constant_result
 def is_native(kind: Kind | None, a: torch.dtype, b: torch.dtype, device: torch.device) -> bool:
     """Whether `device` has a matmul for this kind of scales and these dtypes."""
     dtypes, kinds = hardware.support(device)
@@ -57,7 +57,7 @@ def is_native(kind: Kind | None, a: torch.dtype, b: torch.dtype, device: torch.d
     )
 
 
-@_torch.constant_result  # so that it warns while compiling, without a graph break
+@compat.constant_result  # so that it warns while compiling, without a graph break
 def _warn_if_gpu(kind: Kind | None, a: torch.dtype, b: torch.dtype, device: torch.device) -> bool:
     if device.type == "meta" or device in _warned:
         return False
@@ -76,10 +76,10 @@ _warned: set[torch.device] = set()
 
 def _emulate(a: Quantized, b: Quantized, out_dtype: torch.dtype, bias: Tensor | None) -> Tensor:
     x, y = reference.dequantize(a), reference.dequantize(b)
-    if not _torch.is_exporting() and _rounds_float32(x):
+    if not compat.is_exporting() and _rounds_float32(x):
         x, y = x.double(), y.double()
     out = F.linear(x, y, None if bias is None else bias.to(x.dtype))
-    return _torch.as_dtype(out, out_dtype)
+    return compat.as_dtype(out, out_dtype)
 
 
 def _rounds_float32(x: Tensor) -> bool:

@@ -7,7 +7,7 @@ kind of native matmul that can express both.
 import torch
 from torch import Tensor
 
-from fp8dist import _torch
+from fp8dist import compat
 from fp8dist.kernels import backend
 from fp8dist.kernels.grid import ceil_div, round_up
 from fp8dist.kernels.hardware import E4M3_DTYPES, Kind
@@ -72,7 +72,7 @@ def scaled_mm(
     fused = None
     if direct and bias is not None:
         fused = _aligned(pad(bias, 0, 0, padded_n - n).contiguous())
-    out = _torch.scaled_mm(
+    out = compat.scaled_mm(
         data_a,
         data_b.t(),
         _aligned(scale_a),
@@ -82,13 +82,13 @@ def scaled_mm(
         fast_accum and not blocked,
     )
 
-    if not (_torch.known_true(padded_m == m) and _torch.known_true(padded_n == n)):
+    if not (compat.known_true(padded_m == m) and compat.known_true(padded_n == n)):
         out = out.narrow(0, 0, m).narrow(1, 0, n).clone(memory_format=torch.contiguous_format)
     if scale_after:
         out = out * (float_scale(_per_row(a)) * float_scale(_per_row(b)).t())
     if bias is not None and not direct:
         out = out + bias
-    return _torch.as_dtype(out, out_dtype)
+    return compat.as_dtype(out, out_dtype)
 
 
 def _scales(
@@ -112,7 +112,7 @@ def _by_block(q: Quantized, blocks: int, rows: int) -> Tensor:
     """Float scales as a contiguous matrix of (blocks along K, padded rows)."""
     scale = float_scale(_per_row(q, blocks)).t()
     scale = pad(scale, 1, 0, rows - q.data.shape[0], value=1).contiguous()
-    if _torch.known_true(scale.stride(1) == 1):
+    if compat.known_true(scale.stride(1) == 1):
         return scale
     return scale.clone(memory_format=torch.contiguous_format)  # even one row's stride is checked
 
@@ -139,6 +139,6 @@ def swizzle(scale: Tensor) -> Tensor:
 
 def _aligned(x: Tensor) -> Tensor:
     """`x` at an address that cuBLAS takes. A slice of a table of scales may not have one."""
-    if _torch.is_tracing() or x.storage_offset() * x.element_size() % ALIGNMENT == 0:
+    if compat.is_tracing() or x.storage_offset() * x.element_size() % ALIGNMENT == 0:
         return x
     return x.clone()

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp8dist import _torch
+from fp8dist import compat
 from fp8dist.kernels.grid import Block, block_offset, count_blocks, grid_shape
 from fp8dist.kernels.hardware import DTYPES
 from fp8dist.kernels.quantized import Format, Quantized, Target
@@ -59,7 +59,7 @@ def scales(amax: Tensor, format: Format) -> tuple[Tensor, Tensor]:
         amax = amax.clamp_min(_MIN_AMAX).nan_to_num_(nan=torch.nan, posinf=torch.nan)
         multiplier = _divide(top, amax)
         return multiplier, _divide(1.0, multiplier)
-    if format.rule == "power_of_2" and not _torch.is_tracing():
+    if format.rule == "power_of_2" and not compat.is_tracing():
         # The same values as below in half the ops, by one that few compilers know. Dividing by
         # the mantissa leaves the next power of two, and NaN for an amax of inf.
         half = _divide(top / 2, amax.clamp_min(_MIN_AMAX))
@@ -88,7 +88,7 @@ def exponent_addend(format: Format) -> int:
 
 def _divide(numerator: float, x: Tensor) -> Tensor:
     """The correctly rounded quotient. `numerator / x` multiplies by a reciprocal, an ulp off."""
-    if x.is_cuda and _torch.is_tracing():  # Inductor's float32 division is approximate there
+    if x.is_cuda and compat.is_tracing():  # Inductor's float32 division is approximate there
         return torch.div(numerator, x.double()).float()
     if numerator == 1:
         return x.reciprocal()
@@ -143,7 +143,7 @@ def _with_spare_block(x: Tensor, block: Block) -> Tensor:
     extent = block[0]
     if extent is None or extent == 1:
         return x
-    decided = _torch.known_true(x.shape[0] <= extent) or _torch.known_true(x.shape[0] > extent)
+    decided = compat.known_true(x.shape[0] <= extent) or compat.known_true(x.shape[0] > extent)
     return x if decided else pad(x, 0, 0, extent)
 
 
@@ -151,9 +151,9 @@ def dequantize(q: Quantized) -> Tensor:
     """The values of `q` in float32."""
     scale = spread(float_scale(q.scale), q.data.shape, q.block, q.offset)
     if (
-        _torch.known_true(q.data.numel() >= _LOOKUP_FROM)
+        compat.known_true(q.data.numel() >= _LOOKUP_FROM)
         and q.data.is_cpu
-        and _torch.has_memory(q.data)
+        and compat.has_memory(q.data)
     ):
         return _look_up(q.data).mul_(scale)
     return q.data.float() * scale
@@ -182,7 +182,7 @@ def spread(grid: Tensor, shape: Sequence[int], block: Block, offset: tuple[int, 
     for dim, extent in enumerate(block):
         if extent is None or extent == 1:
             continue
-        if grid.is_cpu and _torch.is_tracing():
+        if grid.is_cpu and compat.is_tracing():
             # Inductor's CPU code splits a loop by any floor division in an index, and then fails
             # or skips a ragged end in silence. It does not look into a truncating division.
             at = torch.arange(offset[dim], offset[dim] + shape[dim], device=grid.device)
@@ -194,7 +194,7 @@ def spread(grid: Tensor, shape: Sequence[int], block: Block, offset: tuple[int, 
 
 def pad(x: Tensor, dim: int, before: int, after: int, value: float = 0) -> Tensor:
     """Pads one dim. Float8 is padded as bytes, which every device can do."""
-    if _torch.known_true(before == 0) and _torch.known_true(after == 0):
+    if compat.known_true(before == 0) and compat.known_true(after == 0):
         return x
     widths = [0, 0] * (x.ndim - 1 - dim) + [before, after]
     # Padding by a symbolic amount that turns out to be 0 keeps the strides of its input, whatever
@@ -209,6 +209,6 @@ def dense(data: Tensor, rows: int, cols: int, before: int) -> Tensor:
     """A row-major matrix of zeros that holds `data` from column `before` on. It may be `data`."""
     data = pad(pad(data, 0, 0, rows - data.shape[0]), 1, before, cols - before - data.shape[1])
     # `contiguous` would leave any stride on a dim of size 1, and the matmul checks both.
-    if _torch.known_true(data.stride(0) == cols) and _torch.known_true(data.stride(1) == 1):
+    if compat.known_true(data.stride(0) == cols) and compat.known_true(data.stride(1) == 1):
         return data
     return data.clone(memory_format=torch.contiguous_format)

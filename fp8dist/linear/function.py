@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fp8dist import _torch, kernels
+from fp8dist import compat, kernels
 from fp8dist.config import Casts, Float8GemmConfig, Float8LinearConfig, travels_as_float8
 from fp8dist.kernels import Quantized, Target
 from fp8dist.linear import compiling
@@ -72,7 +72,7 @@ def linear(
         if trains:
             _record(call, input=seen[0], weight=seen[1])
         return _output(*operands, bias, x.shape, call)
-    if not _torch.may_be_checkpointed():
+    if not compat.may_be_checkpointed():
         return _Linear.apply(x, weight, bias, call, shared, None)  # type: ignore[no-any-return]
     # Recomputation stops once a region's last tensor is saved, and a function saves as it returns.
     # Returning before the matmul spares a region's last layer that matmul and its scatter.
@@ -166,7 +166,7 @@ def _cast_operands(
 
 def _output(x: Operand, w: Operand, bias: Tensor | None, shape: torch.Size, call: Call) -> Tensor:
     if bias is not None:
-        bias = _torch.wait(bias).to(call.dtype)
+        bias = compat.wait(bias).to(call.dtype)
         if call.ins.cuts and call.scatter is None:
             # The ranks' outputs are summed later, and the sum must hold the bias once.
             bias = bias * all(cut.rank == 0 for cut in call.ins.cuts)
@@ -176,7 +176,7 @@ def _output(x: Operand, w: Operand, bias: Tensor | None, shape: torch.Size, call
     with _without_autocast(w):
         y = _matmul(x, w, call.casts.input, call.config.gemm_config_output, call, fused_bias)
     if len(shape) != 2:
-        y = _torch.reshape_new(y, (*shape[:-1], y.shape[1]))
+        y = compat.reshape_new(y, (*shape[:-1], y.shape[1]))
     if call.scatter is None:
         return y
     y = collectives.scatter_sum(y, *call.scatter)
@@ -233,7 +233,7 @@ def _backward(
     if call.needs_dx:
         w = results[1][0]
         dx = _matmul(g_dx, w.t(), first, config.gemm_config_grad_input, call)
-        dx = dx if len(x_shape) == 2 else _torch.reshape_new(dx, x_shape)
+        dx = dx if len(x_shape) == 2 else compat.reshape_new(dx, x_shape)
     if call.needs_dw:
         x_dw = results[-1][0]
         dw = _matmul(g_dw.t(), x_dw.t(), second, config.gemm_config_grad_weight, call)
@@ -275,7 +275,7 @@ def _gather_gradient(g: Operand, size: int, scatter: Scatter, call: Call) -> Ope
 def _bias_gradient(g: Operand, call: Call) -> Tensor:
     matrix = as_matrix(g)
     db = (kernels.dequantize(matrix) if isinstance(matrix, Quantized) else matrix).sum(0)
-    return db if call.scatter is None else _torch.all_reduce(db, "sum", call.scatter.cut.group)
+    return db if call.scatter is None else compat.all_reduce(db, "sum", call.scatter.cut.group)
 
 
 def _seen(*operands: Operand) -> Tensor | None:

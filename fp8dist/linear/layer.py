@@ -8,14 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from fp8dist import _torch
-from fp8dist.config import SECOND_CASTS, Casts
+from fp8dist import compat
+from fp8dist.config import SECOND_CASTS, Casts, Recipe, load_recipe, recipe_name
 from fp8dist.config import Float8LinearConfig as Config
 from fp8dist.kernels import Target
 from fp8dist.linear import function, layout, reuse, sharded_weight, stepping, weight_table
 from fp8dist.linear.setup_checks import check_same_recipes, retire
 from fp8dist.linear.state import Cohort, LayerState
-from fp8dist.recipes import Recipe, load_recipe, recipe_name
 from fp8dist.scaling.spans import Span, axis_cut
 
 HISTORY_KEYS = {f"{tensor}_amax_history": tensor for tensor in SECOND_CASTS}
@@ -47,7 +46,7 @@ class Float8Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         state, weight, bias = self._float8, self.weight, self.bias
-        if _torch.is_exporting():
+        if compat.is_exporting():
             input, weight, bias = _for_inference(input, weight, bias)
         config, dtype = state.config, _output_dtype(input, weight)
         local = layout.to_local(input, weight, bias, state.scatter_dim)
@@ -63,7 +62,7 @@ class Float8Linear(nn.Linear):
         if config.reduce_amax_over_data_parallel:
             tokens += state.data_parallel_cuts(local.outs.cuts + local.ins.cuts + tokens)
         casts, shared, weight_memo = state.casts(), None, None
-        under_fsdp = _torch.is_fsdp_managed(self)
+        under_fsdp = compat.is_fsdp_managed(self)
         if (round := state.current_round()) is not None:
             if state.weight_amax is not None and not under_fsdp:
                 casts = _with_weight_amax(casts, state.weight_amax, local)
@@ -88,7 +87,7 @@ class Float8Linear(nn.Linear):
             state.cohort,
             weight_memo,
         )
-        trains = grad and self.training and not _torch.is_exporting()
+        trains = grad and self.training and not compat.is_exporting()
         y = function.linear(local.x, local.weight, local.bias, call, shared, trains=trains)
         return layout.from_local(y, local, input, weight)
 
@@ -97,8 +96,8 @@ class Float8Linear(nn.Linear):
             self._float8.forget_rehearsal()
             for history in self._float8.histories.values():
                 history.move(device)
-        elif torch.is_grad_enabled() and not _torch.is_exporting():
-            _torch.set_even_in_checkpoint(self._float8.cohort, "expects_backward", True)
+        elif torch.is_grad_enabled() and not compat.is_exporting():
+            compat.set_even_in_checkpoint(self._float8.cohort, "expects_backward", True)
 
     def extra_repr(self) -> str:
         def describe(operand: str) -> str:
@@ -226,7 +225,7 @@ def _history(layer: Float8Linear, tensor: str) -> Tensor | None:
 
 def _for_inference(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Any]:
     """Export drops a custom backward, and autograd through the casts would give nonsense."""
-    if _torch.in_pipeline_tracing():
+    if compat.in_pipeline_tracing():
         raise RuntimeError(
             "pipelining.pipeline() exports the model, which drops Float8Linear's backward. Split "
             "the model yourself and use PipelineStage."

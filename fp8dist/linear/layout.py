@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from fp8dist import _torch
+from fp8dist import compat
 from fp8dist.linear.function import Scatter
 from fp8dist.scaling.spans import Cut, Span, axis_cut, matrix_spans
 
@@ -88,7 +88,7 @@ def from_local(y: Tensor, local: Local, x: Tensor, weight: Tensor) -> Tensor:
     if local.mesh is None:
         return y
     shape = (*x.shape[:-1], weight.shape[0])
-    return _torch.wrap_local(y, local.mesh, local.output_placements, shape)
+    return compat.wrap_local(y, local.mesh, local.output_placements, shape)
 
 
 def _local(tensor: DTensor, placements: list[Placement], grad: list[Placement]) -> Tensor:

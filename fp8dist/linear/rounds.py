@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fp8dist import _torch
+from fp8dist import compat
 from fp8dist.linear import weight_table
 from fp8dist.linear.state import Round, state_of, tied_states
 
@@ -20,30 +20,30 @@ NO_PARTIAL_RESHARD = (
 
 def add_hooks(root: nn.Module) -> None:
     """Makes each forward of `root` a round, unless it runs within one."""
-    if not _torch.has_hook(root, _begin):
+    if not compat.has_hook(root, _begin):
         root.register_forward_pre_hook(_begin)
         root.register_forward_hook(_end, always_call=True)
 
 
 def remove_hooks(root: nn.Module) -> None:
-    _torch.remove_hook(root, _begin)
-    _torch.remove_hook(root, _end)
+    compat.remove_hook(root, _begin)
+    compat.remove_hook(root, _end)
 
 
 def add_fsdp_hooks(root: nn.Module) -> None:
     """Like `add_hooks`, but ahead of FSDP's hook, and like it, eager in a compiled model."""
-    if not _torch.has_hook(root, _begin_eagerly):
+    if not compat.has_hook(root, _begin_eagerly):
         root.register_forward_pre_hook(_begin_eagerly, prepend=True)
         root.register_forward_hook(_end_eagerly, always_call=True)
 
 
 def begin_for_fsdp(layer: nn.Module) -> None:
     """Begins the round early if PyTorch's `fully_shard` put its hook ahead of ours."""
-    for root in reversed(_torch.modules_being_called()):
-        late = _torch.has_hook(root, _begin) and not _torch.has_hook(root, _begin_eagerly)
-        if not late or not _torch.is_fsdp_managed(root) or layer not in set(root.modules()):
+    for root in reversed(compat.modules_being_called()):
+        late = compat.has_hook(root, _begin) and not compat.has_hook(root, _begin_eagerly)
+        if not late or not compat.is_fsdp_managed(root) or layer not in set(root.modules()):
             continue
-        if any(_torch.fsdp_reshards_partly(module) for module in root.modules()):
+        if any(compat.fsdp_reshards_partly(module) for module in root.modules()):
             raise ValueError(NO_PARTIAL_RESHARD)
         add_fsdp_hooks(root)
         for state in tied_states([root]):
@@ -54,7 +54,7 @@ def begin_for_fsdp(layer: nn.Module) -> None:
 
 def _begin(root: nn.Module, args: Any) -> None:
     # Compiled layers agree within their graph.
-    if not torch.compiler.is_compiling() and not _torch.has_hook(root, _begin_eagerly):
+    if not torch.compiler.is_compiling() and not compat.has_hook(root, _begin_eagerly):
         _open(root)
 
 
@@ -90,5 +90,5 @@ def _end(root: nn.Module, args: Any, output: Any) -> None:
         round.ended, round.last_input = True, None
 
 
-_begin_eagerly = _torch.never_compiled(_open)
-_end_eagerly = _torch.never_compiled(_end)
+_begin_eagerly = compat.never_compiled(_open)
+_end_eagerly = compat.never_compiled(_end)

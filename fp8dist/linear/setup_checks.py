@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from fp8dist import _torch
+from fp8dist import compat
 from fp8dist.linear.state import state_of
 
 _checked: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
@@ -25,8 +25,8 @@ def all_agree(value: object, ranks: DeviceMesh | dist.ProcessGroup) -> bool:
     extremes = [digest, -digest]
     for group in groups:
         if group.size() > 1 and dist.get_backend(group) != "fake":
-            with _torch.real_tensors():
-                tensor = torch.tensor(extremes, device=_torch.group_device(group))
+            with compat.real_tensors():
+                tensor = torch.tensor(extremes, device=compat.group_device(group))
                 dist.all_reduce(tensor, dist.ReduceOp.MAX, group)
                 extremes = tensor.tolist()
     return extremes == [digest, -digest]
@@ -42,7 +42,7 @@ def check_same_recipes(layers: Iterable[nn.Module], ranks: DeviceMesh | dist.Pro
 
 
 def check_not_sharded(modules: Iterable[nn.Module], step: str) -> None:
-    if any(_torch.is_fsdp_managed(module) for module in modules):
+    if any(compat.is_fsdp_managed(module) for module in modules):
         raise ValueError(f"FSDP has sharded this module already. Move {step} before fully_shard.")
 
 
@@ -57,7 +57,7 @@ def _watch_optimizers() -> None:
     register_optimizer_step_pre_hook(_check_optimizer)
 
 
-@_torch.never_compiled
+@compat.never_compiled
 def _check_optimizer(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if optimizer in _checked:
         return

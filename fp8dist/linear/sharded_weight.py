@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from fp8dist import _torch
+from fp8dist import compat
 from fp8dist.kernels import Quantized, Target, needs_amax, reference
 from fp8dist.kernels.grid import ceil_div
 from fp8dist.linear import rounds, weight_table
@@ -23,7 +23,7 @@ from fp8dist.tensor.float8_tensor import Float8Tensor, wrap
 def mark(weight: Tensor) -> None:
     """Makes FSDP gather this sharded parameter as float8."""
     if isinstance(weight, DTensor) and not is_float8(weight):
-        _mark(_torch.local_tensor(weight))
+        _mark(compat.local_tensor(weight))
 
 
 def _mark(shard: Tensor) -> Tensor:
@@ -96,7 +96,7 @@ def _post_all_gather(
         amax = None if q.amax is None else q.amax.clone()
         data = gathered[0].view(q.data.dtype).as_strided(q.data.shape, q.data.stride())
         return wrap(q._replace(data=data, scale=scale, amax=amax), dtype), ()
-    weight = _torch.local_tensor(out) if isinstance(out, DTensor) else out
+    weight = compat.local_tensor(out) if isinstance(out, DTensor) else out
     assert isinstance(weight, Float8Tensor)
     # Through `.data`, because autograd has saved these tensors and expects them unchanged.
     if len(gathered) == 1:

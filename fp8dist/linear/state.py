@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from fp8dist import _torch
+from fp8dist import compat
 from fp8dist.config import SECOND_CASTS, Casts, Float8LinearConfig, travels_as_float8
 from fp8dist.kernels import Target
 from fp8dist.scaling.delayed import AmaxHistory
@@ -127,15 +127,15 @@ class LayerState:
         """The round that covers this moment. Outside one, weights may have changed."""
         if torch.compiler.is_compiling():
             return None
-        if self.round is not None and self.round.ended and not _torch.in_backward():
+        if self.round is not None and self.round.ended and not compat.in_backward():
             self.round = self.weight_amax = None
         return self.round
 
     def forget_rehearsal(self) -> None:
         """Drops the amaxes of a pipeline's trial step: uninitialised inputs, gradients of 1."""
-        if not self.histories or _torch.in_backward():
+        if not self.histories or compat.in_backward():
             return
-        rehearsed, self.rehearsed = self.rehearsed, _torch.in_pipeline_rehearsal()
+        rehearsed, self.rehearsed = self.rehearsed, compat.in_pipeline_rehearsal()
         if rehearsed:
             for history in self.histories.values():
                 history.pending.zero_()

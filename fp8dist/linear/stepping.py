@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from fp8dist import _torch
+from fp8dist import compat
 from fp8dist.linear.setup_checks import all_agree
 from fp8dist.linear.state import Cohort, LayerState, state_of
 from fp8dist.scaling import delayed
@@ -50,7 +50,7 @@ def precompute_float8_dynamic_scale_for_fsdp(module: nn.Module) -> None:
     """Does nothing, and is here for ported scripts: each forward agrees on the weights' scales."""
 
 
-@_torch.never_compiled
+@compat.never_compiled
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     due = {serial for serial, layer in _watched.items() if _is_due_with_peers(state_of(layer))}
     if not due <= _met.setdefault(optimizer, set()):
@@ -85,7 +85,7 @@ def _is_foreign(
             for mesh in dict.fromkeys(state.mesh for state in own if state.mesh is not None):
                 foreign &= all_agree(foreign, mesh)
             if cohort.data_parallel is not None:
-                foreign &= all_agree(foreign, _torch.group_named(cohort.data_parallel.group))
+                foreign &= all_agree(foreign, compat.group_named(cohort.data_parallel.group))
         known[cohort] = foreign
     return known[cohort]
 

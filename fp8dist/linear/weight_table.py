@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from fp8dist import _torch, kernels
+from fp8dist import compat, kernels
 from fp8dist.kernels import Block, needs_amax
 from fp8dist.kernels.grid import first_blocks, grid_shape
 from fp8dist.linear.state import LayerState
@@ -34,7 +34,7 @@ def entry_for(layer: nn.Module, state: LayerState) -> Entry | None:
     if target is None or not needs_amax(target) or is_float8(weight):
         return None
     entry = Entry(weight, state.weight_spans(weight), target.format.block)
-    if _torch.is_fsdp_managed(layer):
+    if compat.is_fsdp_managed(layer):
         # A weight gathered in high precision may be rounded on the way, which changes its amax.
         return entry if state.gathers_float8() and not scales_travel_with_data(entry) else None
     return entry if dynamic.splitting_groups(entry.spans, entry.block) else None
@@ -76,7 +76,7 @@ def shard_amax(table: Tensor, spans: Spans, block: Block) -> Tensor:
 
 def _agree_on(mesh: DeviceMesh, entries: list[Entry]) -> list[Tensor]:
     shards = [
-        (_torch.local_tensor(weight).detach(), block, dynamic.offset(spans, block))
+        (compat.local_tensor(weight).detach(), block, dynamic.offset(spans, block))
         for weight, spans, block in entries
     ]
     tables = [

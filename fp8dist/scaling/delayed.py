@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fp8dist import _torch
+from fp8dist import compat
 from fp8dist.kernels import Target, reference
 from fp8dist.scaling.dynamic import all_reduce_amax
 
@@ -67,7 +67,7 @@ def advance(histories: Sequence[AmaxHistory], groups: Sequence[str]) -> None:
     seen = torch.cat([history.pending for history in histories])
     if groups:
         (seen,) = all_reduce_amax([seen], groups)
-    _torch.foreach_zero_([history.pending for history in histories])
+    compat.foreach_zero_([history.pending for history in histories])
     kinds: dict[tuple[int, str], list[int]] = {}
     for index, history in enumerate(histories):
         kinds.setdefault((len(history.values), history.algo), []).append(index)
@@ -76,13 +76,13 @@ def advance(histories: Sequence[AmaxHistory], groups: Sequence[str]) -> None:
         new = seen if len(kinds) == 1 else torch.stack([seen[index] for index in indices])
         old = torch.stack([history.values for history in alike])
         values = torch.where(new > 0, torch.cat([new, old[:, :-1]], dim=1), old)
-        _torch.foreach_copy_([history.values for history in alike], values.unbind())
+        compat.foreach_copy_([history.values for history in alike], values.unbind())
         # Through `.data`, since a graph that awaits its backward may have saved amax.
         amaxes = [history.amax.data for history in alike]
-        _torch.foreach_copy_(amaxes, _summarize(values, algo).split(1))
+        compat.foreach_copy_(amaxes, _summarize(values, algo).split(1))
     if not all(history.ready for history in histories):
         # The only read from the device, and only until every history has its first entry.
-        traced = seen.is_meta or isinstance(seen, _torch.TRACING_TENSORS)
+        traced = seen.is_meta or isinstance(seen, compat.TRACING_TENSORS)
         entered = [True] * len(histories) if traced else (seen > 0).flatten().tolist()
         for history, entry in zip(histories, entered, strict=True):
             history.ready = history.ready or entry

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8dist import _torch, kernels
+from fp8dist import compat, kernels
 from fp8dist.kernels import Block, Format, Quantized, Target, needs_amax, reference
 from fp8dist.kernels.grid import block_offset, count_blocks, first_blocks
 from fp8dist.scaling.spans import UNSPLIT, Spans
@@ -97,7 +97,7 @@ def all_reduce_amax(amaxes: Sequence[Tensor], groups: Sequence[str]) -> list[Ten
     # As integers, NaN is the largest value, whereas gloo's float maximum can drop it.
     bits = flat.view(torch.int32) & 0x7FFFFFFF
     for group in groups:
-        bits = _torch.all_reduce(bits.contiguous(), "max", group)
+        bits = compat.all_reduce(bits.contiguous(), "max", group)
     if len(amaxes) == 1:
         return [bits.view(torch.float32)]
     parts = bits.view(torch.float32).split([amax.numel() for amax in amaxes])

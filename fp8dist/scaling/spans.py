@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement, Shard
 
-from fp8dist import _torch
+from fp8dist import compat
 from fp8dist.kernels.grid import ceil_div
 
 
@@ -75,7 +75,7 @@ def axis_cut(mesh: DeviceMesh, axis: int) -> Cut:
 
 
 def group_cut(group: str) -> Cut:
-    found = _torch.group_named(group)
+    found = compat.group_named(group)
     return Cut(group, found.size(), found.rank())
 
 
@@ -85,7 +85,7 @@ def matrix_spans(mesh: DeviceMesh, placements: Sequence[Placement], shape: Seque
     # FSDP's strided split comes first on the mesh, but it is applied last.
     for strided in (False, True):
         for axis, placement in enumerate(placements):
-            is_strided = _torch.is_strided_shard(placement)
+            is_strided = compat.is_strided_shard(placement)
             if (is_strided or isinstance(placement, Shard)) and is_strided == strided:
                 last = (placement.dim + 1) % len(shape) == 0  # type: ignore[attr-defined]
                 if mesh.size(axis) > 1:
@@ -103,12 +103,12 @@ def joint_groups(mesh: DeviceMesh, groups: Sequence[str]) -> tuple[str, ...]:
         return tuple(groups)
     cuts = [axis_cut(mesh, axis) for axis in range(mesh.ndim)]
     backend = dist.get_backend(mesh.get_group(0))
-    with _torch.real_tensors():
+    with compat.real_tensors():
         own = mesh.mesh[tuple(slice(None) if cut.group in groups else cut.rank for cut in cuts)]
         candidates = [own.flatten().tolist()]
         if own.numel() < math.prod(mesh.shape):
             candidates.append(mesh.mesh.flatten().tolist())
     for ranks in candidates:
-        if (name := _torch.group_of_ranks(ranks, backend)) is not None:
+        if (name := compat.group_of_ranks(ranks, backend)) is not None:
             return (name,)
     return tuple(groups)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fp8dist import _torch
+from fp8dist import compat
 from fp8dist.kernels import Quantized, reference
 from fp8dist.kernels.grid import count_blocks, grid_shape
 
@@ -183,7 +183,7 @@ def one_scale(scales: Sequence[Tensor]) -> Tensor:
     """The scale of a block, from its parts. The device checks that they are equal."""
     if any(scale is not scales[0] for scale in scales):
         stacked = torch.stack(list(scales)).nan_to_num(nan=-1.0)
-        _torch.assert_async(
+        compat.assert_async(
             (stacked == stacked[:1]).all(),
             "The parts of a float8 block have different scales. Cast the whole tensor or its "
             "DTensor, not its parts, or call dequantize() on them first.",

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from fp8dist import _torch
+from fp8dist import compat
 from fp8dist.config import CastConfig, ScalingType, cast_format
 from fp8dist.kernels import Quantized, Target
 from fp8dist.scaling.dynamic import Job, Operand, cast_together
@@ -35,7 +35,7 @@ def to_float8(tensor: Tensor, cast: CastConfig = CastConfig()) -> Tensor:  # noq
 def grad_to_float8(tensor: Tensor, cast: CastConfig = CastConfig()) -> Tensor:  # noqa: B008
     """Returns `tensor`, and casts its gradient as `to_float8` would. The default dtype is e5m2."""
     target = _target(tensor, cast, "e5m2")
-    if torch.compiler.is_dynamo_compiling() and not _torch.is_exporting():
+    if torch.compiler.is_dynamo_compiling() and not compat.is_exporting():
         # A graph can return a subclass as a gradient only if its forward takes or returns one.
         _ANY_FLOAT8_TENSOR.detach()
     return tensor if target is None else _CastGradient.apply(tensor, target)
@@ -58,8 +58,8 @@ def cast_and_redistribute(
 def is_float8(tensor: Tensor) -> bool:
     """Whether there is a Float8Tensor inside any wrappers."""
     if isinstance(tensor, DTensor):
-        tensor = _torch.local_tensor(tensor)
-    if isinstance(tensor, _torch.AsyncCollectiveTensor):
+        tensor = compat.local_tensor(tensor)
+    if isinstance(tensor, compat.AsyncCollectiveTensor):
         tensor = tensor.elem
     return isinstance(tensor, Float8Tensor)
 
@@ -114,17 +114,17 @@ def _cast(
     tensor: Tensor, target: Target, batch_cuts: tuple[Cut, ...], gather_dim: int | None
 ) -> Tensor:
     if not isinstance(tensor, DTensor):
-        return wrap(cast_local(_torch.wait(tensor), target, UNSPLIT), tensor.dtype)
+        return wrap(cast_local(compat.wait(tensor), target, UNSPLIT), tensor.dtype)
     mesh, placements = tensor.device_mesh, tensor.placements
     rows, columns = matrix_spans(mesh, placements, tensor.shape)
     if batch_cuts and target.format.block[0] is None:
         rows = Span(None, rows.cuts + batch_cuts)
-    q = cast_local(_torch.wait(tensor.to_local()), target, (rows, columns))
+    q = cast_local(compat.wait(tensor.to_local()), target, (rows, columns))
     if gather_dim is not None:
         placements = (Replicate(),)
         if mesh.size() > 1:
             q = collectives.gather(q, gather_dim, tensor.shape[gather_dim], axis_cut(mesh, 0))
-    return _torch.wrap_local(wrap(q, tensor.dtype), mesh, placements, tensor.shape)
+    return compat.wrap_local(wrap(q, tensor.dtype), mesh, placements, tensor.shape)
 
 
 class _Cast(torch.autograd.Function):
@@ -158,7 +158,7 @@ def _dequantize_dtensor(tensor: DTensor) -> Tensor:
     if not is_float8(tensor):
         return Tensor.dequantize(tensor)
     local = Float8Tensor.dequantize(tensor.to_local())  # type: ignore[arg-type]
-    return _torch.wrap_local(local, tensor.device_mesh, tensor.placements, tensor.shape)
+    return compat.wrap_local(local, tensor.device_mesh, tensor.placements, tensor.shape)
 
 
 # DTensor inherits a `dequantize` that has neither a sharding rule nor a derivative, and it offers

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from fp8dist import _torch
+from fp8dist import compat
 from fp8dist.kernels import Quantized, reference
 from fp8dist.kernels.grid import ceil_div, count_blocks, round_up
 from fp8dist.scaling.spans import Cut, Span
@@ -28,7 +28,7 @@ def gather(q: Quantized, dim: int, size: int, cut: Cut) -> Quantized:
         return q._replace(data=data, scale=scale)
     scale_bytes = q.scale.reshape(-1).view(torch.uint8)
     packed = torch.cat([q.data.view(torch.uint8).reshape(-1), scale_bytes])
-    stacked = _torch.all_gather(packed[None], cut.ranks, cut.group)
+    stacked = compat.all_gather(packed[None], cut.ranks, cut.group)
     data, scale = stacked.split([q.data.numel(), len(scale_bytes)], dim=1)
     scale = scale.reshape(-1).clone().view(q.scale.dtype)  # a copy is aligned for its dtype
     return q._replace(
@@ -46,7 +46,7 @@ def gather_tensor(shard: Tensor, dim: int, size: int, cut: Cut) -> Tensor:
     """Gathers a dim of global `size` of a plain tensor of any dtype."""
     dtype, padded = shard.dtype, round_up(size, cut.ranks)
     shard = reference.pad(shard, dim, 0, padded // cut.ranks - shard.shape[dim]).contiguous()
-    whole = _torch.all_gather(_for_the_wire(shard), cut.ranks, cut.group)
+    whole = compat.all_gather(_for_the_wire(shard), cut.ranks, cut.group)
     if dim > 0:
         pieces = whole.chunk(cut.ranks)
         whole = blocks.cat_bytes(pieces, dim) if dtype.itemsize == 1 else torch.cat(pieces, dim)
@@ -69,7 +69,7 @@ def scatter_sum(partial: Tensor, dim: int, cut: Cut) -> Tensor:
         partial = torch.cat(partial.chunk(cut.ranks, dim))
     if partial.numel() == 0:
         return partial.narrow(dim, 0, Span(size, (cut,)).bounds()[1]).clone()
-    shard = _torch.reduce_scatter(partial, cut.ranks, cut.group)
+    shard = compat.reduce_scatter(partial, cut.ranks, cut.group)
     if padded == size:
         return shard
     return shard.narrow(dim, 0, Span(size, (cut,)).bounds()[1]).clone()
@@ -89,8 +89,8 @@ def stack_ranks(q: Quantized, ranks: int, group: str) -> Quantized:
             q = blocks.refine(q, dim, math.gcd(extent or 0, int(size), q.offset[dim]))
     # The scales arrive before the bytes leave. Two gathers that end together corrupt gloo's heap,
     # whose threads write the name of the last one without a lock.
-    scale = _torch.all_gather(q.scale.contiguous(), ranks, group)
+    scale = compat.all_gather(q.scale.contiguous(), ranks, group)
     if blocks.is_tensorwise(q):
         scale = blocks.one_scale(scale.split(1))
-    data = _torch.ALL_GATHER_OP(_for_the_wire(q.data.contiguous()), ranks, group)
+    data = compat.ALL_GATHER_OP(_for_the_wire(q.data.contiguous()), ranks, group)
     return Quantized(data.view(q.data.dtype), scale, q.block, q.offset)

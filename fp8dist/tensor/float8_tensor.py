@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8dist import _torch, kernels
+from fp8dist import compat, kernels
 from fp8dist.config import DTYPE_NAMES
 from fp8dist.kernels import Block, Quantized
 
@@ -32,7 +32,7 @@ class Float8Tensor(Tensor):
     _offset: tuple[int, ...]
     _straddles: bool
 
-    __torch_function__ = _torch.no_torch_function
+    __torch_function__ = compat.no_torch_function
 
     def __new__(
         cls,
@@ -44,7 +44,7 @@ class Float8Tensor(Tensor):
         amax: Tensor | None,
         dtype: torch.dtype,
     ) -> "Float8Tensor":
-        return _torch.wrapper_subclass(cls, data, dtype)
+        return compat.wrapper_subclass(cls, data, dtype)
 
     def __init__(
         self,
@@ -84,7 +84,7 @@ class Float8Tensor(Tensor):
     # The compiler assumes that a gradient has the type of its tensor. Ours are high precision.
 
     def __coerce_tangent_metadata__(self) -> Tensor:
-        return _torch.as_plain_tangent(torch.empty_like(self._data, dtype=self.dtype))
+        return compat.as_plain_tangent(torch.empty_like(self._data, dtype=self.dtype))
 
     def __coerce_same_metadata_as_tangent__(self, layout: Any, kind: Any = None) -> Tensor | None:
         return high_precision(unwrap(self), self.dtype) if kind is Tensor else None
@@ -92,13 +92,13 @@ class Float8Tensor(Tensor):
     def contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
         # Inside a DTensor, the compiler takes the coerced tangent only if this gave a new object.
         result = super().contiguous(memory_format=memory_format)
-        return result.view_as(result) if isinstance(self._data, _torch.TRACING_TENSORS) else result
+        return result.view_as(result) if isinstance(self._data, compat.TRACING_TENSORS) else result
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: tuple[type, ...], args: Any = (), kwargs: Any = None
     ) -> Any:
-        known = (Float8Tensor, _torch.AsyncCollectiveTensor, *_torch.TRACING_TENSORS)
+        known = (Float8Tensor, compat.AsyncCollectiveTensor, *compat.TRACING_TENSORS)
         if not all(kind is Tensor or issubclass(kind, known) for kind in types):
             return NotImplemented
         if op in OPS:
@@ -133,16 +133,16 @@ def unwrap(tensor: Tensor) -> Tensor | Quantized:
 
     Kernels read raw memory, so nothing would wait for them implicitly.
     """
-    tensor = _torch.wait(tensor)
+    tensor = compat.wait(tensor)
     if not isinstance(tensor, Float8Tensor):
         return tensor
-    data, scale = _torch.wait(tensor._data), _torch.wait(tensor._scale)
+    data, scale = compat.wait(tensor._data), compat.wait(tensor._scale)
     return Quantized(data, scale, tensor._block, tensor._offset, tensor._straddles, tensor._amax)
 
 
 def high_precision(operand: Tensor | Quantized, dtype: torch.dtype) -> Tensor:
     values = kernels.dequantize(operand) if isinstance(operand, Quantized) else operand
-    return _torch.as_dtype(values, dtype)
+    return compat.as_dtype(values, dtype)
 
 
 class _Dequantize(torch.autograd.Function):

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fp8dist import _torch, kernels
+from fp8dist import compat, kernels
 from fp8dist.kernels import Quantized
 from fp8dist.tensor import blocks, collectives
 from fp8dist.tensor.float8_tensor import (
@@ -44,7 +44,7 @@ def _alias(op: Any, x: Float8Tensor) -> Tensor:
     return _map(x, op)
 
 
-@implements(aten.view.default, *_torch.RESHAPE_OPS)
+@implements(aten.view.default, *compat.RESHAPE_OPS)
 def _view(op: Any, x: Float8Tensor, shape: Sequence[int], *_: Any) -> Tensor:
     if tuple(shape) == tuple(x.shape):
         return _map(x, aten.alias.default)
@@ -128,7 +128,7 @@ def _clone(op: Any, x: Float8Tensor, **kwargs: Any) -> Tensor:
     return _map(x, lambda part: op(part, **kwargs))
 
 
-@implements(_torch.TO_COPY_OP)
+@implements(compat.TO_COPY_OP)
 def _to_copy(op: Any, x: Float8Tensor, *, dtype: Any = None, **kwargs: Any) -> Tensor:
     if dtype is not None and not (dtype.is_floating_point and dtype.itemsize > 1):
         raise unsupported(op, f" to {dtype}")
@@ -182,22 +182,22 @@ def _new(op: Any, x: Float8Tensor, shape: Sequence[int], **kwargs: Any) -> Tenso
 # Collectives
 
 
-@implements(_torch.ALL_GATHER_OP)
+@implements(compat.ALL_GATHER_OP)
 def _all_gather(op: Any, x: Float8Tensor, ranks: int, group: str) -> Tensor:
     q = unwrap(x)
     assert isinstance(q, Quantized)
     return wrap(collectives.stack_ranks(q, ranks, group), x.dtype)
 
 
-@implements(_torch.WAIT_OP, *_torch.WRAP_ASYNC_OPS)
+@implements(compat.WAIT_OP, *compat.WRAP_ASYNC_OPS)
 def _wait(op: Any, x: Float8Tensor) -> Tensor:
     return _map(x, op)
 
 
-@implements(_torch.ALL_TO_ALL_OP)
+@implements(compat.ALL_TO_ALL_OP)
 def _all_to_all(op: Any, x: Float8Tensor, gather_dim: int, shard_dim: int, group: str) -> Tensor:
-    ranks, rank = _torch.group_named(group).size(), _torch.group_named(group).rank()
-    whole = torch.cat(_torch.all_gather(x, ranks, group).chunk(ranks), gather_dim)
+    ranks, rank = compat.group_named(group).size(), compat.group_named(group).rank()
+    whole = torch.cat(compat.all_gather(x, ranks, group).chunk(ranks), gather_dim)
     return whole.chunk(ranks, shard_dim)[rank].contiguous()
 
 

@@ -8,12 +8,11 @@ import torch
 from torch import nn
 
 from fp8dist import Float8Linear, convert_to_float8_training, names
-from fp8dist.config import Float8LinearConfig
+from fp8dist.config import Float8LinearConfig, load_recipe
 from fp8dist.convert import LEFT_OUT
 from fp8dist.launch.job import Job
 from fp8dist.launch.model import hub
 from fp8dist.launch.model.user_code import load_function
-from fp8dist.recipes import load_recipe
 
 Constructor = Callable[[], nn.Module]
 """Builds and initialises the unconverted model on the default device."""

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from fp8dist import _torch
+from fp8dist import compat
 from fp8dist.launch.data.batches import MicroBatch, count_micro_batches
 from fp8dist.launch.job import Job
 from fp8dist.launch.model.parallelize import blocks
@@ -29,7 +29,7 @@ _LOGGED_FIGURES = 4
 
 @contextmanager
 def fake_mesh(layout: dict[str, int]) -> Iterator[DeviceMesh]:
-    _torch.init_fake_world(0, math.prod(layout.values()))
+    compat.init_fake_world(0, math.prod(layout.values()))
     try:
         yield init_device_mesh("cpu", (*layout.values(),), mesh_dim_names=(*layout,))
     finally:
@@ -46,7 +46,7 @@ def micro_batches(job: Job, layout: dict[str, int]) -> tuple[int, int]:
 def dry_step(job: Job, model: nn.Module, mesh: DeviceMesh) -> Figures:
     """The figures of a step after the first, for a sharded meta model, which is used up."""
     count, sequences = micro_batches(job, layout_of(mesh))
-    with _torch.fake_tensors(), _unpacked_sequences(), Probe() as probe:
+    with compat.fake_tensors(), _unpacked_sequences(), Probe() as probe:
         model.to_empty(device="cpu")
         optimizer = build_optimizer(job, model)
         tokens = torch.zeros(sequences, job.data.sequence_length + 1, dtype=torch.int64)
@@ -79,7 +79,7 @@ def _step(
     """The loop's step, without its decisions, which need values."""
     compute_gradients(job, model, batches)
     logged = torch.zeros(_LOGGED_FIGURES, dtype=torch.float64)
-    _torch.all_gather(logged, dist.get_world_size(), dist.group.WORLD.group_name)  # type: ignore[union-attr]
+    compat.all_gather(logged, dist.get_world_size(), dist.group.WORLD.group_name)  # type: ignore[union-attr]
     update(optimizer, job.optimizer.lr)
 
 
@@ -93,7 +93,7 @@ def mark_phases(
         probe.begin_forward()
 
     def after_block(module: nn.Module, args: Any, output: Any) -> None:
-        tensors = (leaf for leaf in _torch.tree_leaves(output) if isinstance(leaf, Tensor))
+        tensors = (leaf for leaf in compat.tree_leaves(output) if isinstance(leaf, Tensor))
         if (tensor := next((t for t in tensors if t.requires_grad), None)) is not None:
             tensor.register_hook(lambda _: probe.begin_phase())
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from fp8dist import Float8Linear, _torch, conversion_report
+from fp8dist import Float8Linear, compat, conversion_report
 from fp8dist.inventory import ConversionReport
 from fp8dist.kernels.grid import ceil_div, round_up
 from fp8dist.kernels.layout import ALIGNMENT
@@ -141,7 +141,7 @@ def _explained(failure: str, mesh: DeviceMesh) -> Iterator[None]:
         yield
     except JobError:
         raise
-    except _torch.NEEDS_VALUES_ERRORS as error:
+    except compat.NEEDS_VALUES_ERRORS as error:
         raise JobError(
             f"The model reads the values of a tensor ({error}), as routing to experts does, and a "
             "plan has only shapes. Try this job with a short real run instead."

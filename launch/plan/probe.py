@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from fp8dist import Float8Tensor, _torch, kernels
+from fp8dist import Float8Tensor, compat, kernels
 
-_WRAPPERS = (DTensor, Float8Tensor, _torch.AsyncCollectiveTensor)
+_WRAPPERS = (DTensor, Float8Tensor, compat.AsyncCollectiveTensor)
 
 
 class Route(NamedTuple):
@@ -30,7 +30,7 @@ class Route(NamedTuple):
         return given * times * (size - 1) / size
 
 
-class Probe(_torch.DispatchMode):
+class Probe(compat.DispatchMode):
     """Counts what one rank does.
 
     A GPU runs each cast and each scaled matmul as one kernel, so the temporaries of their
@@ -63,19 +63,19 @@ class Probe(_torch.DispatchMode):
     ) -> Any:
         if any(issubclass(kind, _WRAPPERS) for kind in types):
             return NotImplemented  # the ops on their local tensors come by next
-        if op.is_view or op.namespace == "prim" or _torch.is_inferring_shapes():
+        if op.is_view or op.namespace == "prim" or compat.is_inferring_shapes():
             return op(*args, **(kwargs or {}))
-        if self._from_forward is not None and _torch.in_backward():
+        if self._from_forward is not None and compat.in_backward():
             self.activations = max(self.activations, _total(self._from_forward))
             self._from_forward = None
             self.begin_phase()
         result = op(*args, **(kwargs or {}))
         in_kernel = _in_kernel()
-        if (collective := _torch.collective(op, args)) is not None:
+        if (collective := compat.collective(op, args)) is not None:
             self._count_collective(*collective)
         elif flops := _flops(op, args):
             self.counts["flops", "float8" if in_kernel else "high precision"] += flops * self.weight
-        for tensor in _torch.tree_leaves(result):
+        for tensor in compat.tree_leaves(result):
             if isinstance(tensor, Tensor) and not isinstance(tensor, _WRAPPERS):
                 self._note(tensor)
         if not in_kernel:
@@ -98,7 +98,7 @@ class Probe(_torch.DispatchMode):
 
 def local_bytes(tensors: Iterable[Tensor | None]) -> int:
     """The memory behind this rank's part of these tensors."""
-    local = (_torch.local_tensor(t) if isinstance(t, DTensor) else t for t in tensors)
+    local = (compat.local_tensor(t) if isinstance(t, DTensor) else t for t in tensors)
     return _total({tensor.untyped_storage() for tensor in local if tensor is not None})
 
 

@@ -3,12 +3,12 @@ import torch
 from typer.testing import CliRunner
 
 from fp8dist import kernels
+from fp8dist.config import named_recipe, recipe_names
 from fp8dist.diagnostics import doctor
 from fp8dist.diagnostics.device import runs_natively
 from fp8dist.kernels import hardware
 from fp8dist.launch.cli import app
 from fp8dist.launch.job import JobError
-from fp8dist.recipes import named_recipe, recipe_names
 from tests.kernels.interpreter import on_triton
 
 

@@ -23,13 +23,13 @@ from torch.distributed.tensor.parallel import (
 )
 
 from fp8dist import convert_to_float8_training, kernels, sync_float8_amax_and_scale_history
+from fp8dist.config import load_recipe
 from fp8dist.parallel_styles import (
     Float8ColwiseParallel,
     Float8RowwiseParallel,
     PrepareFloat8ModuleInput,
     fully_shard_float8,
 )
-from fp8dist.recipes import load_recipe
 from fp8dist.scaling import dynamic
 from tests import ranks
 from tests.helpers import (

@@ -11,12 +11,12 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from fp8dist import Float8LinearConfig, Float8Tensor, conversion_report, convert_to_float8_training
+from fp8dist.config import load_recipe
 from fp8dist.parallel_styles import (
     Float8ColwiseParallel,
     Float8RowwiseParallel,
     PrepareFloat8ModuleInput,
 )
-from fp8dist.recipes import load_recipe
 from tests import ranks
 from tests.helpers import (
     RECIPES,

@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from fp8dist import _torch
+from fp8dist import compat
 from fp8dist.kernels import hardware
 
 
@@ -82,7 +82,7 @@ def checking():
 
     Meta tensors go on to PyTorch's own checks. CPU tensors are multiplied here.
     """
-    calls, native = [], _torch.scaled_mm
+    calls, native = [], compat.scaled_mm
 
     def scaled_mm(a, b, scale_a, scale_b, bias, out_dtype, fast_accum):
         kind = check_operands(a, b, scale_a, scale_b, bias, out_dtype, fast_accum)
@@ -91,5 +91,5 @@ def checking():
             return native(a, b, scale_a, scale_b, bias, out_dtype, fast_accum)
         return multiply(kind, a, b, scale_a, scale_b, bias, out_dtype)
 
-    with mock.patch.object(_torch, "scaled_mm", scaled_mm):
+    with mock.patch.object(compat, "scaled_mm", scaled_mm):
         yield calls

@@ -11,7 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fp8dist import _torch
+from fp8dist import compat
 from fp8dist.kernels import Format, Quantized, Target, hardware, reference
 from tests.kernels.cases import (
     E4M3,
@@ -50,7 +50,7 @@ def check(x, amax, dtype, rule, margin=0):
     data, scale = oracle(x.float().numpy(), amax.numpy(), dtype, rule, margin)
     assert_same(reference.float_scale(q.scale), scale)
     assert_same(q.data.float(), data)
-    with mock.patch.object(_torch, "is_tracing", return_value=True):
+    with mock.patch.object(compat, "is_tracing", return_value=True):
         assert_same(reference.scales(amax, format)[1], q.scale)
 
 

@@ -12,11 +12,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from fp8dist.config import recipe_names
 from fp8dist.launch import step
 from fp8dist.launch.data import batches, corpus
 from fp8dist.launch.job_file import load_job
 from fp8dist.launch.seeds import seed_everything
-from fp8dist.recipes import recipe_names
 from tests.helpers import sampled
 from tests.launch import jobs, toy
 from tests.launch.jobs import TINY, TOY, losses, train, trajectory

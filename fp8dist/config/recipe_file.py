@@ -1,24 +1,24 @@
-"""Recipes as YAML: the named ones in configs/recipes/, and users' own files."""
+"""Recipes as YAML: the named ones in configs/recipes/, and users' own files.
+
+`Float8LinearConfig` has methods that read and write these, so it passes itself in as `kind`.
+"""
 
 import dataclasses
 import enum
 import functools
-import os
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import yaml
 
 from fp8dist import yaml_file
-from fp8dist.config import (
+from fp8dist.config.casts import (
     DTYPE_NAMES,
     FLOAT8_DTYPES,
     SECOND_CASTS,
     CastConfig,
     Float8GemmConfig,
-    Float8LinearConfig,
-    Float8LinearRecipeName,
     ScalingGranularity,
     ScalingType,
     native_dtype,
@@ -26,10 +26,21 @@ from fp8dist.config import (
 from fp8dist.text import suggest
 from fp8dist.yaml_file import Document, Keys
 
-Recipe = Float8LinearConfig | Float8LinearRecipeName | str | os.PathLike[str]
+Config = TypeVar("Config")
 
-_FOLDER = Path(__file__).parent / "configs" / "recipes"
+_FOLDER = Path(__file__).parent.parent / "configs" / "recipes"
 _SECOND_FIELDS = {f"cast_config_{b}": f"cast_config_{a}" for a, b in SECOND_CASTS.items()}
+
+
+class Float8LinearRecipeName(enum.Enum):
+    """The named recipes, for scripts that prefer an enum to a string."""
+
+    TENSORWISE = "tensorwise"
+    DELAYED = "delayed"
+    ROWWISE = "rowwise"
+    ROWWISE_WITH_GW_HP = "rowwise_with_gw_hp"
+    BLOCKWISE = "blockwise"
+    MXFP8 = "mxfp8"
 
 
 def recipe_names() -> list[str]:
@@ -37,49 +48,25 @@ def recipe_names() -> list[str]:
     return [name.value for name in Float8LinearRecipeName]
 
 
-def named_recipe(name: object) -> Float8LinearConfig:
+def read(kind: type[Config], path: Path) -> Config:
+    """The config that a recipe file describes."""
+    document = yaml_file.load(path)
+    return _config(kind, document, (), document.data)
+
+
+def read_shipped(kind: type[Config], name: object) -> Config:
     """The recipe of this name, in any case."""
     if str(name).lower() not in recipe_names():
         raise ValueError(f"Unknown recipe '{name}'. {suggest(name, recipe_names())}")
-    return _shipped(str(name).lower())
+    return _read_once(kind, _FOLDER / f"{str(name).lower()}.yaml")  # type: ignore[arg-type, return-value]
 
 
-def load_recipe(recipe: Recipe) -> Float8LinearConfig:
-    """The config that a recipe name, the path of a YAML file or a config stands for."""
-    if isinstance(recipe, Float8LinearConfig):
-        return recipe
-    if isinstance(recipe, Float8LinearRecipeName):
-        return named_recipe(recipe.value)
-    if not isinstance(recipe, str | os.PathLike):
-        raise TypeError(
-            "A recipe is a name, a YAML path or an fp8dist.Float8LinearConfig, "
-            f"not {type(recipe).__module__}.{type(recipe).__name__}."
-        )
-    path = Path(recipe)
-    if str(recipe).lower() in recipe_names() or not (path.suffix or path.expanduser().is_file()):
-        return named_recipe(recipe)
-    document = yaml_file.load(path)
-    return _config(document, (), document.data)
+_read_once = functools.cache(read)
 
 
-def recipe_name(config: Float8LinearConfig) -> str:
-    """The name of the shipped recipe that casts as `config` does, or `custom`."""
-    for name in recipe_names():
-        named = _shipped(name)
-        same = named.requantize_for_backward == config.requantize_for_backward
-        if same and named._casts == config._casts:
-            return name
-    return "custom"
-
-
-def to_yaml(config: Float8LinearConfig) -> str:
+def dump(config: object) -> str:
     """Every field of `config`, so that the file does not depend on defaults."""
     return yaml.safe_dump(_plain(config), sort_keys=False)
-
-
-@functools.cache
-def _shipped(name: str) -> Float8LinearConfig:
-    return load_recipe(_FOLDER / f"{name}.yaml")
 
 
 def _plain(value: Any) -> Any:
@@ -92,10 +79,10 @@ def _plain(value: Any) -> Any:
     return value.value if isinstance(value, enum.Enum) else value
 
 
-def _config(document: Document, keys: Keys, data: Any) -> Float8LinearConfig:
-    data = _fields(document, keys, data, Float8LinearConfig, "extends")
+def _config(kind: type[Config], document: Document, keys: Keys, data: Any) -> Config:
+    data = _fields(document, keys, data, kind, "extends")
     try:
-        base = named_recipe(data.pop("extends")) if "extends" in data else Float8LinearConfig()
+        base = read_shipped(kind, data.pop("extends")) if "extends" in data else kind()
     except ValueError as error:
         raise document.error((*keys, "extends"), str(error)) from None
     for name, value in data.items():
@@ -106,20 +93,22 @@ def _config(document: Document, keys: Keys, data: Any) -> Float8LinearConfig:
         cast = getattr(base, second)
         cast = data.get(first, cast) if cast == getattr(base, first) else cast
         data[second] = _update(document, (*keys, second), data.get(second) or {}, cast)
-    data["layers"] = _layers(document, (*keys, "layers"), data.get("layers") or {})
+    data["layers"] = _layers(kind, document, (*keys, "layers"), data.get("layers") or {})
     return _replace(document, keys, base, data)  # type: ignore[no-any-return]
 
 
-def _layers(document: Document, keys: Keys, data: Any) -> dict[str, Float8LinearConfig | None]:
+def _layers(
+    kind: type[Config], document: Document, keys: Keys, data: Any
+) -> dict[str, Config | None]:
     if not isinstance(data, dict):
         raise document.error(keys, "layers must map name patterns to a recipe or to none.")
-    layers: dict[str, Float8LinearConfig | None] = {}
+    layers: dict[str, Config | None] = {}
     for pattern, recipe in data.items():
         if str(recipe).lower() == "none":
             layers[str(pattern)] = None
         else:
             fields = recipe if isinstance(recipe, dict) else {"extends": recipe}
-            layers[str(pattern)] = _config(document, (*keys, str(pattern)), fields)
+            layers[str(pattern)] = _config(kind, document, (*keys, str(pattern)), fields)
     return layers
 
 

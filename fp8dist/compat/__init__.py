@@ -1,0 +1,73 @@
+"""Every private PyTorch name that the library uses, and every difference between versions."""
+
+from fp8dist.compat.autograd import in_backward, may_be_checkpointed, version
+from fp8dist.compat.collectives import (
+    ALL_GATHER_OP,
+    ALL_TO_ALL_OP,
+    WAIT_OP,
+    WRAP_ASYNC_OPS,
+    AsyncCollectiveTensor,
+    all_gather,
+    all_reduce,
+    collective,
+    group_device,
+    group_named,
+    group_of_ranks,
+    reduce_scatter,
+    wait,
+)
+from fp8dist.compat.compiler import (
+    as_dtype,
+    as_plain_tangent,
+    constant_result,
+    has_memory,
+    is_compiled,
+    is_exporting,
+    is_tracing,
+    known_true,
+    never_compiled,
+    set_even_in_checkpoint,
+)
+from fp8dist.compat.dtensor import (
+    is_strided_shard,
+    local_tensor,
+    mending_uneven_gathers,
+    with_contiguous_local,
+    wrap_local,
+)
+from fp8dist.compat.fake import (
+    NEEDS_VALUES_ERRORS,
+    fake_tensors,
+    in_pipeline_rehearsal,
+    in_pipeline_tracing,
+    init_fake_world,
+    is_inferring_shapes,
+    modules_being_called,
+    real_tensors,
+)
+from fp8dist.compat.fsdp import (
+    FsdpGradient,
+    fsdp_groups,
+    fsdp_meshes,
+    fsdp_reshards_partly,
+    is_fsdp_managed,
+    premul_factor,
+    set_reduce_scatter,
+)
+from fp8dist.compat.modules import WRAPPER_NAMES, has_hook, remove_hook
+from fp8dist.compat.tensors import (
+    RESHAPE_OPS,
+    TO_COPY_OP,
+    TRACING_TENSORS,
+    DispatchMode,
+    assert_async,
+    current_dispatch_mode,
+    foreach_copy_,
+    foreach_zero_,
+    no_torch_function,
+    reshape_new,
+    scaled_mm,
+    tree_leaves,
+    without_dispatch_modes,
+    wrapper_subclass,
+)

@@ -1,0 +1,75 @@
+"""Functional collectives, on process groups given by name."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
+from torch import Tensor
+
+from fp8dist.compat.compiler import BEFORE_2_13
+from fp8dist.compat.tensors import tree_leaves
+
+_c10d = torch.ops._c10d_functional
+AsyncCollectiveTensor = funcol.AsyncCollectiveTensor
+ALL_GATHER_OP = _c10d.all_gather_into_tensor.default
+WAIT_OP = _c10d.wait_tensor.default
+ALL_TO_ALL_OP = torch.ops._dtensor.shard_dim_alltoall.default
+# From 2.13 on, this op puts the AsyncCollectiveTensor inside other subclasses, not around them.
+WRAP_ASYNC_OPS = (
+    [_c10d._wrap_tensor_autograd.default] if hasattr(_c10d, "_wrap_tensor_autograd") else []
+)
+
+
+def wait(tensor: Tensor) -> Tensor:
+    """The result of a collective that may still be in flight. Other tensors pass through."""
+    return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+
+
+def all_reduce(tensor: Tensor, op: str, group: str) -> Tensor:
+    return _c10d.wait_tensor(_c10d.all_reduce(tensor, op, group))  # type: ignore[no-any-return]
+
+
+def all_gather(tensor: Tensor, ranks: int, group: str) -> Tensor:
+    return _c10d.wait_tensor(_c10d.all_gather_into_tensor(tensor, ranks, group))  # type: ignore[no-any-return]
+
+
+def reduce_scatter(tensor: Tensor, ranks: int, group: str) -> Tensor:
+    shard: Tensor = _c10d.wait_tensor(_c10d.reduce_scatter_tensor(tensor, "sum", ranks, group))
+    # The wait returns its argument, which on 2.11 has the effect that `as_dtype` describes.
+    return shard.clone() if BEFORE_2_13 and torch.compiler.is_compiling() else shard
+
+
+def group_named(name: Any) -> dist.ProcessGroup:
+    return dist.distributed_c10d._resolve_process_group(name)
+
+
+def group_device(group: dist.ProcessGroup) -> str:
+    """A device type whose tensors the group can send."""
+    return dist.distributed_c10d._get_object_coll_device(group)
+
+
+def group_of_ranks(ranks: Sequence[int], backend: str) -> str | None:
+    """The name of the oldest process group that has exactly these ranks, if there is one."""
+    for group, members in dist.distributed_c10d._world.pg_group_ranks.items():
+        if members.keys() == set(ranks) and dist.get_backend(group) == backend:
+            return group.group_name
+    return None
+
+
+def collective(op: Any, args: Sequence[Any]) -> tuple[str, list[Tensor], dist.ProcessGroup] | None:
+    """The kind, the inputs and the group of an op that communicates, else `None`."""
+    if op.namespace not in ("c10d", "_c10d_functional", "_dtensor"):
+        return None
+    name = op.__name__.replace("_", "")
+    kinds = ("all_gather", "all_reduce", "reduce_scatter", "all_to_all", "broadcast")
+    kind = next((kind for kind in kinds if kind.replace("_", "") in name), None)
+    if kind is None:
+        return None
+    if op.namespace == "c10d":  # these take their outputs first, unless they work in place
+        boxed = next(arg for arg in args if isinstance(arg, torch.ScriptObject))
+        inputs = args[kind not in ("all_reduce", "broadcast")]
+        return kind, tree_leaves(inputs), dist.ProcessGroup.unbox(boxed)
+    group = group_named(args[-1]) if isinstance(args[-1], str) else args[-1]
+    return kind, tree_leaves(args[0]), group

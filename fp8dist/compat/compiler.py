@@ -1,0 +1,89 @@
+"""Dynamo, AOTAutograd and `torch.export`."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+T = TypeVar("T")
+BEFORE_2_13 = torch.__version__ < "2.13"
+
+
+def is_exporting() -> bool:
+    """Whether `torch.export` is running. Some versions of Dynamo answer True under compile too."""
+    return torch.compiler._is_exporting_flag
+
+
+def is_tracing() -> bool:
+    """Whether ops are being recorded into a graph, by Dynamo or beneath it."""
+    return torch.compiler.is_compiling() or _is_active(torch._C._TorchDispatchModeKey.PROXY)
+
+
+def has_memory(x: Tensor) -> bool:
+    """Whether `x` is real and eager, so that code may bypass the dispatcher to reach its bytes."""
+    return (
+        not is_tracing()
+        and type(x) in (Tensor, nn.Parameter)
+        and not x.is_meta
+        and not _is_active(torch._C._TorchDispatchModeKey.FAKE)
+    )
+
+
+def _is_active(mode: torch._C._TorchDispatchModeKey) -> bool:
+    return torch._C._get_dispatch_mode(mode) is not None
+
+
+def known_true(condition: bool) -> bool:
+    """Whether a condition on sizes holds for every size that a graph serves. Adds no guard."""
+    if not torch.compiler.is_compiling() and isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # imports sympy
+
+    return statically_known_true(condition)
+
+
+def constant_result(function: T) -> T:
+    """`torch.compiler.assume_constant_result`, which would import Dynamo with our package."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def never_compiled(function: Callable[..., T]) -> Callable[..., T]:
+    """`torch.compiler.disable`, without importing the compiler before it is needed."""
+    return torch._disable_dynamo(function)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether `torch.compile` was applied to the module or to its `forward`."""
+    return (
+        "_orig_mod" in module._modules
+        or module._compiled_call_impl is not None
+        or (
+            hasattr(module.forward, "_torchdynamo_orig_callable")
+            and not getattr(module.forward, "_torchdynamo_disable", False)
+        )
+    )
+
+
+def set_even_in_checkpoint(owner: object, name: str, value: object) -> None:
+    """Sets an attribute. Dynamo refuses that in a checkpointed region, unless told it is safe."""
+
+    def set_attribute() -> None:
+        setattr(owner, name, value)
+
+    if torch.compiler.is_dynamo_compiling():
+        torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(set_attribute)
+    else:
+        set_attribute()
+
+
+def as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """On 2.11, a compiled autograd function gets zero gradients if its last op changes nothing."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+def as_plain_tangent(tensor: Tensor) -> Tensor:
+    """AOTAutograd flattens whatever `__coerce_tangent_metadata__` returns, even a plain tensor."""
+    tensor.__tensor_flatten__ = lambda: ([], None)  # type: ignore[attr-defined]
+    return tensor

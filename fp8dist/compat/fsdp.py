@@ -1,0 +1,73 @@
+"""FSDP2's parameter groups and its gradient reduction."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+FsdpGradient = tuple[nn.Module, str, Tensor, int]
+"""A module, the name of its parameter, the sharded parameter, and its padded shard's length."""
+
+
+def is_fsdp_managed(module: nn.Module) -> bool:
+    """Whether `fully_shard` was applied to the module or to one around it."""
+    return "_is_fsdp_managed_module" in module.__dict__
+
+
+def fsdp_reshards_partly(module: Any) -> bool:
+    """Whether the module was sharded with an integer `reshard_after_forward`."""
+    sharded = hasattr(module, "_get_fsdp_state")
+    return sharded and any(group._use_post_forward_mesh for group in fsdp_groups(module))
+
+
+def fsdp_groups(module: Any) -> list[Any]:
+    """The groups of parameters that `fully_shard(module)` took. From 2.13 on, one for each mesh."""
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return [group for group in groups if group is not None]
+
+
+def fsdp_meshes(module: nn.Module) -> list[DeviceMesh]:
+    return [group.mesh_info.mesh for group in fsdp_groups(module)]
+
+
+def set_reduce_scatter(module: nn.Module, make: Callable[[], Any]) -> None:
+    """`set_custom_reduce_scatter`, which also calls `expect` with the layout of each buffer.
+
+    FSDP hands over a flat buffer, and by then has dropped the gradients that went into it.
+    """
+
+    def install(group: Any) -> None:
+        reduce, post_backward = make(), group.post_backward
+
+        def announce_then_reduce(*args: Any) -> None:
+            reduce.expect([_describe(p) for p in group.fsdp_params if _has_gradient(p, group)])
+            post_backward(*args)
+
+        group._reduce_scatter_comm, group.post_backward = reduce, announce_then_reduce
+
+    for group in fsdp_groups(module):
+        install(group)
+
+
+def _has_gradient(param: Any, group: Any) -> bool:
+    if not hasattr(param, "_unsharded_param"):
+        return False
+    whole, sends_zeros = param.unsharded_param, getattr(group, "reduce_scatter_unused_params", None)
+    return bool(
+        param.unsharded_accumulated_grad is not None
+        or whole.grad is not None
+        or (sends_zeros and whole.requires_grad)
+    )
+
+
+def _describe(param: Any) -> FsdpGradient:
+    info = param._module_info
+    length = param.padded_sharded_param_size.numel()
+    return info.module, info.param_name, param.sharded_param, length
+
+
+def premul_factor(op: Any) -> float:
+    """The multiplier of a `PREMUL_SUM`, which has no public name before 2.13."""
+    return float(op.__getstate__()[1])

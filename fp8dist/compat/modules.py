@@ -1,0 +1,23 @@
+"""The hooks and wrappers of `nn.Module`."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+WRAPPER_NAMES = ("_checkpoint_wrapped_module", "_orig_mod")
+
+
+def has_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
+    return hook in itertools.chain(
+        module._forward_pre_hooks.values(), module._forward_hooks.values()
+    )
+
+
+def remove_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
+    """Removes a forward hook or pre-hook without its handle, which a deep copy would not follow."""
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, registered in hooks.items() if registered is hook]:
+            del hooks[key]
+            module._forward_hooks_always_called.pop(key, None)

@@ -1,0 +1,49 @@
+"""Tensor subclasses, dispatch modes, and ATen ops that have no public name."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode
+
+T = TypeVar("T")
+TRACING_TENSORS = (FakeTensor, FunctionalTensor)
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
+current_dispatch_mode = _get_current_dispatch_mode
+without_dispatch_modes = torch.utils._python_dispatch._disable_current_modes
+tree_leaves = torch.utils._pytree.tree_leaves
+assert_async = torch._assert_async
+foreach_copy_ = torch._foreach_copy_
+foreach_zero_ = torch._foreach_zero_
+TO_COPY_OP = torch.ops.aten._to_copy.default
+RESHAPE_OPS = (torch.ops.aten._unsafe_view.default, torch.ops.aten._reshape_alias.default)
+
+
+def wrapper_subclass(cls: type[T], like: Tensor, dtype: torch.dtype) -> T:
+    """A tensor without storage that has the shape, strides and device of `like`."""
+    make: Any = Tensor._make_wrapper_subclass
+    return make(cls, like.shape, like.stride(), dtype=dtype, device=like.device)  # type: ignore[no-any-return]
+
+
+def reshape_new(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """Reshapes a tensor that nothing else refers to, such that autograd sees no view."""
+    return RESHAPE_OPS[0](tensor, shape)  # type: ignore[no-any-return]
+
+
+def scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    fast_accum: bool,
+) -> Tensor:
+    """The one scaled matmul that Inductor's async tensor parallelism matches."""
+    return torch._scaled_mm(
+        a, b, scale_a, scale_b, bias=bias, out_dtype=out_dtype, use_fast_accum=fast_accum
+    )

@@ -1,0 +1,18 @@
+"""What to cast, and how."""
+
+from fp8dist.config.casts import (
+    DTYPE_NAMES,
+    FLOAT8_DTYPES,
+    MATMULS,
+    SECOND_CASTS,
+    CastConfig,
+    Casts,
+    Float8GemmConfig,
+    ScalingGranularity,
+    ScalingType,
+    cast_format,
+    native_dtype,
+)
+from fp8dist.config.linear import Float8LinearConfig, travels_as_float8
+from fp8dist.config.recipe_file import Float8LinearRecipeName, recipe_names
+from fp8dist.config.recipes import Recipe, load_recipe, named_recipe, recipe_name
