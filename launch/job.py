@@ -150,6 +150,13 @@ class Job(Section):
         """An error about a dotted key, which says where the user set it."""
         return JobError(f"{origin(self._origins, key)}: {key}: {message}")
 
+    def set_default(self, key: str, value: Any) -> None:
+        """Gives a dotted key a value, unless it was given one."""
+        name, leaf = key.split(".")
+        section: Section = getattr(self, name)
+        if leaf not in section.model_fields_set:
+            setattr(self, name, section.model_copy(update={leaf: value}))
+
     def flat(self) -> dict[str, Any]:
         """Every dotted key with its value, as JSON holds it."""
         flat: dict[str, Any] = {}

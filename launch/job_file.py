@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from fp8dist import yaml_file
 from fp8dist.launch.job import Job, JobError, Section, as_job_error, origin
+from fp8dist.launch.run import record
 from fp8dist.text import suggest
 
 _SHIPPED = Path(__file__).parent.parent / "configs"
@@ -38,6 +39,7 @@ def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
     _check_model(job)
     _check_monitor(job)
     _resolve_paths(job, origins, Path(path).expanduser().parent)
+    record.keep_defaults(job)
     return job
 
 

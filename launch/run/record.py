@@ -31,6 +31,13 @@ MAY_CHANGE = (
 )
 """The keys that can differ when a job resumes. A change to any other makes it another job."""
 
+FORMER_DEFAULTS: dict[str, Any] = {}
+"""What runs did before a key existed, for each key whose default is something else.
+
+A record that lacks such a key has this value, and a job that leaves it unset resumes with its
+record's. Any other key that a record lacks has its default.
+"""
+
 
 class Record(NamedTuple):
     job: Job
@@ -47,10 +54,22 @@ def read(folder: Path) -> Record | None:
         stored = json.loads(path.read_text())
         if (version := stored["format"]) == FORMAT:
             contents = {key: stored["contents"][key] for key in ("data", "float8.recipe")}
-            return Record(Job.model_validate(stored["job"]), contents, list(stored["launches"]))
+            job = Job.model_validate(stored["job"])
+            for key, value in FORMER_DEFAULTS.items():
+                job.set_default(key, value)
+            return Record(job, contents, list(stored["launches"]))
     except (ValueError, KeyError, TypeError):
         raise unreadable(path) from None
     raise JobError(f"{path} has format {version}. Use the fp8dist that wrote it.")
+
+
+def keep_defaults(job: Job) -> None:
+    """Gives a job that resumes a run the defaults that the run began with."""
+    with suppress(JobError, OSError):  # `check_same` reports these, to the commands that care
+        if (record := read(job.output_dir)) is not None:
+            stored = record.job.flat()
+            for key in FORMER_DEFAULTS:
+                job.set_default(key, stored[key])
 
 
 def unreadable(path: Path) -> JobError:

@@ -12,6 +12,8 @@ import pytest
 import torch.distributed as dist
 
 from fp8dist.launch import loop
+from fp8dist.launch.job_file import load_job
+from fp8dist.launch.run import record
 from tests.launch import jobs
 from tests.launch.jobs import TINY, TOY, losses, refusal, snapshot, train, trajectory
 from tests.launch.test_training import poisoned
@@ -138,6 +140,22 @@ def test_a_folder_with_another_job_is_refused(run, change, said):
     before = snapshot(run)
     assert said in refusal(2, TOY, run, *STATEFUL, "train.steps=10", change)
     assert snapshot(run) == before
+
+
+def test_a_run_older_than_a_key_keeps_what_it_did_without_it(run, tmp_path, monkeypatch):
+    def resumed(folder, *overrides):
+        return load_job(TOY, [f"output_dir={folder}", *STATEFUL, *overrides])
+
+    monkeypatch.setitem(record.FORMER_DEFAULTS, "optimizer.eps", 0.5)
+    assert resumed(run).optimizer.eps == 1e-8
+    stored = json.loads((run / "run.json").read_text())
+    del stored["job"]["optimizer"]["eps"]
+    (run / "run.json").write_text(json.dumps(stored))
+    assert resumed(tmp_path / "new").optimizer.eps == 1e-8
+    record.write(resumed(run), stored["contents"], {}, 8)
+    assert resumed(run).optimizer.eps == 0.5
+    with pytest.raises(ValueError, match=r"optimizer.eps was 0.5 and is now 1e-08"):
+        record.check_same(resumed(run, "optimizer.eps=1e-8"), {})
 
 
 def test_data_may_move_but_not_change(tmp_path):
