@@ -33,7 +33,8 @@ def scaled_mm(
         )
     if bias is not None and bias.dtype != out_dtype:
         bias = bias.to(out_dtype)
-    if not (emulate or a.data.is_cpu or a.data.numel() == 0 or b.data.numel() == 0):
+    empty = a.data.numel() == 0 or b.data.numel() == 0
+    if not (emulate or empty) and _is_accelerator(a.data.device):
         kind = native.kind_of(a, b)
         if kind is not None and is_native(kind, a.data.dtype, b.data.dtype, a.data.device):
             return native.scaled_mm(a, b, kind, out_dtype, bias, fast_accum)
@@ -42,6 +43,11 @@ def scaled_mm(
         out: Tensor = _emulated_mm(*_flatten(a), *_flatten(b), out_dtype, bias)
         return out
     return _emulate(a, b, out_dtype, bias)
+
+
+@compat.constant_result
+def _is_accelerator(device: torch.device) -> bool:
+    return bool(hardware.support(device).kinds) or device.type != "cpu"
 
 
 @compat.constant_result
