@@ -5,15 +5,29 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 
+def nearest(word: object, choices: Iterable[str]) -> str | None:
+    """The choice that `word` could be a slip of the hand for, if any."""
+    typed, lowered = str(word).lower(), {choice.lower(): choice for choice in choices}
+    swapped = [choice for choice in lowered if sorted(choice) == sorted(typed)]
+    close = difflib.get_close_matches(typed, lowered, n=1, cutoff=0.7) or swapped
+    return lowered[close[0]] if close else None
+
+
 def suggest(word: object, choices: Iterable[str]) -> str:
     """A sentence that names the nearest choice, or all of them if none is near."""
     choices = list(choices)
-    nearest = difflib.get_close_matches(str(word).lower(), choices, n=1)
-    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices)}."
+    near = nearest(word, choices)
+    return printable(f"Did you mean '{near}'?" if near else f"Choose from: {', '.join(choices)}.")
+
+
+def printable(text: str, *, keep: str = "") -> str:
+    """`text` with escapes for what a terminal would obey or hide, but for what is in `keep`."""
+    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
 
 
 def table(rows: Sequence[Sequence[str]], *, figures: bool = False) -> str:
     """Aligned columns. With `figures`, all but the first align to the right."""
+    rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     pads = [str.rjust if figures and at else str.ljust for at in range(len(widths))]
     lines = ([pads[at](cell, widths[at]) for at, cell in enumerate(row)] for row in rows)

@@ -7,10 +7,15 @@ from typing import Any
 
 import yaml
 
+from fp8dist.text import printable
+
 MAX_BYTES = 1 << 18
 MAX_DEPTH = 32
+MAX_DIGITS = 256
 MAX_VALUES = 50_000
 """Counted with every alias expanded."""
+MAX_CHARACTERS = 1 << 22
+"""Of all values with their dotted keys, and with every alias expanded."""
 
 Keys = tuple[Any, ...]
 
@@ -22,6 +27,8 @@ class Document:
     name: str
     data: Any
     lines: dict[Keys, int]
+    typed: Any = None
+    """Like `data`, but each number, date and boolean is the text that the file has for it."""
 
     def line(self, *keys: Any) -> int:
         """The line of a nested key, or of the nearest parent that the file has."""
@@ -30,23 +37,37 @@ class Document:
         return self.lines.get(keys, 1)
 
     def error(self, keys: Keys, message: str) -> ValueError:
-        return ValueError(f"{self.name}:{self.line(*keys)}: {message}")
+        return _error(self.name, self.line(*keys), message)
+
+
+def _error(name: str, line: int, message: str) -> ValueError:
+    return ValueError(printable(f"{name}:{line}: {message}"))
+
+
+_NUMBERS = ("tag:yaml.org,2002:int", "tag:yaml.org,2002:float")
+_GUESSED = (*_NUMBERS, "tag:yaml.org,2002:bool", "tag:yaml.org,2002:timestamp")
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML 1.1 reads `3e-4` as a string. Nobody means that."""
-
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         try:
             return super().construct_object(node, deep)
-        except (ValueError, KeyError, AttributeError) as error:  # such as a date with no such day
-            problem = f"cannot read this value ({error}); quote it if it is text"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+        except (ValueError, LookupError, AttributeError, OverflowError):
+            # It only looked like a date or a number, as 2024-13-45 does.
+            del self.recursive_objects[node]
+            return self.construct_scalar(node)  # type: ignore[arg-type]
 
 
+class _TextConstructor(yaml.constructor.SafeConstructor):
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        is_guessed = isinstance(node, yaml.ScalarNode) and node.tag in _GUESSED
+        return node.value if is_guessed else super().construct_object(node, deep)
+
+
+# YAML 1.1 reads 3e-4 as a string. Nobody means that.
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float",
-    re.compile(r"^[-+]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)[eE][-+]?\d+$"),
+    re.compile(r"^[-+]?(\d[\d_]*(\.[\d_]*)?|\.\d[\d_]*)[eE][-+]?\d+$"),
     list("-+0123456789."),
 )
 
@@ -66,49 +87,56 @@ def load(path: str | Path) -> Document:
         with Path(path).expanduser().open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise ValueError(f"{path}: cannot read the file: {error.strerror}") from None
+        raise ValueError(printable(f"{path}: cannot read the file: {error.strerror}")) from None
     if len(raw) > MAX_BYTES:
-        raise ValueError(f"{path}: the file is larger than the limit of {MAX_BYTES} bytes")
-    try:
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}:{line}: this is not UTF-8; save the file as UTF-8") from None
-    return parse(text, str(path))
+        raise ValueError(
+            printable(f"{path}: the file is larger than the limit of {MAX_BYTES} bytes")
+        )
+    return parse(raw, str(path))
 
 
-def parse(text: str, name: str) -> Document:
-    """Like `load`, for text. `name` stands for the file in messages."""
+def parse(text: str | bytes, name: str) -> Document:
+    """Like `load`, for a file's content. `name` stands for the file in messages."""
     try:
-        _check_nesting(text, name)
+        _check_events(text, name)
         loader = _Loader(text)
         root = loader.get_single_node()
         if root is None:
             return Document(name, None, {})
         lines = _index(root, name)
-        return Document(name, loader.construct_document(root), lines)
+        data = loader.construct_document(root)
+        return Document(name, data, lines, _TextConstructor().construct_document(root))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         tab = "'\\t'" in str(error.problem)
         problem = "YAML does not allow a tab here; indent with spaces" if tab else error.problem
-        raise ValueError(f"{name}:{line}: {problem}") from None
-    except yaml.YAMLError as error:
-        raise ValueError(f"{name}: {str(error).splitlines()[0]}") from None
+        raise _error(name, line, str(problem)) from None
+    except yaml.reader.ReaderError as error:
+        raw = text if isinstance(text, bytes) else text.encode(errors="replace")
+        line = raw.count(b"\n", 0, error.position) + 1
+        problem = "holds a control character" if error.encoding == "unicode" else "is not UTF-8"
+        raise _error(name, line, f"this {problem}; save the file as plain text in UTF-8") from None
 
 
-def _check_nesting(text: str, name: str) -> None:
-    # On events, since building the nodes recurses.
-    depth = 0
+def _check_events(text: str | bytes, name: str) -> None:
+    # Before the nodes are built, which recurses and takes longer.
+    depth = values = 0
     for event in yaml.parse(text, _Loader):
         depth += isinstance(event, yaml.CollectionStartEvent)
         depth -= isinstance(event, yaml.CollectionEndEvent)
+        values += isinstance(event, yaml.NodeEvent)
+        line = event.start_mark.line + 1 if event.start_mark else 1
         if depth > MAX_DEPTH:
-            line = event.start_mark.line + 1 if event.start_mark else 1
-            raise ValueError(f"{name}:{line}: nested more than {MAX_DEPTH} levels deep")
+            raise _error(name, line, f"nested more than {MAX_DEPTH} levels deep")
+        if values > 2 * MAX_VALUES + 1:  # each may have a key
+            raise _error(name, line, f"more than {MAX_VALUES} values")
 
 
 def _index(root: yaml.Node, name: str) -> dict[Keys, int]:
+    """The line of each value. This walks through aliases, so it also enforces the limits."""
     lines: dict[Keys, int] = {}
+    characters = 0
+    _check_digits(root, name)
     pending: list[tuple[Keys, yaml.Node]] = [((), root)]
     while pending:
         keys, node = pending.pop()
@@ -120,16 +148,25 @@ def _index(root: yaml.Node, name: str) -> dict[Keys, int]:
         for key, marker, child in children:
             path, line = (*keys, key), marker.start_mark.line + 1
             if isinstance(key, list):
-                raise ValueError(f"{name}:{line}: a key must be a plain word")
+                raise _error(name, line, "a key must be a plain word")
             if path in lines:
-                raise ValueError(
-                    f"{name}:{line}: '{key}' is already set on line {lines[path]}; keep one"
-                )
-            if len(lines) >= MAX_VALUES or len(path) > MAX_DEPTH:
-                raise ValueError(
-                    f"{name}:{line}: more than {MAX_VALUES} values or {MAX_DEPTH} levels "
-                    "once aliases are expanded"
+                raise _error(name, line, f"'{key}' is already set on line {lines[path]}; keep one")
+            _check_digits(marker, name)
+            _check_digits(child, name)
+            characters += sum(len(str(part)) for part in path) + len(child.value)
+            if len(lines) >= MAX_VALUES or len(path) > MAX_DEPTH or characters > MAX_CHARACTERS:
+                raise _error(
+                    name,
+                    line,
+                    f"more than {MAX_VALUES} values, {MAX_DEPTH} levels or {MAX_CHARACTERS} "
+                    "characters once aliases are expanded",
                 )
             lines[path] = line
             pending.append((path, child))
     return lines
+
+
+def _check_digits(node: yaml.Node, name: str) -> None:
+    if node.tag in _NUMBERS and len(node.value) > MAX_DIGITS:
+        problem = f"a number has more than {MAX_DIGITS} digits; quote it if it is text"
+        raise _error(name, node.start_mark.line + 1, problem)

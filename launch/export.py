@@ -12,10 +12,12 @@ from torch import Tensor
 
 from fp8dist.export.folder import SHARD_BYTES, export_tensors
 from fp8dist.export.serving import ExportReport
-from fp8dist.launch.job import Job, JobError, as_job_error
+from fp8dist.launch.job import Job, JobError, as_job_error, warn
 from fp8dist.launch.model import hub
 from fp8dist.launch.model.build import build_model, constructor
 from fp8dist.launch.run import checkpoint, record
+from fp8dist.launch.run.folder import check_model_files
+from fp8dist.text import printable
 
 
 def export_run(
@@ -36,6 +38,7 @@ def export_run(
     if (found := record.read(folder)) is None:
         raise JobError(f"{run} holds no {record.FILE}. Give the output_dir of a job.")
     source = _first_whole(folder, candidates)
+    check_model_files(folder, found)
     job = _as_stored(found.job, folder)
     model = build_model(job, constructor(job))
     hub.load_generation_config(job, model)
@@ -49,7 +52,7 @@ def export_run(
         return tensor
 
     tokenizer = hub.load_tokenizer(job) or hub.byte_tokenizer()
-    print(f"Exporting {source} to {out}", file=sys.stderr)
+    print(printable(f"Exporting {source} to {out}"), file=sys.stderr)
     try:
         with as_job_error(OSError, ValueError):
             return export_tensors(model, read, Path(out), format, tokenizer, shard_bytes)
@@ -61,7 +64,7 @@ def _first_whole(run: Path, candidates: list[Path]) -> Path:
     for folder in candidates:
         if (fault := checkpoint.find_fault(folder)) is None:
             return folder
-        print(f"warning: {folder} is damaged ({fault}).", file=sys.stderr)
+        warn(f"{folder} is damaged ({fault}).")
     raise JobError(f"{run} has no whole checkpoint to export.")
 
 

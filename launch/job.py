@@ -1,5 +1,7 @@
 """The schema of a job. docs/job-keys.md lists the same keys, and a test keeps it so."""
 
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
@@ -8,11 +10,21 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr
 
+from fp8dist.text import printable
+
 T = TypeVar("T")
 
 
 class JobError(ValueError):
     """A problem that the user can fix. Its message is all that they see."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message, keep="\n"))
+
+
+def warn(message: str) -> None:
+    """Tells the user of something that does not stop the job."""
+    print(f"warning: {printable(message)}", file=sys.stderr, flush=True)
 
 
 @contextmanager
@@ -43,6 +55,8 @@ def _number(value: Any) -> Any:
 def _folder(value: Any) -> Any:
     if value == "":  # an unset shell variable, which `Path` would read as "."
         raise ValueError("Input should name a folder")
+    if "\0" in str(value) or os.path.expanduser(str(value)).startswith("~"):
+        raise ValueError("Input should be a path that can exist")
     return str(value) if type(value) is int else value
 
 
@@ -148,7 +162,7 @@ class Job(Section):
 
     def error(self, key: str, message: str) -> JobError:
         """An error about a dotted key, which says where the user set it."""
-        return JobError(f"{origin(self._origins, key)}: {key}: {message}")
+        return JobError(printable(f"{origin(self._origins, key)}: {key}: {message}"))
 
     def set_default(self, key: str, value: Any) -> None:
         """Gives a dotted key a value, unless it was given one."""

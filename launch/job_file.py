@@ -9,12 +9,16 @@ from typing import Any
 from pydantic import ValidationError
 
 from fp8dist import yaml_file
+from fp8dist.launch.as_typed import restore_text
 from fp8dist.launch.job import Job, JobError, Section, as_job_error, origin
 from fp8dist.launch.run import record
-from fp8dist.text import suggest
+from fp8dist.text import nearest, printable
 
 _SHIPPED = Path(__file__).parent.parent / "configs"
 _COMMAND_LINE = "command line"
+_MAX_PATH = 4096
+# These say nothing without their section, so `optimizer.name` is no slip for `model.name`.
+_VAGUE_KEYS = ("name", "config", "every", "keep", "field", "files", "dtype", "rank", "timeout")
 
 
 def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
@@ -29,8 +33,18 @@ def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
     origins[""] = f"{path}:1"
     # A section whose lines are all commented out is null.
     data = {key: value for key, value in document.data.items() if value is not None}
+    typed = document.typed
     for override in overrides:
-        data = _override(data, origins, override)
+        keys, value, text = _read_override(override, origins)
+        data, typed = _with(data, keys, value), _with(typed, keys, text)
+    job_folder = Path(path).expanduser().parent
+    restored = restore_text(Job, data, typed)
+    if restored != data and (job := _as_first_read(data, restored, origins, job_folder)):
+        return job
+    return _checked(restored, origins, job_folder)
+
+
+def _checked(data: dict[str, Any], origins: dict[str, str], job_folder: Path) -> Job:
     try:
         job = Job.model_validate(data)
     except ValidationError as error:
@@ -38,29 +52,51 @@ def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
     job._origins = origins
     _check_model(job)
     _check_monitor(job)
-    _resolve_paths(job, origins, Path(path).expanduser().parent)
+    _resolve_paths(job, origins, job_folder)
     record.keep_defaults(job)
     return job
 
 
-def _override(data: dict[str, Any], origins: dict[str, str], override: str) -> dict[str, Any]:
+def _as_first_read(
+    data: dict[str, Any], restored: dict[str, Any], origins: dict[str, str], job_folder: Path
+) -> Job | None:
+    """The job with YAML's own reading of its text, if it began a run of format 1 that way.
+
+    Such a run with `output_dir: 2026_10_01` is in the folder 20261001.
+    """
+    try:
+        job = _checked(data, origins, job_folder)
+        stored = record.read(job.output_dir)
+    except (JobError, OSError):
+        return None
+    typed_folder = Path(restored["output_dir"]).expanduser().absolute()
+    if typed_folder != job.output_dir and (typed_folder / record.FILE).exists():
+        return None
+    is_its_run = stored and stored.first_format == 1 and not record.changes(stored, job, {})
+    return job if is_its_run else None
+
+
+def _read_override(override: str, origins: dict[str, str]) -> tuple[list[str], Any, Any]:
+    """The keys of `a.b=value`, its value as YAML, and its value as typed. Notes its origin."""
     key, equals, text = override.partition("=")
     if not (key and equals):
-        raise JobError(f"{_COMMAND_LINE}: '{override}' is not key=value, such as train.steps=10.")
+        raise JobError(f"{_COMMAND_LINE}: {override!r} is not key=value, such as train.steps=10.")
     value: Any = text
+    typed: Any = text
     # A path may hold anything, such as the * of a glob or a #, which YAML would interpret.
-    if key != "output_dir" and not text.startswith(("*", "~")) and " #" not in text:
-        try:
-            value = yaml_file.parse(text, override).data
-        except ValueError as error:
-            raise JobError(f"{_COMMAND_LINE}: {error}") from None
+    if key != "output_dir" and not text.startswith(("*", "~", "@", "%")) and " #" not in text:
+        with as_job_error(ValueError):
+            document = yaml_file.parse(text, f"{_COMMAND_LINE}: {override:.80}")
+        value = document.data
+        if text.strip().lower() in ("", "null") or text.lstrip().startswith(("[", "{", "'", '"')):
+            typed = document.typed
     for stale in [known for known in origins if known.startswith(f"{key}.")]:
         del origins[stale]
     origins[key] = _COMMAND_LINE
     parts = key.split(".")
     for depth in range(1, len(parts)):
         origins.setdefault(".".join(parts[:depth]), _COMMAND_LINE)
-    return _with(data, parts, value)
+    return parts, value, typed
 
 
 def _with(data: Any, keys: list[str], value: Any) -> dict[str, Any]:
@@ -74,7 +110,7 @@ def _explain(error: ValidationError, origins: dict[str, str]) -> JobError:
     first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
     key = ".".join(map(str, first["loc"]))
     if first["type"] == "extra_forbidden":
-        message = f"unknown key '{key}'. {_suggest_key(key, first['input'])}"
+        message = f"unknown key '{key:.80}'. {_suggest_key(key, first['input'])}"
     elif first["type"] == "missing":
         message = f"{key} is missing. Add it to the job."
     elif first["type"] == "model_type":
@@ -82,7 +118,7 @@ def _explain(error: ValidationError, origins: dict[str, str]) -> JobError:
     else:
         reason = first["msg"].removeprefix("Value error, ").replace("Input should", "should", 1)
         message = f"{key}: {reason}, not {first['input']!r:.80}."
-    return JobError(f"{origin(origins, key)}: {message}")
+    return JobError(printable(f"{origin(origins, key)}: {message}"))
 
 
 def _suggest_key(key: str, value: Any) -> str:
@@ -95,13 +131,16 @@ def _suggest_key(key: str, value: Any) -> str:
     parent, _, leaf = key.rpartition(".")
     if key in dotted:
         return f"In a file, write '{leaf}' on an indented line below '{parent}:'."
-    if elsewhere := [known for known in dotted if known.endswith(f".{leaf}")]:
-        return f"Did you mean '{elsewhere[0]}'?"
-    if parent in sections:
-        return suggest(key, sections[parent])
-    return suggest(
-        key, Job.model_fields if isinstance(value, dict) else [*Job.model_fields, *dotted]
-    )
+    same_word = [known for known in dotted if known.endswith(f".{leaf}")]
+    if same_word and not (parent and leaf in _VAGUE_KEYS):
+        return f"Did you mean {' or '.join(map(repr, same_word))}?"
+    # Without the section's name, which would make any two of its keys look alike.
+    siblings = sections.get(parent, list(Job.model_fields))
+    strays = [] if parent or isinstance(value, dict) else dotted
+    by_word = {known.rpartition(".")[2]: known for known in (*strays, *siblings)}
+    if near := nearest(leaf, by_word):
+        return f"Did you mean '{by_word[near]}'?"
+    return f"Choose from: {', '.join(siblings)}."
 
 
 def _check_model(job: Job) -> None:
@@ -130,6 +169,8 @@ def _check_monitor(job: Job) -> None:
 def _resolve_paths(job: Job, origins: dict[str, str], job_folder: Path) -> None:
     def matches(key: str, name: str, *, required: bool) -> list[str]:
         """What `name` matches beside the job file or in the working directory."""
+        if len(name) > _MAX_PATH or "\0" in name:
+            raise job.error(key, f"{name!r:.80} cannot be a path.")
         typed = origin(origins, key) == _COMMAND_LINE
         folders = [Path.cwd()] if typed else [job_folder.absolute(), Path.cwd()]
         found = [paths for folder in folders if (paths := _glob(folder, name))]

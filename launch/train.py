@@ -72,10 +72,13 @@ def _set_up(
     layout = layout_of(mesh)
     # Last, so that a job that was refused has not made the folder its own.
     with world.together():
-        if world.rank == 0 and position.step < job.train.steps:
-            record.write(job, contents, layout, position.step)
+        has_steps_left = position.step < job.train.steps
+        if world.rank == 0:
+            if has_steps_left or record.has_moved(job):
+                record.write(job, contents, layout, position.step)
             hub.load_generation_config(job, model)
             folder.write_model_files(job, model, tokenizer, contents["float8.recipe"])
+        if world.rank == 0 and has_steps_left:
             if config is not None:
                 world.say(str(conversion_report(model)))
             world.say(

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from fp8dist.launch.job import Job, JobError
+from fp8dist.text import printable
 
 T = TypeVar("T")
 
@@ -38,7 +39,7 @@ class World:
     def say(self, message: str) -> None:
         """Prints once for the whole job."""
         if self.rank == 0:
-            print(message, flush=True)
+            print(printable(message, keep="\n"), flush=True)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`, on every rank."""

@@ -54,6 +54,12 @@ def read(kind: type[Config], path: Path) -> Config:
     return _config(kind, document, (), document.data)
 
 
+def parse(kind: type[Config], text: str, name: str) -> Config:
+    """Like `read`, for text. `name` stands for the file in messages."""
+    document = yaml_file.parse(text, name)
+    return _config(kind, document, (), document.data)
+
+
 def read_shipped(kind: type[Config], name: object) -> Config:
     """The recipe of this name, in any case."""
     if str(name).lower() not in recipe_names():

@@ -18,6 +18,14 @@ def load_function(job: Job, key: str, name: str) -> Callable[..., Any]:
         names = (
             _run_file(source) if source.endswith(".py") else vars(importlib.import_module(source))
         )
+    except FileNotFoundError as error:
+        if error.filename != source:
+            raise
+        raise job.error(
+            key,
+            f"{source} is gone. Run the job's `fp8dist train` command again, so that its "
+            "record learns where the file is now.",
+        ) from None
     except (ImportError, SyntaxError) as error:
         raise job.error(key, f"cannot import {source}: {error}") from None
     functions: dict[str, Callable[..., Any]]

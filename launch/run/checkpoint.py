@@ -5,9 +5,9 @@ checksum of every file, and is checked before a byte is loaded.
 """
 
 import json
+import operator
 import re
 import shutil
-import sys
 import uuid
 import zlib
 from pathlib import Path
@@ -18,8 +18,8 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 from fp8dist.launch.files import replace_text, sync_folder
-from fp8dist.launch.job import JobError
-from fp8dist.launch.run.record import CHECKPOINTS
+from fp8dist.launch.job import JobError, warn
+from fp8dist.launch.run.record import CHECKPOINTS, METRICS
 from fp8dist.launch.world import World
 
 FORMAT = 1
@@ -98,36 +98,52 @@ def find_whole(run: Path, world: World) -> Path | None:
         if damaged:
             raise JobError(
                 f"{candidates[0]} is damaged ({damaged[candidates[0]]}), and no earlier checkpoint "
-                f"is whole. Restore it, or remove {run / CHECKPOINTS} to start again."
+                "is whole. Restore it from a copy, or start again in another output_dir."
             )
+        with world.together():
+            if world.rank == 0:
+                _report_none(run)
         return None
     with world.together():
         for bad, fault in damaged.items() if world.rank == 0 else ():
             aside = bad.rename(bad.with_suffix(f".damaged-{uuid.uuid4().hex[:6]}"))
-            print(
-                f"warning: {bad} is damaged ({fault}). Using {folder.name}, the one before it, and "
-                f"keeping the damaged one as {aside.name}.",
-                file=sys.stderr,
+            warn(
+                f"{bad} is damaged ({fault}). Using {folder.name}, the one before it, and "
+                f"keeping the damaged one as {aside.name}."
             )
     return folder
+
+
+def _report_none(run: Path) -> None:
+    folder, log = run / CHECKPOINTS, run / METRICS
+    if folder.is_symlink() and not folder.exists():
+        raise JobError(f"{folder} links to {folder.readlink()}, which is missing. Bring it back.")
+    if log.exists() and log.stat().st_size:
+        state = "holds no checkpoint" if folder.exists() else "is missing"
+        warn(f"{run} has logged steps, but {folder} {state}. Starting again from step 1.")
 
 
 def find_fault(folder: Path, share: slice = slice(None)) -> str | None:
     """What is wrong with a checkpoint, or with a `share` of its files, if anything."""
     try:
-        manifest = json.loads((folder / MANIFEST).read_text())
+        manifest = json.loads((folder / MANIFEST).read_bytes())
         if manifest["format"] != FORMAT:
             raise JobError(
                 f"{folder} has checkpoint format {manifest['format']}, and this fp8dist reads "
                 f"{FORMAT}. Use the version that wrote it."
             )
-        Position(**manifest["position"])
-        files = sorted(manifest["files"].items())[share]
+        position = Position(*map(operator.index, Position(**manifest["position"])))
+        files = sorted((name, size, crc) for name, (size, crc) in manifest["files"].items())
     except JobError:
         raise
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
         return f"{MANIFEST} is missing or unreadable"
-    for name, (size, crc) in files:
+    if (named := re.fullmatch(r"step-(\d+)", folder.name)) and int(named[1]) != position.step:
+        return f"{MANIFEST} says that it is step {position.step}"
+    needed = {".metadata", *(path.name for path in folder.glob("__*.distcp"))}
+    if unlisted := needed - manifest["files"].keys():
+        return f"{MANIFEST} has no checksum for {min(unlisted)}"
+    for name, size, crc in files[share]:
         if not (folder / name).exists():
             return f"{name} is missing"
         if (found := (folder / name).stat().st_size) != size:
@@ -142,12 +158,25 @@ def load(
 ) -> Position:
     """Restores a checkpoint in place, whatever layout wrote it."""
     state = _state(model, optimizer)
+    with world.together():
+        _check_all_is_used(folder, state)
     try:
         dcp.load(state, checkpoint_id=folder, process_group=world.control)
     except dcp.CheckpointException as error:
         raise JobError(f"Could not load {folder}: {cause(error)}") from None
     model.load_state_dict(state["model"])
-    return Position(**json.loads((folder / MANIFEST).read_text())["position"])
+    return Position(**json.loads((folder / MANIFEST).read_bytes())["position"])
+
+
+def _check_all_is_used(folder: Path, state: dict[str, Any]) -> None:
+    """Loading passes over what the model does not ask for, such as a layer that its code lost."""
+    keys = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    trained = {found[1] for key in keys if (found := re.fullmatch(r"optimizer\.(.+)\.step", key))}
+    if unused := trained - state["optimizer"].keys():
+        raise JobError(
+            f"{folder} has trained {min(unused)}, which the model now lacks or has frozen. "
+            "Undo the change to its code, or choose another output_dir."
+        )
 
 
 def _state(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:

@@ -15,7 +15,8 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from fp8dist.diagnostics import numerics
 from fp8dist.diagnostics.monitor import Numerics
-from fp8dist.launch.job import Job, JobError
+from fp8dist.launch.job import Job, JobError, warn
+from fp8dist.launch.run import logs
 from fp8dist.launch.run.record import METRICS, TENSORBOARD
 
 _SHOWN = {
@@ -29,7 +30,7 @@ _SHOWN = {
 
 
 class Metrics(ExitStack):
-    """Opens the logs of a job that goes on after `step`, and drops what they hold beyond it."""
+    """Opens the logs of a job that goes on after `step`, and sets aside what lies beyond it."""
 
     def __init__(self, job: Job, step: int) -> None:
         super().__init__()
@@ -38,10 +39,13 @@ class Metrics(ExitStack):
         self.failure: OSError | None = None
         """A failed write. It waits for `sync`, where all ranks can stop together."""
         self.board = self.enter_context(_tensorboard(job, step)) if job.log.tensorboard else None
-        self.file = self._open(self.path, step)
+        if (logged := logs.rewind(self.path, step)) < step:
+            warn(f"{self.path} holds only {logged} of the {step} steps so far. The job goes on.")
+        self.file = self._open(self.path)
         monitored = job.output_dir / numerics.FILE
         is_needed = job.log.numerics_every or monitored.exists()
-        self.numerics_file = self._open(monitored, step) if is_needed else None
+        logs.rewind(monitored, step)
+        self.numerics_file = self._open(monitored) if is_needed else None
         self.progress = self.enter_context(
             Progress(*Progress.get_default_columns(), MofNCompleteColumn())
         )
@@ -86,19 +90,8 @@ class Metrics(ExitStack):
                 "checkpoints are intact. Put that right, and run the same command again."
             ) from None
 
-    def _open(self, path: Path, step: int) -> FileIO:
-        log = self.enter_context(path.open("a+b", buffering=0))
-        length = 0
-        with path.open("rb") as file:
-            for line in file:
-                try:
-                    if not line.endswith(b"\n") or json.loads(line)["step"] > step:
-                        break
-                except (ValueError, KeyError, TypeError):  # the line that a crash cut short
-                    break
-                length += len(line)
-        log.truncate(length)
-        return log
+    def _open(self, path: Path) -> FileIO:
+        return self.enter_context(path.open("ab", buffering=0))
 
 
 def _append(log: FileIO, text: str) -> None:

@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 
 from fp8dist.diagnostics import numerics
 from fp8dist.launch.files import replace_text
-from fp8dist.launch.job import Job, JobError
+from fp8dist.launch.job import Job, JobError, warn
+from fp8dist.launch.run import sources
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 has no `sources`, no format in its launches, and fewer job keys."""
 FILE = "run.json"
 METRICS = "metrics.jsonl"
 CHECKPOINTS = "checkpoints"
@@ -43,7 +45,14 @@ class Record(NamedTuple):
     job: Job
     contents: dict[str, str]
     """What stands for the files behind a key: a hash of the `data`, the text of `float8.recipe`."""
+    sources: dict[str, str]
+    """The digests of the model's local files."""
     launches: list[dict[str, Any]]
+
+    @property
+    def first_format(self) -> int:
+        """The format that the run began in."""
+        return int(self.launches[0].get("format", 1)) if self.launches else 1
 
 
 def read(folder: Path) -> Record | None:
@@ -51,13 +60,15 @@ def read(folder: Path) -> Record | None:
     if not (path := folder / FILE).exists():
         return None
     try:
-        stored = json.loads(path.read_text())
-        if (version := stored["format"]) == FORMAT:
+        stored = json.loads(path.read_bytes())
+        if (version := stored["format"]) in range(1, FORMAT + 1):
             contents = {key: stored["contents"][key] for key in ("data", "float8.recipe")}
             job = Job.model_validate(stored["job"])
             for key, value in FORMER_DEFAULTS.items():
                 job.set_default(key, value)
-            return Record(job, contents, list(stored["launches"]))
+            sources.follow(job, folder)
+            launches = [dict(launch) for launch in stored["launches"]]
+            return Record(job, contents, dict(stored.get("sources", {})), launches)
     except (ValueError, KeyError, TypeError):
         raise unreadable(path) from None
     raise JobError(f"{path} has format {version}. Use the fp8dist that wrote it.")
@@ -73,42 +84,88 @@ def keep_defaults(job: Job) -> None:
 
 
 def unreadable(path: Path) -> JobError:
-    return JobError(f"{path} is damaged, or from another program or a later fp8dist.")
+    return JobError(
+        f"{path} is damaged, or from another program or a later fp8dist. "
+        "Restore it from a copy, or use the fp8dist that wrote it."
+    )
 
 
 def check_same(job: Job, contents: dict[str, str]) -> None:
     """Refuses a folder that holds another job. `contents` stands for the files behind keys."""
-    folder, advice = job.output_dir, "Choose another output_dir, or remove this one."
+    folder = job.output_dir
     if (record := read(folder)) is None:
         if taken := [name for name in _OURS if (folder / name).exists()]:
-            raise job.error("output_dir", f"{folder} holds another job's {taken[0]}. {advice}")
-        return
-    before = record.job.flat()
-    changes = [
+            raise job.error(
+                "output_dir",
+                f"{folder} holds another job's {taken[0]}, or has lost its {FILE}. "
+                f"Choose another output_dir, or put {FILE} back.",
+            )
+    elif found := changes(record, job, contents):
+        raise job.error(
+            "output_dir",
+            f"{folder} holds another job: {'; '.join(found)}. "
+            "Undo that to resume it, or choose another output_dir.",
+        )
+
+
+def changes(record: Record, job: Job, contents: dict[str, str]) -> list[str]:
+    """What makes `job` another job than the one on record."""
+    before, moved = record.job.flat(), sources.moved_keys(record.job, record.sources, job)
+    found = [
         f"{key} was {before[key]!r} and is now {value!r}"
         for key, value in job.flat().items()
-        if value != before[key] and not key.startswith(MAY_CHANGE)
+        if value != before[key] and not key.startswith(MAY_CHANGE) and key not in moved
     ]
-    changes += [
-        f"the content of {key} differs" for key in contents if contents[key] != record.contents[key]
+    differing = [
+        key
+        for key, content in contents.items()
+        if content != record.contents[key]
+        and not (key == "float8.recipe" and is_same_recipe(record.contents[key], content))
     ]
-    if changes:
-        raise job.error("output_dir", f"{folder} holds another job: {'; '.join(changes)}. {advice}")
+    differing += [source for source in _edited(record, job) if source != sources.FACTORY]
+    return found + [f"the content of {name} differs" for name in differing]
+
+
+def has_moved(job: Job) -> bool:
+    """Whether the run's record would no longer lead an export to the job's factory."""
+    record = read(job.output_dir)
+    return record is not None and record.job.model.factory != job.model.factory
+
+
+def _edited(record: Record, job: Job) -> list[str]:
+    now = sources.digests(job)
+    return [source for source in now if record.sources.get(source, now[source]) != now[source]]
+
+
+def is_same_recipe(stored: str, current: str) -> bool:
+    """Compares two recipes as text. The fields that the stored one lacks have their defaults."""
+    if stored == current or "none" in (stored, current):
+        return stored == current
+    from fp8dist.config import Float8LinearConfig, recipe_file
+
+    try:
+        return recipe_file.parse(Float8LinearConfig, stored, RECIPE).to_yaml() == current
+    except ValueError:
+        return False
 
 
 def write(job: Job, contents: dict[str, str], layout: dict[str, int], step: int) -> None:
     """Stores the resolved job, and adds this launch with its versions to the history."""
     launch = {
         "time": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        "format": FORMAT,
         "from_step": step,
         "layout": layout,
         "versions": _versions(),
     }
     earlier = read(job.output_dir)
+    if earlier and sources.FACTORY in _edited(earlier, job):
+        warn(f"{sources.FACTORY} has changed since the last launch, and the new code runs.")
     record = {
         "format": FORMAT,
         "job": job.model_dump(mode="json"),
         "contents": contents,
+        "sources": (earlier.sources if earlier else {}) | sources.digests(job),
         "launches": [*(earlier.launches if earlier else ()), launch],
     }
     replace_text(job.output_dir / FILE, json.dumps(record, indent=1) + "\n")

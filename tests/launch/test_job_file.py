@@ -40,6 +40,50 @@ def test_numbers_case_marks_and_line_ends(load):
     assert (job.optimizer.decay, job.float8.recipe) == ("linear", "rowwise")
 
 
+@pytest.mark.parametrize(
+    "text",
+    ["2026_10_01", "0123456", "1.10", "1e3", "0x1F", "12:30", "2026-10-01", "2026-13-45", "no"],
+)
+def test_text_stays_as_typed(load, tmp_path, text):
+    lines = (
+        f"output_dir: {text}\nmodel:\n  name: a/b\n  revision: {text}\nfloat8:\n  skip: [{text}]\n"
+    )
+    overrides = (f"output_dir={text}", f"model.revision={text}", f"float8.skip=[{text}]")
+    for job in (load(lines), load(HEAD, *overrides)):
+        assert (job.output_dir, job.model.revision) == (tmp_path / text, text)
+        assert job.float8.skip == [text]
+
+
+def test_only_text_keys_stay_as_typed(load):
+    job = load(HEAD + "  config: {a: 1_0, b: no}\n", "model.revision=&v1", "data.field='a'")
+    assert job.model.config == {"a": 10, "b": False}
+    assert (job.model.revision, job.data.field) == ("&v1", "a")
+
+
+def test_a_run_that_began_under_a_rewritten_name_is_found(load, tmp_path):
+    text = "output_dir: 2026_10_01\nmodel:\n  name: a/b\n  revision: 0123456\n"
+    old = load(text.replace("_10_01", "1001").replace("0123", "123"))
+    old.output_dir.mkdir()
+    record.write(old, {"data": "", "float8.recipe": "none"}, {}, 0)
+    assert load(text).output_dir.name == "2026_10_01"  # that run is another job's
+
+    path = old.output_dir / "run.json"
+    stored = json.loads(path.read_text())
+    path.write_text(json.dumps(stored | {"format": 1, "launches": [{"from_step": 0}]}))
+    record.write(load(text), stored["contents"], {}, 1)
+    assert load(text).flat() == old.flat()
+    assert load(text, "train.seed=1").output_dir.name == "2026_10_01"
+
+
+def test_encodings(tmp_path):
+    path = tmp_path / "job.yaml"
+    path.write_text(HEAD + "  revision: é\n", encoding="utf-16")
+    assert load_job(path).model.revision == "é"
+    path.write_text(HEAD + "  revision: é\n", encoding="latin-1")
+    with pytest.raises(JobError, match=r"job.yaml:4: this is not UTF-8"):
+        load_job(path)
+
+
 def test_overrides(load, tmp_path):
     (tmp_path / "a.txt").touch()
     overrides = ["optimizer.betas=[0.8, 9e-1]", "model.config.n=2", "float8.recipe=None"]
@@ -98,6 +142,19 @@ BOMB = "a0: &a0 [x, x, x]\n" + "".join(
         ("log: 2024-13-45\n", r":4: "),
         ("log: " + "[" * 5000, r":4: nested more than 32"),
         (BOMB, r":\d+: more than 50000 values"),
+        ("log: " + "1" * 200_000, r":4: a number has more than 256 digits"),
+        ("log: 1" + ":1" * 100_000, r":4: a number has more than 256 digits"),
+        (f"a: &a {'x' * 100_000}\nb: [{'*a,' * 50}]", r":4: .* characters once aliases"),
+        (f"? {'x' * 100_000}\n: [{'1,' * 50}]", r":5: .* characters once aliases"),
+        (f"data:\n  files: '{'[' * 100_000}'", r":5: .*cannot be a path"),
+        ('data:\n  files: "a\\0"', r":5: .*cannot be a path"),
+        ("data:\n  cache_dir: ~no-such-user/a", r":5: .*a path that can exist"),
+        ("log: \x1b", r":4: this holds a control character"),
+        ("optimizer:\n  name: adamw\n", r":5: unknown key 'optimizer.name'. Choose from: optim"),
+        ("optimizer:\n  type: adamw\n", r":5: unknown key 'optimizer.type'. Choose from: optim"),
+        ("every: 3\n", r":4: .*Did you mean 'validation.every' or 'checkpoint.every' or"),
+        ('"\\e[2J\\n": 1', r":4: unknown key '\\x1b\[2J\\n'"),
+        ('data:\n  files: "\\e[2J"', r":5: .*found no '\\x1b\[2J'"),
         ("#" * (1 << 18), r": the file is larger than"),
     ],
     ids=lambda value: value[:24],
@@ -205,5 +262,5 @@ def test_the_reference_page_lists_every_key_with_its_default():
             json.loads(json.dumps(yaml_file.parse(default.strip("`"), key).data)) == defaults[key]
         )
         assert (may_change == "yes") == key.startswith(record.MAY_CHANGE), key
-    for limit in (yaml_file.MAX_BYTES, yaml_file.MAX_DEPTH, yaml_file.MAX_VALUES):
-        assert f"{limit:,}" in page
+    for limit in ("BYTES", "DEPTH", "VALUES", "DIGITS", "CHARACTERS"):
+        assert f"{getattr(yaml_file, 'MAX_' + limit):,}" in page

@@ -1,6 +1,7 @@
 """Checkpoints, and folders that a job must leave alone."""
 
 import contextlib
+import functools
 import json
 import os
 import resource
@@ -11,10 +12,14 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
+from fp8dist.config import load_recipe
 from fp8dist.launch import loop
+from fp8dist.launch import train as train_module
+from fp8dist.launch.export import export_run
 from fp8dist.launch.job_file import load_job
-from fp8dist.launch.run import record
-from tests.launch import jobs
+from fp8dist.launch.model import user_code
+from fp8dist.launch.run import logs, record
+from tests.launch import jobs, toy
 from tests.launch.jobs import TINY, TOY, losses, refusal, snapshot, train, trajectory
 from tests.launch.test_training import poisoned
 
@@ -90,6 +95,10 @@ def truncate(path):
     os.truncate(path, path.stat().st_size // 2)
 
 
+def edit(old, new):
+    return lambda path: path.write_text(path.read_text().replace(old, new))
+
+
 def flip_a_bit(path):
     content = bytearray(path.read_bytes())
     content[len(content) // 2] ^= 1
@@ -103,6 +112,8 @@ def flip_a_bit(path):
         ("__0_0.distcp", flip_a_bit, "fails its checksum"),
         (".metadata", os.remove, "is missing"),
         ("manifest.json", truncate, "unreadable"),
+        ("manifest.json", edit('"step": 8', '"step": 9'), "says that it is step 9"),
+        ("manifest.json", edit("__1_0", "__2_0"), "no checksum for __1_0"),
     ],
 )
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(run, unbroken, name, damage, said):
@@ -169,6 +180,103 @@ def test_data_may_move_but_not_change(tmp_path):
     train(1, TOY, run, f"data.files={tmp_path}/a.txt", "train.steps=1")
     assert len(train(1, TOY, run, f"data.files={tmp_path}/moved.txt", "train.steps=2")) == 2
     assert "content of data differs" in refusal(1, TOY, run, f"data.files={tmp_path}/new.txt")
+
+
+def test_a_renamed_project_resumes_and_exports(tmp_path):
+    old, new, last = (tmp_path / name for name in ("old", "new", "last"))
+    old.mkdir()
+    for name in ("toy.py", "toy.yaml"):
+        shutil.copy(jobs.HERE / name, old)
+    train(1, old / "toy.yaml", old / "run", "train.steps=1")
+    old.rename(new)
+    export_run(new / "run", tmp_path / "served")
+    assert len(train(1, new / "toy.yaml", new / "run", "train.steps=2")) == 2
+
+    # The finished run stays behind, and the factory is edited.
+    run = (new / "run").rename(tmp_path / "run")
+    edit("A user's", "My")(new.rename(last) / "toy.py")
+    user_code._run_file.cache_clear()
+    with pytest.raises(ValueError, match=r"toy.py is gone. Run the job's"):
+        export_run(run, tmp_path / "again")
+    assert (
+        "model.factory has changed"
+        in jobs.launch(1, last / "toy.yaml", run, "train.steps=2").output
+    )
+    export_run(run, tmp_path / "again")
+
+
+@pytest.mark.parametrize("format", [1, 2])
+def test_a_base_model_may_move_but_not_change(tmp_path, format):
+    def job(base):
+        return load_job(TINY, [f"output_dir={tmp_path}", f"model.name={tmp_path / base}"])
+
+    for base, weights in (("a/base", "1"), ("copy", "1"), ("tuned", "2")):
+        (tmp_path / base).mkdir(parents=True)
+        (tmp_path / base / "config.json").write_text('{"rope_theta": 1}')
+        (tmp_path / base / "model.safetensors").write_text(weights)
+    record.write(job("a/base"), {"data": "", "float8.recipe": "none"}, {}, 0)
+    if format == 1:
+        edit('"sources"', '"unknown"')(tmp_path / "run.json")
+    record.check_same(job("copy"), {})
+    with pytest.raises(ValueError, match=r"model.name was"):
+        record.check_same(job("tuned"), {})
+    (tmp_path / "a").rename(tmp_path / "b")
+    record.check_same(job("b/base"), {})
+    record.write(job("b/base"), {"data": "", "float8.recipe": "none"}, {}, 0)
+    edit("1", "2")(tmp_path / "b/base/config.json")
+    with pytest.raises(ValueError, match=r"config.json of model.name differs"):
+        record.check_same(job("b/base"), {})
+
+
+def test_a_recipe_stored_before_a_field_existed_is_the_same():
+    text = load_recipe("delayed").to_yaml()
+    assert record.is_same_recipe(text.replace("amax_margin: 0\n", ""), text)
+    assert not record.is_same_recipe(text.replace("amax_margin: 0", "amax_margin: 1"), text)
+
+
+def test_a_layer_that_the_factory_lost_is_refused(run):
+    def without_a_block():
+        shallower = functools.partial(toy.Toy, depth=1)
+        return mock.patch.object(train_module, "constructor", return_value=shallower)
+
+    assert "has trained blocks.1." in refusal(2, TOY, run, *STATEFUL, during=without_a_block)
+
+
+@pytest.mark.parametrize(
+    ("log", "is_copied"),
+    [
+        (b'{"step": 1}\n\n \n{"step": 2}\n', False),
+        (b'{"step": 1}\r\n{"step": 2}', False),
+        (b'{"step": 1}\nmy note\n\0\0\n[]\n{"step": 2}\n', True),
+        (b'{"step": 1}\n{"step": 3}\n{"step": 2}\n{"st', True),
+    ],
+)
+def test_no_line_of_a_log_is_erased(tmp_path, log, is_copied):
+    for _ in range(2):
+        (path := tmp_path / "metrics.jsonl").write_bytes(log)
+        assert logs.rewind(path, 2) == 2
+        assert path.read_bytes() == b'{"step": 1}\n{"step": 2}\n'
+    assert [old.read_bytes() for old in tmp_path.glob("*.old-*")] == [log, log] * is_copied
+
+
+def test_without_its_checkpoints_a_run_says_so_and_keeps_its_log(run, tmp_path):
+    log = (run / "metrics.jsonl").read_bytes()
+    shutil.rmtree(run / "checkpoints")
+    (run / "checkpoints").symlink_to(tmp_path / "unmounted")
+    assert "unmounted, which is missing" in refusal(2, TOY, run, *STATEFUL)
+    (run / "checkpoints").unlink()
+    output = jobs.launch(2, TOY, run, *STATEFUL, "train.steps=1").output
+    assert "checkpoints is missing. Starting again" in output
+    assert (run / "metrics.old-1.jsonl").read_bytes() == log
+
+
+def test_damaged_model_files_stop_an_export_until_the_job_mends_them(run, tmp_path):
+    before = snapshot(run)
+    truncate(run / "model" / "recipe.yaml")
+    with pytest.raises(ValueError, match=r"recipe.yaml is missing or damaged"):
+        export_run(run, tmp_path / "served")
+    assert "written again" in jobs.launch(2, TOY, run, *STATEFUL).output
+    assert snapshot(run) == before
 
 
 def test_another_programs_output_is_refused(tmp_path):
