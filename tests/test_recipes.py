@@ -12,9 +12,8 @@ from fp8dist import (
     Float8LinearRecipeName,
     ScalingGranularity,
     ScalingType,
-    recipes,
 )
-from fp8dist.config import load_recipe
+from fp8dist.config import load_recipe, recipe_file
 from tests.helpers import RECIPES
 
 AXISWISE = CastConfig(scaling_granularity=ScalingGranularity.AXISWISE)
@@ -30,7 +29,7 @@ def load(tmp_path):
 
 
 def test_each_name_has_one_file():
-    assert sorted(path.stem for path in recipes._FOLDER.glob("*.yaml")) == sorted(RECIPES)
+    assert sorted(path.stem for path in recipe_file._FOLDER.glob("*.yaml")) == sorted(RECIPES)
     assert load_recipe("tensorwise") == Float8LinearConfig()
     assert load_recipe("RowWise") == load_recipe(Float8LinearRecipeName.ROWWISE)
     with pytest.raises(ValueError, match="Did you mean 'rowwise'"):
