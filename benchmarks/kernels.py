@@ -7,18 +7,48 @@ It runs the real layer and launchers on meta tensors, so it needs Triton but no 
 
 import argparse
 import contextlib
+from collections import Counter
 from unittest import mock
 
 import torch
+from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fp8dist import Float8Linear, sync_float8_amax_and_scale_history
+from benchmarks.swiglu import SwiGLU
+from fp8dist import (
+    Float8Linear,
+    compat,
+    convert_to_float8_training,
+    sync_float8_amax_and_scale_history,
+)
 from fp8dist.config import SECOND_CASTS, named_recipe, recipe_names
-from fp8dist.kernels import backend, launchers
+from fp8dist.kernels import backend, zeros
+from fp8dist.kernels.launch import Launch
 
 aten = torch.ops.aten
-NOT_COUNTED = {aten.mm, aten._scaled_mm, aten.empty, aten.empty_strided, aten.new_empty}
+NOT_COUNTED = {
+    aten.mm,
+    aten._scaled_mm,
+    aten.empty,
+    aten.empty_strided,
+    aten.empty_like,
+    aten.new_empty,
+}
+
+
+class Block(nn.Module):
+    """The seven layers of a block of Llama 3 8B, joined as its attention and its MLP join them."""
+
+    def __init__(self):
+        super().__init__()
+        sizes = (4096, 1024, 1024, 4096)
+        self.q, self.k, self.v, self.o = (nn.Linear(4096, size, bias=False) for size in sizes)
+        self.mlp = SwiGLU(4096, 14336)
+
+    def forward(self, x):
+        attended = self.q(x) * (self.k(x) * self.v(x)).repeat(1, 4)
+        return self.mlp(x + self.o(attended))
 
 
 def size_of(*trees):
@@ -31,8 +61,8 @@ def recording():
     """Yields a list that gets the name and bytes of each launch, Triton's and PyTorch's."""
     launches = []
 
-    def launch(kernel, on, programs, tile, *arguments):
-        launches.append((kernel.fn.__name__, size_of(arguments)))
+    def launch(self, *tensors):
+        launches.append((self.kernel.fn.__name__, size_of(tensors)))
 
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -45,7 +75,10 @@ def recording():
 
     with (
         mock.patch.object(backend, "uses_triton", return_value=True),
-        mock.patch.object(launchers, "_launch", launch),
+        mock.patch.object(Launch, "__call__", launch),
+        # Or the clearing of a buffer would hide from the recorder, as it does from checkpointing.
+        mock.patch.object(compat, "current_dispatch_mode", return_value=None),
+        mock.patch.object(zeros, "_spares", {}),  # no kernel runs to clear these
         Recorder(),
     ):
         yield launches
@@ -56,10 +89,33 @@ def measure(recipe, tokens, ins, outs):
     layer = Float8Linear(ins, outs, bias=False, config=recipe, **options)
     x = torch.empty(tokens, ins, requires_grad=True, **options)
     grad = torch.empty(tokens, outs, **options)
-    torch.autograd.grad(layer(x), [x, layer.weight], grad)
-    sync_float8_amax_and_scale_history(layer)  # delayed scaling's first step is dynamic
+    return second_step(layer, lambda: torch.autograd.grad(layer(x), [x, layer.weight], grad))
+
+
+def measure_block(recipe, tokens=8192):
+    """The launches that float8 adds to a block of Llama 3 8B, Triton's and PyTorch's."""
+    counts = []
+    for converted in (True, False):
+        with torch.device("meta"):
+            block = Block().bfloat16()
+            x = torch.empty(tokens, 4096, dtype=torch.bfloat16, requires_grad=True)
+        if converted:
+            convert_to_float8_training(block, config=recipe)
+
+        def step(block=block, x=x):
+            torch.autograd.grad(block(x), [x, *block.parameters()], x)
+
+        counts.append(Counter(name for name, _ in second_step(block, step)))
+    return counts[0] - counts[1]
+
+
+def second_step(model, step):
+    """Delayed scaling's first step is dynamic, and a first amax has no cleared buffer yet."""
     with recording() as launches:
-        torch.autograd.grad(layer(x), [x, layer.weight], grad)
+        step()
+        sync_float8_amax_and_scale_history(model)
+        launches.clear()
+        step()
     return launches
 
 
@@ -100,6 +156,14 @@ def main():
         )
         if args.list:
             print(*(f"    {name:<24}{size / 1e6:8.1f} MB" for name, size in launches), sep="\n")
+    print("\nWhat float8 adds to a block of Llama 3 8B with 8192 tokens\n")
+    print("| recipe | Triton launches | other launches |\n|---|---|---|")
+    for recipe in recipe_names():
+        added = measure_block(recipe)
+        others = sum(count for name, count in added.items() if name.startswith("aten."))
+        print(f"| `{recipe}` | {added.total() - others} | {others} |")
+        if args.list:
+            print(*(f"    {name:<24}{count:4}" for name, count in added.items()), sep="\n")
 
 
 if __name__ == "__main__":

@@ -65,6 +65,7 @@ from fp8dist.compat.tensors import (
     foreach_copy_,
     foreach_zero_,
     no_torch_function,
+    raw_stream,
     reshape_new,
     scaled_mm,
     tree_leaves,

@@ -1,6 +1,6 @@
 """Quantization and the scaled matmul on plain local tensors, and the choice of back end."""
 
-from fp8dist.kernels.backend import amax, amax_many, quantize
+from fp8dist.kernels.backend import amax, amax_many, quantize, record
 from fp8dist.kernels.grid import Block
 from fp8dist.kernels.matmul import scaled_mm
 from fp8dist.kernels.quantized import Format, Quantized, Target, needs_amax

@@ -7,23 +7,26 @@ with their neighbours. `FP8DIST_BACKEND=triton` or `reference` overrides the cho
 import functools
 import importlib.util
 import os
-from collections.abc import Iterable, Iterator, Sequence
+import shutil
+import warnings
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from fp8dist import compat
 from fp8dist.kernels import hardware, layout, reference, tiling
-from fp8dist.kernels.grid import Block, block_offset
+from fp8dist.kernels.grid import Block
 from fp8dist.kernels.quantized import Quantized, Target
 
 
 def amax(x: Tensor | Quantized, block: Block, offset: tuple[int, ...]) -> Tensor:
     """The float32 amax of each block of a matrix that starts `offset` into its first block."""
-    if _triton_reads(x) and (shift := tiling.shift(x, [(block, offset)])) is not None:
-        from fp8dist.kernels import launchers
+    if _triton_reads(x):
+        from fp8dist.kernels.launchers import amax
 
-        return launchers.amax(x, [block], shift)[0]
+        if (found := amax(x, block, offset)) is not None:
+            return found
     return reference.amax(x, block, offset)
 
 
@@ -32,7 +35,7 @@ def amax_many(requests: Sequence[tuple[Tensor, Block, tuple[int, ...]]]) -> list
     groups: dict[tuple[torch.dtype, Block], list[int]] = {}
     found: dict[int, Tensor] = {}
     for index, (x, block, offset) in enumerate(requests):
-        if _triton_reads(x) and x.stride(1) == 1 and tiling.shift(x, [(block, offset)]):
+        if _triton_reads(x) and x.stride(1) == 1 and tiling.shift([(block, offset)]):
             groups.setdefault((x.dtype, block), []).append(index)
         else:
             found[index] = amax(x, block, offset)
@@ -49,12 +52,24 @@ def quantize(
 ) -> list[Quantized]:
     """Casts a matrix, which begins at `start` in the global one, once for each target."""
     if _triton_reads(x, targets):
-        grids = [(t.format.block, block_offset(start, t.format.block)) for t in targets]
-        if (shift := tiling.shift(x, grids)) is not None:
-            from fp8dist.kernels import launchers
+        from fp8dist.kernels.launchers import quantize as launch
 
-            return launchers.quantize(x, targets, shift)
+        if len(targets) > 2:
+            return quantize(x, targets[:2], start) + quantize(x, targets[2:], start)
+        if (casts := launch(x, targets, start)) is not None:
+            return casts
     return reference.quantize(x, targets, start)
+
+
+def record(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+    """For each (largest, amax) of one float32 value each, raises `largest` to a finite `amax`."""
+    if 0 < len(pairs) <= 3 and all([uses_triton(amax) for _, amax in pairs]):  # noqa: C419
+        from fp8dist.kernels.launchers import record
+
+        return record(pairs)
+    for largest, amax in pairs:
+        finite = amax.reshape(largest.shape).nan_to_num(nan=0.0, posinf=0.0)
+        largest.copy_(torch.maximum(largest, finite))
 
 
 def dense(data: Tensor, rows: int, cols: int, before: int = 0) -> Tensor:
@@ -71,35 +86,56 @@ def dense(data: Tensor, rows: int, cols: int, before: int = 0) -> Tensor:
     return copy.clone(memory_format=torch.contiguous_format) if copy is data else copy
 
 
-def uses_triton(x: Tensor, dtypes: Iterable[torch.dtype] = ()) -> bool:
+def uses_triton(x: Tensor, dtypes: Sequence[torch.dtype] = ()) -> bool:
     """Whether kernels that read `x` and convert to or from these float8 `dtypes` are Triton's."""
     if torch.compiler.is_compiling():
         return False
     choice = os.environ.get("FP8DIST_BACKEND")
-    if choice not in (None, "", "triton", "reference"):
-        raise ValueError(f"FP8DIST_BACKEND is {choice!r}. Set it to 'triton' or 'reference'.")
-    if choice:
-        return choice == "triton" and compat.has_memory(x)
     return (
-        x.is_cuda
+        _prefers_triton(choice, x.device, *dtypes)
         and compat.has_memory(x)
-        and all(dtype in hardware.support(x.device).dtypes for dtype in dtypes)
-        and _triton_is_installed()
+        and (choice == "triton" or _triton_works())
     )
 
 
+@functools.cache
+def _prefers_triton(choice: str | None, device: torch.device, *dtypes: torch.dtype) -> bool:
+    if choice not in (None, "", "triton", "reference"):
+        raise ValueError(f"FP8DIST_BACKEND is {choice!r}. Set it to 'triton' or 'reference'.")
+    if choice:
+        return choice == "triton"
+    return device.type == "cuda" and set(dtypes) <= set(hardware.support(device).dtypes)
+
+
 def _triton_reads(x: Tensor | Quantized, targets: Sequence[Target] = ()) -> bool:
-    data = x.data if isinstance(x, Quantized) else x
-    return uses_triton(data, _dtypes(x, targets)) and data.ndim == 2 and data.numel() > 0
-
-
-def _dtypes(x: Tensor | Quantized, targets: Sequence[Target]) -> Iterator[torch.dtype]:
-    """The float8 dtypes of a cast, found only if a GPU asks."""
+    dtypes = [target.format.dtype for target in targets]
     if isinstance(x, Quantized):
-        yield x.data.dtype
-    yield from (target.format.dtype for target in targets)
+        x = x.data
+        dtypes.append(x.dtype)
+    return uses_triton(x, dtypes) and x.ndim == 2 and x.numel() > 0
 
 
 @functools.cache
-def _triton_is_installed() -> bool:
-    return importlib.util.find_spec("triton") is not None
+def _triton_works() -> bool:
+    """Whether Triton is installed and can build its launcher, which is a C extension of Python."""
+    if importlib.util.find_spec("triton") is None:
+        return False
+    import triton
+
+    # Asked first, since Triton's cache can hold one extension and lack the next.
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if triton.knobs.build.impl is None and not any(map(shutil.which, compilers)):
+        cause = f"there is no C compiler ({' or '.join(compilers)})"
+    else:
+        try:
+            triton.runtime.driver.active.get_current_target()
+            return True
+        except Exception as error:  # such as a compiler that does not find Python.h
+            cause = f"its launcher failed to build ({type(error).__name__}: {error})"
+    warnings.warn(
+        f"Triton cannot launch kernels: {cause}. Float8 casts use PyTorch's ops, which give "
+        "the same bytes but are slower. Install gcc and Python's headers, as with `apt install gcc "
+        "python3-dev`, or set CC to a C compiler. FP8DIST_BACKEND=reference silences this.",
+        stacklevel=2,
+    )
+    return False

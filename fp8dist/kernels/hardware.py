@@ -12,17 +12,33 @@ OCP_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 FNUZ_DTYPES = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 DTYPES = OCP_DTYPES + FNUZ_DTYPES
 E4M3_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+_AMD_WITH_BF16 = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
 
 
 class Support(NamedTuple):
-    """The float8 dtypes that a device computes in, and its native matmuls."""
+    """The float8 dtypes that a device computes in, and what its matmuls take."""
 
     dtypes: tuple[torch.dtype, ...] = ()
     kinds: tuple[Kind, ...] = ()
+    rowwise_outputs: tuple[torch.dtype, ...] = ()
+    """What the rowwise matmul can write."""
+    swizzles_mx: bool = False
+    """Whether the MX matmul reads its scales in tiles, as NVIDIA's does, or row by row."""
+    mx_writes_float32: bool = False
+    bf16_outputs: tuple[torch.dtype, ...] = ()
+    """What a matmul of bfloat16 operands can write, if the device has tensor cores for them."""
 
 
+_BF16, _FP16, _FP32 = torch.bfloat16, torch.float16, torch.float32
 # Stands for every GPU at once, so that PyTorch checks the operands of each kind.
-_ANY_GPU = Support(DTYPES, ("tensorwise", "rowwise", "blockwise", "mx"))
+_ANY_GPU = Support(
+    DTYPES,
+    ("tensorwise", "rowwise", "blockwise", "mx"),
+    rowwise_outputs=(_BF16, _FP16),
+    swizzles_mx=True,
+    mx_writes_float32=True,
+    bf16_outputs=(_BF16, _FP32),
+)
 
 
 @functools.cache
@@ -42,21 +58,33 @@ def support(device: torch.device) -> Support:
 
 def nvidia_support(capability: tuple[int, int], cuda: tuple[int, ...]) -> Support:
     if capability < (8, 9):
-        return Support()
+        return Support(bf16_outputs=(_BF16, _FP32) if capability >= (8, 0) else ())
     kinds: tuple[Kind, ...] = ("tensorwise", "rowwise")
     if capability[0] == 9 and cuda >= (12, 9):
         kinds += ("blockwise",)
     if capability[0] >= 10 and cuda >= (12, 8):
         kinds += ("mx",)
-    return Support(OCP_DTYPES, kinds)
+    return Support(
+        OCP_DTYPES,
+        kinds,
+        rowwise_outputs=(_BF16, _FP16),
+        swizzles_mx="mx" in kinds,
+        mx_writes_float32="mx" in kinds,
+        bf16_outputs=(_BF16, _FP32),
+    )
 
 
 def amd_support(architecture: str, rocm: tuple[int, ...]) -> Support:
+    # Some builds of PyTorch for ROCm refuse a float32 product of bfloat16 operands.
+    plain = Support(bf16_outputs=(_BF16,) if architecture.startswith(_AMD_WITH_BF16) else ())
+    float8 = plain._replace(kinds=("tensorwise", "rowwise"), rowwise_outputs=(_BF16,))
     if architecture == "gfx942":
-        return Support(FNUZ_DTYPES, ("tensorwise", "rowwise"))
+        return float8._replace(dtypes=FNUZ_DTYPES)
     if architecture == "gfx950" and rocm >= (6, 5):
-        return Support(OCP_DTYPES, ("tensorwise", "rowwise"))
-    return Support()
+        # From ROCm 7.14 on, PyTorch reads MX scales in another order, and checks only their count.
+        kinds = (*float8.kinds, "mx") if (7, 0) <= rocm < (7, 14) else float8.kinds
+        return float8._replace(dtypes=OCP_DTYPES, kinds=kinds)
+    return plain
 
 
 def _version(text: str | None) -> tuple[int, ...]:

@@ -10,19 +10,24 @@ ALIGNMENT = 16
 
 # Strides cannot tell zero padding from the rest of a larger matrix, so the buffers that have
 # it are listed, each with the (outer, inner) sizes of its contents and of itself.
-_PADDED: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[tuple[int, int], tuple[int, int]]]
+_PADDED: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[tuple[int, ...], tuple[int, ...]]]
 _PADDED = weakref.WeakKeyDictionary()
 
 
 def allocate(
-    shape: tuple[int, int], padded: tuple[int, int], dtype: torch.dtype, device: torch.device
+    shape: tuple[int, ...],
+    padded: tuple[int, ...],
+    strides: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
 ) -> Tensor:
-    """A row-major matrix in the corner of a buffer, whose rest the caller must fill with zeros."""
-    buffer = torch.empty(padded, dtype=dtype, device=device)
+    """A matrix in the corner of a dense buffer, whose rest the caller must fill with zeros."""
+    buffer = torch.empty_strided(padded, strides, dtype=dtype, device=device)
     if shape == padded:
         return buffer
-    _PADDED[buffer.untyped_storage()] = shape, padded
-    return buffer[: shape[0], : shape[1]]
+    sizes = (shape, padded) if strides[1] == 1 else (shape[::-1], padded[::-1])
+    _PADDED[buffer.untyped_storage()] = sizes
+    return buffer.as_strided(shape, strides)
 
 
 def view_padded(data: Tensor, rows: int, cols: int) -> Tensor | None:

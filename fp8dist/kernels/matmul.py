@@ -1,13 +1,12 @@
-"""The scaled matmul: PyTorch's native kernel where there is one, else an exact emulation."""
+"""The scaled matmul: PyTorch's native kernel where there is one, else an emulation."""
 
 import warnings
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fp8dist import compat
-from fp8dist.kernels import hardware, native, reference
+from fp8dist.kernels import emulation, hardware, native
 from fp8dist.kernels.hardware import E4M3_DTYPES, OCP_DTYPES, Kind
 from fp8dist.kernels.quantized import Quantized
 
@@ -26,23 +25,23 @@ def scaled_mm(
     The result is a new contiguous tensor, never a view. The bias is rounded to `out_dtype` first,
     as under autocast. The caller turns autocast off.
     """
-    if a.data.shape[1] != b.data.shape[1]:
+    (m, k), (n, k_of_b) = a.data.shape, b.data.shape
+    if k != k_of_b:
         raise RuntimeError(
             f"Matrices of shapes {tuple(a.data.shape)} and {tuple(b.data.shape[::-1])} "
             "cannot be multiplied."
         )
     if bias is not None and bias.dtype != out_dtype:
         bias = bias.to(out_dtype)
-    empty = a.data.numel() == 0 or b.data.numel() == 0
-    if not (emulate or empty) and _is_accelerator(a.data.device):
-        kind = native.kind_of(a, b)
-        if kind is not None and is_native(kind, a.data.dtype, b.data.dtype, a.data.device):
-            return native.scaled_mm(a, b, kind, out_dtype, bias, fast_accum)
-        _warn_if_gpu(kind, a.data.dtype, b.data.dtype, a.data.device)
-    if compat.is_tracing() and not compat.is_exporting():
-        out: Tensor = _emulated_mm(*_flatten(a), *_flatten(b), out_dtype, bias)
-        return out
-    return _emulate(a, b, out_dtype, bias)
+    device = a.data.device
+    if emulate or not _is_accelerator(device) or m == 0 or n == 0 or k == 0:
+        return emulation.scaled_mm(a, b, out_dtype, bias, in_bf16=False)
+    kind = native.kind_of(a, b)
+    if kind is not None and is_native(kind, a.data.dtype, b.data.dtype, device, out_dtype):
+        return native.scaled_mm(a, b, kind, out_dtype, bias, fast_accum)
+    _warn_once(kind, a.data.dtype, b.data.dtype, device, out_dtype)
+    in_bf16 = emulation.can_use_bf16(out_dtype, device)
+    return emulation.scaled_mm(a, b, out_dtype, bias, in_bf16=in_bf16)
 
 
 @compat.constant_result
@@ -51,86 +50,54 @@ def _is_accelerator(device: torch.device) -> bool:
 
 
 @compat.constant_result
-def is_native(kind: Kind | None, a: torch.dtype, b: torch.dtype, device: torch.device) -> bool:
+def is_native(
+    kind: Kind | None,
+    a: torch.dtype,
+    b: torch.dtype,
+    device: torch.device,
+    out_dtype: torch.dtype = torch.bfloat16,
+) -> bool:
     """Whether `device` has a matmul for this kind of scales and these dtypes."""
-    dtypes, kinds = hardware.support(device)
+    support = hardware.support(device)
     return (
-        kind in kinds
-        and a in dtypes
-        and b in dtypes
+        kind in support.kinds
+        and a in support.dtypes
+        and b in support.dtypes
         and (a in OCP_DTYPES) == (b in OCP_DTYPES)
         and (a in E4M3_DTYPES or b in E4M3_DTYPES)
+        and (kind != "mx" or out_dtype.itemsize == 2 or support.mx_writes_float32)
+    )
+
+
+def cost_of_emulation(device: torch.device, out_dtype: torch.dtype = torch.bfloat16) -> str:
+    """How a matmul without a native kernel runs on `device`, to follow the word "It"."""
+    if emulation.can_use_bf16(out_dtype, device):
+        return (
+            "runs on the bfloat16 tensor cores, and will not be faster than 16-bit training: it "
+            "takes a bfloat16 matmul's time, plus the time to cast and decode its operands"
+        )
+    if not _is_accelerator(device):
+        return "runs in float32, and will not be faster than training without float8"
+    return (
+        "runs in float32 without tensor cores, or in float64 if TF32 is allowed, and will not be "
+        "faster than 16-bit training: expect a matmul to take many times as long"
     )
 
 
 @compat.constant_result  # so that it warns while compiling, without a graph break
-def _warn_if_gpu(kind: Kind | None, a: torch.dtype, b: torch.dtype, device: torch.device) -> bool:
+def _warn_once(
+    kind: Kind | None, a: torch.dtype, b: torch.dtype, device: torch.device, out_dtype: torch.dtype
+) -> bool:
     if device.type == "meta" or device in _warned:
         return False
     _warned.add(device)
     warnings.warn(
-        f"{device} has no native matmul for {a} × {b} with {kind or 'these'} scales. It is "
-        "emulated exactly in float32, and will not be faster than 16-bit training. "
-        "`fp8dist doctor` lists the recipes that are native here; emulate=True silences this.",
+        f"{device} has no native matmul for {a} × {b} into {out_dtype} with {kind or 'these'} "
+        f"scales. It {cost_of_emulation(device, out_dtype)}. `fp8dist doctor` lists the recipes "
+        "that are native here.",
         stacklevel=3,
     )
     return True
 
 
 _warned: set[torch.device] = set()
-
-
-def _emulate(a: Quantized, b: Quantized, out_dtype: torch.dtype, bias: Tensor | None) -> Tensor:
-    x, y = reference.dequantize(a), reference.dequantize(b)
-    if not compat.is_exporting() and _rounds_float32(x):
-        x, y = x.double(), y.double()
-    out = F.linear(x, y, None if bias is None else bias.to(x.dtype))
-    return compat.as_dtype(out, out_dtype)
-
-
-def _rounds_float32(x: Tensor) -> bool:
-    """Whether the user lets float32 matmuls round their operands, to TF32 or bfloat16."""
-    library = torch.backends.cuda if x.is_cuda else torch.backends.mkldnn
-    return (x.is_cuda or x.is_cpu) and library.matmul.fp32_precision in ("tf32", "bf16")
-
-
-# In a graph the emulation is one op. Written inline, it would tempt the partitioner to keep the
-# decoded float32 operands for backward instead of their bytes.
-@torch.library.custom_op("fp8dist::emulated_mm", mutates_args=())
-def _emulated_mm(
-    a: Tensor,
-    a_scale: Tensor,
-    a_grid: list[int],
-    b: Tensor,
-    b_scale: Tensor,
-    b_grid: list[int],
-    out_dtype: torch.dtype,
-    bias: Tensor | None,
-) -> Tensor:
-    # A back end may run the graph under the autocast that the traced code had turned off.
-    with torch.autocast(a.device.type, enabled=False):
-        return _emulate(
-            _unflatten(a, a_scale, a_grid), _unflatten(b, b_scale, b_grid), out_dtype, bias
-        )
-
-
-@_emulated_mm.register_fake
-def _(
-    a: Tensor,
-    a_scale: Tensor,
-    a_grid: list[int],
-    b: Tensor,
-    b_scale: Tensor,
-    b_grid: list[int],
-    out_dtype: torch.dtype,
-    bias: Tensor | None,
-) -> Tensor:
-    return a.new_empty((a.shape[0], b.shape[0]), dtype=out_dtype)
-
-
-def _flatten(q: Quantized) -> tuple[Tensor, Tensor, list[int]]:
-    return q.data, q.scale, [q.block[0] or 0, q.block[1] or 0, *q.offset]
-
-
-def _unflatten(data: Tensor, scale: Tensor, grid: list[int]) -> Quantized:
-    return Quantized(data, scale, (grid[0] or None, grid[1] or None), tuple(grid[2:]))

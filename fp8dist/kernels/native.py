@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fp8dist import compat
-from fp8dist.kernels import backend
+from fp8dist.kernels import backend, hardware
 from fp8dist.kernels.grid import ceil_div, round_up
 from fp8dist.kernels.hardware import E4M3_DTYPES, Kind
 from fp8dist.kernels.layout import ALIGNMENT
@@ -21,14 +21,15 @@ _HALF = (torch.bfloat16, torch.float16)
 
 def kind_of(a: Quantized, b: Quantized) -> Kind | None:
     """The coarsest arrangement of scales that fits `a` and `b`, if there is one."""
-    split = _split_along_k(a, b)
-    if not split:
+    if a.scale.shape[1] == 1 and b.scale.shape[1] == 1:
         return "tensorwise" if a.block[0] is None and b.block[0] is None else "rowwise"
+    split = _split_along_k(a, b)
     if split[0].offset[1] != split[-1].offset[1]:
         return None
-    if all(q.block[1] == 128 for q in split):
+    extents = split[0].block[1], split[-1].block[1]
+    if extents == (128, 128):
         return "blockwise"
-    if all(q.block[1] == 32 for q in split) and a.scale.dtype == b.scale.dtype == torch.uint8:
+    if extents == (32, 32) and a.scale.dtype == b.scale.dtype == torch.uint8:
         return "mx"
     return None
 
@@ -47,22 +48,26 @@ def scaled_mm(
     fast_accum: bool,
 ) -> Tensor:
     """`a @ b.T + bias` by one native matmul. No dim is empty, and `bias` has `out_dtype`."""
-    (m, k), n = a.data.shape, b.data.shape[0]
+    (m, k), n, device = a.data.shape, b.data.shape[0], a.data.device
     blocked = kind in _K_EXTENT
-    padded_m, padded_n, padded_k = m, round_up(n, ALIGNMENT), round_up(k, ALIGNMENT)
-    blocks, before = 1, 0
+    padded_m, padded_n, blocks, before = m, round_up(n, ALIGNMENT), 1, 0
     if blocked:
         # K is padded to whole blocks at both ends, since a shard can start inside one.
         blocks = max(a.scale.shape[1], b.scale.shape[1])
-        before = _split_along_k(a, b)[0].offset[1]
+        if kind == "mx" and not _swizzles(device):
+            blocks = round_up(blocks, 4)  # AMD's kernel takes K in multiples of 128
+        before = (a if a.scale.shape[1] != 1 else b).offset[1]
         padded_m, padded_k = round_up(m, ALIGNMENT), blocks * _K_EXTENT[kind]
+    else:
+        # If one block covers K, its cast has padded it to the block's end already.
+        padded_k = round_up(k, a.block[1] if a.block[1] in (32, 128) else ALIGNMENT)
     data_a = backend.dense(a.data, padded_m, padded_k, before)
     data_b = backend.dense(b.data, padded_n, padded_k, before)
 
-    # The rowwise kernel is sure to take only an e4m3 `b` and to give only bfloat16. Rounding
-    # through that would lose bits, so other cases multiply bare bytes and scale the product.
+    # The rowwise kernel takes only an e4m3 `b`, and writes few dtypes. Rounding through one of them
+    # would lose bits, so other cases multiply bare bytes and scale the product.
     scale_after = kind == "rowwise" and not (
-        out_dtype == torch.bfloat16 and b.data.dtype in E4M3_DTYPES
+        b.data.dtype in E4M3_DTYPES and _rowwise_writes(out_dtype, device)
     )
     if scale_after:
         scale_a = scale_b = a.data.new_ones((1, 1), dtype=torch.float32)
@@ -72,6 +77,9 @@ def scaled_mm(
     fused = None
     if direct and bias is not None:
         fused = _aligned(pad(bias, 0, 0, padded_n - n).contiguous())
+    elif direct and kind == "rowwise" and out_dtype == torch.float16:
+        # Without a bias, PyTorch's CUTLASS kernel writes bfloat16 bits into a float16 result.
+        fused = a.data.new_zeros(padded_n, dtype=out_dtype)
     out = compat.scaled_mm(
         data_a,
         data_b.t(),
@@ -84,11 +92,21 @@ def scaled_mm(
 
     if not (compat.known_true(padded_m == m) and compat.known_true(padded_n == n)):
         out = out.narrow(0, 0, m).narrow(1, 0, n).clone(memory_format=torch.contiguous_format)
+    if direct:
+        return out
     if scale_after:
         out = out * (float_scale(_per_row(a)) * float_scale(_per_row(b)).t())
-    if bias is not None and not direct:
-        out = out + bias
-    return compat.as_dtype(out, out_dtype)
+    return compat.as_dtype(out if bias is None else out + bias, out_dtype)
+
+
+@compat.constant_result
+def _rowwise_writes(dtype: torch.dtype, device: torch.device) -> bool:
+    return dtype in hardware.support(device).rowwise_outputs
+
+
+@compat.constant_result
+def _swizzles(device: torch.device) -> bool:
+    return hardware.support(device).swizzles_mx
 
 
 def _scales(
@@ -98,23 +116,41 @@ def _scales(
     if kind == "tensorwise":
         return float_scale(a.scale), float_scale(b.scale)
     if kind == "mx":
-        return swizzle(_per_row(a, blocks)), swizzle(_per_row(b, blocks))
+        return _mx_scales(a, blocks), _mx_scales(b, blocks)
 
-    scale_a = _by_block(a, blocks, m).t()
+    scale_a = _column_major(a, m, blocks)
     # cuBLAS reads 128×128 scales with a stride rounded up to 4, which this op cannot describe.
     square = kind == "blockwise" and b.block == (128, 128) and b.offset[0] == 0
     if square and b.scale.shape[1] == blocks and blocks % 4 == 0:
         return scale_a, float_scale(b.scale).contiguous().t()
-    return scale_a, _by_block(b, blocks, n)
+    return scale_a, _column_major(b, n, blocks).t()
 
 
-def _by_block(q: Quantized, blocks: int, rows: int) -> Tensor:
-    """Float scales as a contiguous matrix of (blocks along K, padded rows)."""
+def _column_major(q: Quantized, rows: int, blocks: int) -> Tensor:
+    """Float scales as a dense, column-major matrix of (padded rows, blocks along K)."""
+    scale = q.scale
+    if q.block[0] == 1 and not compat.is_tracing():
+        dense = scale.stride(0) == 1 and (blocks == 1 or scale.stride(1) == rows)
+        if dense and scale.shape == (rows, blocks):  # as the Triton kernels write them
+            return float_scale(scale)
     scale = float_scale(_per_row(q, blocks)).t()
     scale = pad(scale, 1, 0, rows - q.data.shape[0], value=1).contiguous()
-    if compat.known_true(scale.stride(1) == 1):
-        return scale
-    return scale.clone(memory_format=torch.contiguous_format)  # even one row's stride is checked
+    if not compat.known_true(scale.stride(1) == 1):  # even one row's stride is checked
+        scale = scale.clone(memory_format=torch.contiguous_format)
+    return scale.t()
+
+
+def _mx_scales(q: Quantized, blocks: int) -> Tensor:
+    if q.swizzled is not None and q.block == (1, 32) and q.scale.shape[1] == blocks:
+        source, tiles = q.swizzled
+        if source.data_ptr() == q.scale.data_ptr() and source.numel() == q.scale.numel():
+            return tiles.view(torch.float8_e8m0fnu)
+    scale = _per_row(q, blocks)
+    if _swizzles(scale.device):
+        return swizzle(scale)
+    # AMD's kernel reads them row by row, but PyTorch expects as many as after a swizzle.
+    rows = scale.shape[0]
+    return pad(scale, 0, 0, round_up(rows, 128) - rows).contiguous().view(torch.float8_e8m0fnu)
 
 
 def _per_row(q: Quantized, blocks: int = 1) -> Tensor:

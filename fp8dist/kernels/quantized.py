@@ -11,6 +11,14 @@ from fp8dist.kernels.grid import Block
 ScaleRule = Literal["free", "power_of_2", "e8m0"]
 
 
+class Swizzled(NamedTuple):
+    """A second copy of MX scales, in the order that Blackwell's matmul reads."""
+
+    source: Tensor
+    """The scales that it is a copy of. A `Quantized` with any others must not use it."""
+    tiles: Tensor
+
+
 class Quantized(NamedTuple):
     """A block-scaled float8 array outside autograd. An element's value is `data * scale`.
 
@@ -23,6 +31,7 @@ class Quantized(NamedTuple):
       it is the same on every rank, so that ranks can take the same decision from it.
     - `amax` is the largest magnitude that this rank saw before the cast. Only casts that feed an
       amax history have it.
+    - `swizzled` saves the matmul a launch, and may always be dropped.
     """
 
     data: Tensor
@@ -31,12 +40,13 @@ class Quantized(NamedTuple):
     offset: tuple[int, ...]
     straddles: bool = False
     amax: Tensor | None = None
+    swizzled: Swizzled | None = None
 
     def t(self) -> "Quantized":
         """The transpose of a matrix, as a view."""
-        data, scale, block, offset, straddles, amax = self
+        data, scale, block, offset, straddles, amax, swizzled = self
         scale = scale if block == (None, None) else scale.t()
-        return Quantized(data.t(), scale, block[::-1], offset[::-1], straddles, amax)
+        return Quantized(data.t(), scale, block[::-1], offset[::-1], straddles, amax, swizzled)
 
 
 class Format(NamedTuple):

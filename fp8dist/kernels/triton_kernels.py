@@ -5,11 +5,13 @@ Each program loads one tile and views it as (blocks down, block rows, blocks acr
 columns). A block that spans a whole dim is as long as the tile there. Tiles start `shift` before
 the matrix, on the grid of the global tensor's blocks. All positions are int64.
 
+A kernel takes its tensors first, and then what describes them, as `launch.Launch` requires.
+
 Magnitudes are compared as int32 bits, which order like the floats and let NaN win. Triton's
 float `max` would drop it.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -20,7 +22,6 @@ FREE, POWER_OF_2, E8M0, STATIC = map(tl.constexpr, range(4))
 
 
 class Matrix(NamedTuple):
-    pointer: Any
     rows: int
     cols: int
     row_stride: int
@@ -30,7 +31,7 @@ class Matrix(NamedTuple):
 class Grid(NamedTuple):
     """One value per block of a matrix. An extent of 0 is the whole dim."""
 
-    pointer: Any
+    start: int
     row_stride: int
     col_stride: int
     ROWS: tl.constexpr
@@ -43,10 +44,9 @@ class Output(NamedTuple):
     data: Matrix
     scale: Grid
     amax: Grid
-    """Read only if `AMAX_GIVEN`. Otherwise the tile holds whole blocks, or the scale is static."""
+    """Read if amaxes are given. Otherwise the tile holds whole blocks, or the scale is static."""
     constant: float
     """The static multiplier, the free rule's numerator, or `reference.exponent_addend`."""
-    AMAX_GIVEN: tl.constexpr
     RULE: tl.constexpr
     MAX: tl.constexpr
     INF_TO_NAN: tl.constexpr
@@ -54,40 +54,79 @@ class Output(NamedTuple):
 
 
 @triton.jit
-def quantize(x, x_scale, outputs, observed, width, shift, ROWS: tl.constexpr, COLS: tl.constexpr):
-    """Reads `x` once and writes each output.
+def quantize(
+    source,
+    source_scale,
+    first_data,
+    first_scale,
+    first_amax,
+    first_swizzled,
+    second_data,
+    second_scale,
+    second_amax,
+    second_swizzled,
+    observed,
+    spare,
+    x,
+    x_grid,
+    first,
+    second,
+    width,
+    shift,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+):
+    """Reads the matrix `x` once, and writes the `Output`s `first` and `second`.
 
-    `x_scale` is given where `x` is float8. `observed`, if given, is raised to the bits of amax.
+    Tensors that do not apply are `None`. `source_scale` is for a float8 source. `observed` starts
+    at zero and is raised to the amax of all of `x`, while `spare` is cleared.
     """
     top, left = _corner(tl.program_id(0), width, shift, ROWS, COLS)
-    values = _load_values(x, x_scale, top, left, ROWS, COLS)
+    values = _load_values(source, source_scale, x, x_grid, top, left, ROWS, COLS)
     if observed is not None:
-        tl.atomic_max(observed, tl.max(_magnitude(values)), sem="relaxed")
-    for i in tl.static_range(len(outputs)):
-        _cast(values, outputs[i], x, top, left, ROWS, COLS)
+        tl.atomic_max(_as_bits(observed), tl.max(_magnitude(values)), sem="relaxed")
+        tl.store(spare, 0.0, tl.program_id(0) == 0)
+    _cast(values, first_data, first_scale, first_amax, first_swizzled, first, x, top, left)
+    if second_data is not None:
+        _cast(values, second_data, second_scale, second_amax, second_swizzled, second, x, top, left)
 
 
 @triton.jit
-def amax(x, x_scale, grids, shift, ROWS: tl.constexpr, COLS: tl.constexpr):
-    """Reads `x` once and raises each grid, which starts at zero, to the bits of its amaxes."""
+def amax(
+    source,
+    source_scale,
+    found,
+    spare,
+    x,
+    x_grid,
+    grids,
+    length,
+    shift,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+):
+    """Reads `x` once, raises each grid in `found` from zero to its amaxes, and clears `spare`."""
     top, left = _corner(tl.program_id(0), x.cols, shift, ROWS, COLS)
-    values = _load_values(x, x_scale, top, left, ROWS, COLS)
+    values = _load_values(source, source_scale, x, x_grid, top, left, ROWS, COLS)
     for i in tl.static_range(len(grids)):
-        _accumulate(values, grids[i], x, top, left, ROWS, COLS)
+        _accumulate(values, found, grids[i], x, top, left, ROWS, COLS)
+    _clear(spare, length)
 
 
 @triton.jit
 def amax_many(
-    table,
-    count,
     first,
-    out,
+    table,
+    found,
+    count,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLS: tl.constexpr,
     SLOTS: tl.constexpr,
     ALIGN: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
 ):
-    """`amax` of `count` matrices of the dtype of `first`, into parts of the grid `out`.
+    """`amax` of `count` matrices of the dtype of `first`, into parts of `found`.
 
     `table` has a column for each: its first program, address, rows, columns, row stride, the two
     shifts, and the start and row stride of its grid. `ALIGN` divides whatever bears on addresses.
@@ -96,8 +135,8 @@ def amax_many(
     slots = tl.arange(0, SLOTS)
     starts = tl.load(table + slots, slots < count, other=program + 1)
     entry = table + tl.sum((starts <= program).to(tl.int32)) - 1
+    source = tl.multiple_of(tl.load(entry + count).to(first.dtype), ALIGN)
     x = Matrix(
-        tl.multiple_of(tl.load(entry + count).to(first.dtype), ALIGN),
         tl.load(entry + 2 * count),
         tl.multiple_of(tl.load(entry + 3 * count), ALIGN),
         tl.multiple_of(tl.load(entry + 4 * count), ALIGN),
@@ -106,30 +145,45 @@ def amax_many(
     shift = tl.load(entry + 5 * count), tl.multiple_of(tl.load(entry + 6 * count), ALIGN)
     start, stride = tl.load(entry + 7 * count), tl.load(entry + 8 * count)
     top, left = _corner(program - tl.load(entry), x.cols, shift, ROWS, COLS)
-    values = _load_values(x, None, top, left, ROWS, COLS)
+    values = _load_values(source, None, x, None, top, left, ROWS, COLS)
     _accumulate(
-        values, Grid(out.pointer + start, stride, 1, out.ROWS, out.COLS), x, top, left, ROWS, COLS
+        values, found, Grid(start, stride, 1, BLOCK_ROWS, BLOCK_COLS), x, top, left, ROWS, COLS
     )
 
 
 @triton.jit
-def copy(x, out, before, ROWS: tl.constexpr, COLS: tl.constexpr):
-    """Copies bytes to other strides, `before` columns to the right, with zeros around them."""
-    top, left = _corner(tl.program_id(0), out.cols, (0, 0), ROWS, COLS)
-    source, present = _elements(x, top, left - before, ROWS, COLS)
-    target, inside = _elements(out, top, left, ROWS, COLS)
-    tl.store(target, tl.load(source, present, other=0), inside)
+def record(largest_0, amax_0, largest_1, amax_1, largest_2, amax_2):
+    """Raises each `largest` that is given to its `amax`, unless that is not finite.
+
+    A cast cannot do this itself: none of its programs knows whether another will meet an inf.
+    """
+    _raise_to_finite(largest_0, amax_0)
+    if largest_1 is not None:
+        _raise_to_finite(largest_1, amax_1)
+    if largest_2 is not None:
+        _raise_to_finite(largest_2, amax_2)
 
 
 @triton.jit
-def _cast(values, out, x, top, left, ROWS: tl.constexpr, COLS: tl.constexpr):
-    scale_pointers, inside = _blocks(out.scale, x, top, left, ROWS, COLS)
+def copy(source, target, x, out, before, ROWS: tl.constexpr, COLS: tl.constexpr):
+    """Copies bytes to other strides, `before` columns to the right, with zeros around them."""
+    top, left = _corner(tl.program_id(0), out.cols, (0, 0), ROWS, COLS)
+    reads, present = _elements(source, x, top, left - before, ROWS, COLS)
+    writes, inside = _elements(target, out, top, left, ROWS, COLS)
+    tl.store(writes, tl.load(reads, present, other=0), inside)
+
+
+@triton.jit
+def _cast(values, data, scales, amaxes, swizzled, out, x, top, left):
+    ROWS: tl.constexpr = values.shape[0]
+    COLS: tl.constexpr = values.shape[1]
+    scale_pointers, inside = _blocks(scales, out.scale, x, top, left, ROWS, COLS)
     if out.RULE == STATIC:
         multiplier = tl.full(scale_pointers.shape, out.constant, tl.float32)
         scale = tl.div_rn(1.0, multiplier)
     else:
-        if out.AMAX_GIVEN:
-            amax_pointers, _ = _blocks(out.amax, x, top, left, ROWS, COLS)
+        if amaxes is not None:
+            amax_pointers, _ = _blocks(amaxes, out.amax, x, top, left, ROWS, COLS)
             found = tl.load(amax_pointers, inside, other=0.0)
         else:
             found = _block_amax(values, out.scale, ROWS, COLS).to(tl.float32, bitcast=True)
@@ -137,13 +191,28 @@ def _cast(values, out, x, top, left, ROWS: tl.constexpr, COLS: tl.constexpr):
     # Of the tiles that share a block, the first writes its scale.
     first = ((out.scale.ROWS != 0) | (top <= 0)) & ((out.scale.COLS != 0) | (left <= 0))
     tl.store(scale_pointers, scale, inside & first)
+    if swizzled is not None:
+        tl.store(swizzled + _swizzle(scale, out.scale, x, top, left), scale)
 
     scaled = values * _spread(multiplier, ROWS, COLS)
     scaled = tl.clamp(scaled, -out.MAX, out.MAX, propagate_nan=tl.PropagateNan.ALL)
     if out.INF_TO_NAN:
         scaled = tl.where(tl.abs(values) < float("inf"), scaled, float("nan"))
-    pointers, inside = _elements(out.data, top, left, ROWS, COLS)
+    pointers, inside = _elements(data, out.data, top, left, ROWS, COLS)
     tl.store(pointers, _to_float8(scaled, pointers.dtype.element_ty), inside)
+
+
+@triton.jit
+def _swizzle(scale, grid, x, top, left):
+    """Where `native.swizzle` puts a tile's scales, for the matmul along which their blocks run."""
+    down = top // grid.ROWS + tl.arange(0, scale.shape[0])[:, None]
+    across = left // grid.COLS + tl.arange(0, scale.shape[1])[None, :]
+    if grid.ROWS == 1:
+        row, block, k = down, across, x.cols
+    else:
+        row, block, k = across, down, x.rows
+    tile = row // 128 * ((k + 127) // 128) + block // 4
+    return tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + block % 4
 
 
 @triton.jit
@@ -184,15 +253,17 @@ def _to_float8(values, dtype: tl.constexpr):
 
 
 @triton.jit
-def _load_values(x, x_scale, top, left, ROWS: tl.constexpr, COLS: tl.constexpr):
+def _load_values(
+    source, source_scale, x, x_grid, top, left, ROWS: tl.constexpr, COLS: tl.constexpr
+):
     """A tile in float32, with zeros outside the matrix."""
-    pointers, inside = _elements(x, top, left, ROWS, COLS)
-    if x_scale is None:
+    pointers, inside = _elements(source, x, top, left, ROWS, COLS)
+    if source_scale is None:
         values = tl.load(pointers, inside, other=0.0).to(tl.float32)
     else:
         raw = tl.load(pointers.to(tl.pointer_type(tl.uint8)), inside, other=0)
         values = raw.to(pointers.dtype.element_ty, bitcast=True).to(tl.float32)
-        scale_pointers, present = _blocks(x_scale, x, top, left, ROWS, COLS)
+        scale_pointers, present = _blocks(source_scale, x_grid, x, top, left, ROWS, COLS)
         scale = tl.load(scale_pointers, present, other=0)
         if scale.dtype == tl.uint8:
             scale = tl.where(scale == 0xFF, float("nan"), _power_of_2(scale.to(tl.int32)))
@@ -202,9 +273,25 @@ def _load_values(x, x_scale, top, left, ROWS: tl.constexpr, COLS: tl.constexpr):
 
 
 @triton.jit
-def _accumulate(values, grid, x, top, left, ROWS: tl.constexpr, COLS: tl.constexpr):
-    pointers, inside = _blocks(grid, x, top, left, ROWS, COLS)
+def _accumulate(values, found, grid, x, top, left, ROWS: tl.constexpr, COLS: tl.constexpr):
+    pointers, inside = _blocks(_as_bits(found), grid, x, top, left, ROWS, COLS)
     tl.atomic_max(pointers, _block_amax(values, grid, ROWS, COLS), inside, sem="relaxed")
+
+
+@triton.jit
+def _raise_to_finite(largest, amax):
+    bits = _magnitude(tl.load(amax))
+    tl.atomic_max(_as_bits(largest), tl.where(bits < 0x7F800000, bits, 0), sem="relaxed")
+
+
+@triton.jit
+def _clear(buffer, length):
+    """The programs share the work. Most have none."""
+    start = tl.program_id(0).to(tl.int64) * 1024
+    while start < length:
+        at = start + tl.arange(0, 1024)
+        tl.store(buffer + at, 0.0, at < length)
+        start += tl.num_programs(0).to(tl.int64) * 1024
 
 
 @triton.jit
@@ -233,21 +320,21 @@ def _corner(program, width, shift, ROWS: tl.constexpr, COLS: tl.constexpr):
 
 
 @triton.jit
-def _elements(matrix, top, left, ROWS: tl.constexpr, COLS: tl.constexpr):
+def _elements(pointer, matrix, top, left, ROWS: tl.constexpr, COLS: tl.constexpr):
     """Pointers to a tile, and which of them lie inside the matrix."""
     row = (top + tl.arange(0, ROWS))[:, None]
     col = (left + tl.arange(0, COLS))[None, :]
     inside = (row >= 0) & (row < matrix.rows) & (col >= 0) & (col < matrix.cols)
-    return matrix.pointer + row * matrix.row_stride + col * matrix.col_stride, inside
+    return pointer + row * matrix.row_stride + col * matrix.col_stride, inside
 
 
 @triton.jit
-def _blocks(grid, x, top, left, ROWS: tl.constexpr, COLS: tl.constexpr):
+def _blocks(pointer, grid, x, top, left, ROWS: tl.constexpr, COLS: tl.constexpr):
     """Pointers to the entries of `grid` for a tile's blocks, and which blocks `x` touches."""
     row, row_inside = _block_indices(top, x.rows, grid.ROWS, ROWS)
     col, col_inside = _block_indices(left, x.cols, grid.COLS, COLS)
-    pointers = grid.pointer + row[:, None] * grid.row_stride + col[None, :] * grid.col_stride
-    return pointers, row_inside[:, None] & col_inside[None, :]
+    at = grid.start + row[:, None] * grid.row_stride + col[None, :] * grid.col_stride
+    return pointer + at, row_inside[:, None] & col_inside[None, :]
 
 
 @triton.jit
@@ -260,6 +347,11 @@ def _block_indices(corner, size, EXTENT: tl.constexpr, TILE: tl.constexpr):
         index = (start + EXTENT - 1) // EXTENT  # block 0 may start before the matrix
         inside = (start + EXTENT > 0) & (start < size)
     return index, inside
+
+
+@triton.jit
+def _as_bits(pointer):
+    return pointer.to(tl.pointer_type(tl.int32))
 
 
 @triton.jit

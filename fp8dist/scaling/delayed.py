@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fp8dist import compat
+from fp8dist import compat, kernels
 from fp8dist.kernels import Target, reference
 from fp8dist.scaling.dynamic import all_reduce_amax
 
@@ -35,9 +35,7 @@ class AmaxHistory:
         return Target(target.format._replace(margin=0), target.dim)
 
     def record(self, amax: Tensor) -> None:
-        """Notes an amax. Doing so twice changes nothing, so recomputation is harmless."""
-        finite = amax.reshape(1, 1).nan_to_num(nan=0.0, posinf=0.0)
-        self.pending.copy_(torch.maximum(self.pending, finite))
+        record([(self, amax)])
 
     def load(self, values: Tensor | None) -> None:
         """Takes a saved history of any length, or starts afresh."""
@@ -60,6 +58,14 @@ class AmaxHistory:
                 torch.zeros_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
                 for tensor in (self.values, self.amax, self.pending)
             )
+
+
+def record(seen: Sequence[tuple[AmaxHistory, Tensor]]) -> None:
+    """Notes an amax for each history, unless it is not finite. A layer's take one launch together.
+
+    Noting one twice changes nothing, so recomputation is harmless.
+    """
+    kernels.record([(history.pending, amax) for history, amax in seen])
 
 
 def advance(histories: Sequence[AmaxHistory], groups: Sequence[str]) -> None:

@@ -8,9 +8,9 @@ from unittest import mock
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import JITFunction
 
 from fp8dist.kernels import backend
+from fp8dist.kernels.launch import Launch
 
 TARGETS = {
     "sm_89": GPUTarget("cuda", 89, 32),
@@ -21,19 +21,19 @@ TARGETS = {
 
 
 @contextlib.contextmanager
-def building_for(name):
+def building_for(name, cache=""):
     """Yields a list that collects each kernel that a call on meta tensors would launch."""
     driver = mock.Mock()
     driver.get_current_target.return_value = TARGETS[name]
-    driver.get_current_device.return_value = name  # keys Triton's cache of kernels
-    kernels, run = [], JITFunction.run
+    driver.get_current_device.return_value = name + cache  # keys Triton's cache of kernels
+    kernels = []
 
-    def build(function, *args, warmup, **kwargs):
-        kernels.append(run(function, *args, warmup=True, **kwargs))
+    def build(launch, *tensors):
+        kernels.append(launch.build(*tensors))
 
     with (
         mock.patch.object(triton.runtime.driver, "_active", driver),
-        mock.patch.object(JITFunction, "run", build),
+        mock.patch.object(Launch, "__call__", build),
         mock.patch.object(backend, "uses_triton", return_value=True),
     ):
         yield kernels

@@ -11,13 +11,16 @@ import torch
 from fp8dist import compat
 from fp8dist.kernels import hardware
 
+ANY_GPU = hardware.support(torch.device("meta"))
+GFX950 = hardware.amd_support("gfx950", (7, 0))
+
 
 def ceil_div(size, block):
     return -(-size // block)
 
 
-def check_operands(a, b, scale_a, scale_b, bias, out_dtype, fast_accum):
-    """Asserts that every GPU with this kind of matmul takes the call. Returns the kind."""
+def check_operands(a, b, scale_a, scale_b, bias, out_dtype, fast_accum, gpu=ANY_GPU):
+    """Asserts that every GPU like `gpu` takes the call. Returns the kind of matmul."""
     (m, k), n = a.shape, b.shape[1]
     assert a.stride() == (k, 1)
     assert b.stride() == (1, k)
@@ -36,14 +39,19 @@ def check_operands(a, b, scale_a, scale_b, bias, out_dtype, fast_accum):
             assert scale.dtype == torch.float8_e8m0fnu
             assert scale.is_contiguous()
             assert scale.numel() == ceil_div(rows, 128) * 128 * ceil_div(k, 128) * 4
-        return "mx"
+        if gpu.swizzles_mx:
+            return "mx"
+        assert m % 16 == k % 128 == 0
+        assert out_dtype != torch.float32
+        return "mx by rows"
     assert scale_a.dtype == scale_b.dtype == torch.float32
     if scale_a.numel() == scale_b.numel() == 1:
         return "tensorwise"
     if (scale_a.shape, scale_b.shape) == ((m, 1), (1, n)):
         assert scale_a.stride(0) == scale_b.stride(1) == 1
         assert b.dtype in hardware.E4M3_DTYPES
-        assert out_dtype == torch.bfloat16
+        assert out_dtype in gpu.rowwise_outputs
+        assert out_dtype == torch.bfloat16 or bias is not None  # or CUTLASS writes bfloat16 bits
         return "rowwise"
     blocks = ceil_div(k, 128)
     assert not fast_accum
@@ -67,29 +75,35 @@ def multiply(kind, a, b, scale_a, scale_b, bias, out_dtype):
             tile = row // 128 * ceil_div(len(k), 128) + k // 128
             within = row % 32 * 16 + row % 128 // 32 * 4 + k // 32 % 4
             scale = scale.flatten().double()[tile * 512 + within]
+        elif kind == "mx by rows":
+            scale = scale.flatten().double()[row * (len(k) // 32) + k // 32]
         elif kind in ("1x128", "128x128"):
             scale = scale[row // rows_per_scale, k // 128]
         return data.double() * scale
 
-    scale_b = scale_b if kind == "mx" else scale_b.t()
+    scale_b = scale_b if kind.startswith("mx") else scale_b.t()
     out = values(a, scale_a) @ values(b.t(), scale_b, 128 if kind == "128x128" else 1).t()
     return (out if bias is None else out + bias).to(out_dtype)
 
 
 @contextlib.contextmanager
-def checking():
+def checking(gpu=ANY_GPU):
     """Checks each native matmul, and yields a list of their kinds and whether they fuse a bias.
 
-    Meta tensors go on to PyTorch's own checks. CPU tensors are multiplied here.
+    Meta tensors go on to PyTorch's own checks. CPU tensors are multiplied here. Both count
+    as being on `gpu`.
     """
     calls, native = [], compat.scaled_mm
 
     def scaled_mm(a, b, scale_a, scale_b, bias, out_dtype, fast_accum):
-        kind = check_operands(a, b, scale_a, scale_b, bias, out_dtype, fast_accum)
+        kind = check_operands(a, b, scale_a, scale_b, bias, out_dtype, fast_accum, gpu)
         calls.append((kind, bias is not None))
         if a.is_meta:
             return native(a, b, scale_a, scale_b, bias, out_dtype, fast_accum)
         return multiply(kind, a, b, scale_a, scale_b, bias, out_dtype)
 
-    with mock.patch.object(compat, "scaled_mm", scaled_mm):
+    with (
+        mock.patch.object(compat, "scaled_mm", scaled_mm),
+        mock.patch.object(hardware, "support", return_value=gpu),
+    ):
         yield calls

@@ -79,14 +79,13 @@ def _checked_bounds():
     """Fails a launch that reads or writes outside the storage of its arguments."""
     from triton.runtime.interpreter import InterpreterBuilder
 
-    from fp8dist.kernels import launchers
+    from fp8dist.kernels.launch import Launch
 
-    storages, launch = [], launchers._launch
+    storages, run = [], Launch.__call__
 
-    def recording_launch(*arguments):
-        leaves = torch.utils._pytree.tree_leaves(arguments)
-        storages[:] = [x.untyped_storage() for x in leaves if isinstance(x, torch.Tensor)]
-        launch(*arguments)
+    def recording_launch(launch, *tensors):
+        storages[:] = [x.untyped_storage() for x in tensors if x is not None]
+        run(launch, *tensors)
 
     def checked(name, pointers_at, mask_at):
         access = getattr(InterpreterBuilder, name)
@@ -102,7 +101,7 @@ def _checked_bounds():
         return mock.patch.object(InterpreterBuilder, name, check)
 
     with (
-        mock.patch.object(launchers, "_launch", recording_launch),
+        mock.patch.object(Launch, "__call__", recording_launch),
         checked("create_masked_load", 0, 1),
         checked("create_masked_store", 0, 2),
         checked("create_atomic_rmw", 1, 3),

@@ -85,6 +85,8 @@ def test_a_cuda_graph_captures_the_step(recipe):
         captured = step(layer, x, grad)
     with torch.no_grad():
         x *= 3
+        graph.replay()
+        x /= 2  # a replay that kept the last one's amax would show
     graph.replay()
     for actual, expected in zip(captured, step(layer, x, grad), strict=True):
         assert_same(actual, expected)

@@ -3,12 +3,13 @@
 import itertools
 import math
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 
 from fp8dist import kernels
-from fp8dist.kernels import hardware, matmul, native, reference
+from fp8dist.kernels import emulation, hardware, matmul, native, reference
 from tests.kernels import cublas
 from tests.kernels.cases import E4M3, E5M2, dtypes, matrix, target
 
@@ -92,6 +93,7 @@ def test_operands_pass_pytorchs_checks_on_meta(pair):
         (("tensorwise", "tensorwise"), 512, torch.float16, ("tensorwise", True)),
         (("tensorwise", "tensorwise"), 512, torch.float32, ("tensorwise", False)),
         (("rowwise", "tensorwise"), 512, torch.bfloat16, ("rowwise", True)),
+        (("rowwise", "rowwise"), 512, torch.float16, ("rowwise", True)),
         (("rowwise", "rowwise"), 512, torch.float32, ("tensorwise", False)),
         (("1x128", "128x128"), 512, torch.bfloat16, ("128x128", True)),
         (("1x128", "128x128"), 576, torch.bfloat16, ("1x128", True)),
@@ -104,6 +106,24 @@ def test_which_kernel_runs_and_whether_it_adds_the_bias(pair, k, out_dtype, expe
     with cublas.checking() as calls:
         kernels.scaled_mm(a, b, out_dtype, bias=torch.empty(256, device="meta"))
     assert calls == [expected]
+
+
+@each_pair
+@pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_values_on_gfx950(pair, out_dtype):
+    for sizes, start in PROBLEMS:
+        a, b = operands(pair, sizes, start)
+        if (kind := native.kind_of(a, b)) != "blockwise":
+            with cublas.checking(cublas.GFX950) as calls:
+                assert_product(kernels.scaled_mm(a, b, out_dtype), a, b)
+            assert (calls == [("mx by rows", False)]) == (kind == "mx")
+
+
+def test_gfx950_has_no_mx_matmul_into_float32():
+    a, b = operands(("mx", "mx"), device="meta")
+    with cublas.checking(cublas.GFX950) as calls:
+        kernels.scaled_mm(a, b, torch.float32)
+    assert calls == []
 
 
 def test_unaligned_slices_are_moved():
@@ -202,10 +222,53 @@ def test_the_emulation_ignores_the_float32_matmul_precision(device, precision):
     assert_product(out, a, b)
 
 
-def test_a_gpu_without_the_kernel_warns_once(monkeypatch):
+@pytest.fixture
+def bf16_matmuls(monkeypatch):
+    """Makes the CPU an A100, and returns a list that gets the operand dtypes of each matmul."""
+    seen, mm, linear = [], torch.mm, torch.nn.functional.linear
+
+    def wide_mm(x, y, out_dtype):  # which only GPUs have
+        seen.append((x.dtype, y.dtype))
+        assert mm(x.to("meta"), y.to("meta"), out_dtype=out_dtype).dtype == torch.float32
+        return mm(x.float(), y.float())
+
+    def wide_linear(x, y, bias):
+        seen.append((x.dtype, y.dtype))
+        return linear(x.float(), y.float(), None if bias is None else bias.float()).to(x.dtype)
+
     monkeypatch.setattr(hardware, "support", lambda _: hardware.nvidia_support((8, 0), (12, 8)))
+    monkeypatch.setattr(matmul, "_is_accelerator", lambda _: True)
+    monkeypatch.setattr(matmul, "_warn_once", mock.Mock())
+    monkeypatch.setattr(torch, "mm", wide_mm)
+    monkeypatch.setattr(torch.nn.functional, "linear", wide_linear)
+    return seen
+
+
+@each_pair
+@pytest.mark.parametrize("out_dtype", OUT_DTYPES, ids=str)
+def test_a_gpu_without_the_kernel_multiplies_exactly_in_bf16(pair, out_dtype, bf16_matmuls):
+    # The one free scale here is tensorwise, and must not be rounded into a decoded operand.
+    for (sizes, start), with_bias in itertools.product(PROBLEMS, [False, True]):
+        a, b = operands(pair, sizes, start, types=(E5M2, E4M3))
+        bias = torch.randn(sizes[1]).to(out_dtype) if with_bias else None
+        assert_product(kernels.scaled_mm(a, b, out_dtype, bias=bias), a, b, bias)
+    assert set(bf16_matmuls) == {(torch.bfloat16, torch.bfloat16)}
+
+
+def test_free_scales_along_k_are_rounded_to_bf16_unless_emulate_is_set(bf16_matmuls):
+    a, b = (kernels.quantize(matrix(8, 256), [target("1x128", rule="free")])[0] for _ in range(2))
+    assert_product(kernels.scaled_mm(a, b, torch.float32), a, b, accumulation=2**-7)
+    assert_product(kernels.scaled_mm(a, b, torch.float32, emulate=True), a, b)
+    assert bf16_matmuls == [(torch.bfloat16,) * 2, (torch.float32,) * 2]
+
+
+@pytest.mark.parametrize(
+    ("capability", "cost"), [((8, 0), "bfloat16 tensor cores"), ((7, 5), "many times as long")]
+)
+def test_a_gpu_without_the_kernel_warns_once(monkeypatch, capability, cost):
+    monkeypatch.setattr(hardware, "support", lambda _: hardware.nvidia_support(capability, (12, 8)))
     monkeypatch.setattr(matmul, "_warned", set())
-    monkeypatch.setattr(matmul, "_emulate", lambda *_: None)
+    monkeypatch.setattr(emulation, "scaled_mm", lambda *_, **__: None)
     with torch._subclasses.FakeTensorMode(), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         data, scale = torch.empty(4, 4, dtype=E4M3, device="cuda"), torch.empty(1, 1, device="cuda")
@@ -214,7 +277,7 @@ def test_a_gpu_without_the_kernel_warns_once(monkeypatch):
         assert not caught
         for _ in range(2):
             kernels.scaled_mm(q, q, torch.float32)
-    assert ["will not be faster" in str(warning.message) for warning in caught] == [True]
+    assert [cost in str(warning.message) for warning in caught] == [True]
 
 
 @pytest.mark.parametrize(
@@ -227,6 +290,9 @@ def test_a_gpu_without_the_kernel_warns_once(monkeypatch):
         (hardware.nvidia_support((10, 0), (13, 0)), {"tensorwise", "rowwise", "mx"}),
         (hardware.amd_support("gfx90a", (7, 0)), set()),
         (hardware.amd_support("gfx942", (7, 0)), {"tensorwise", "rowwise"}),
+        (hardware.amd_support("gfx950", (6, 5)), {"tensorwise", "rowwise"}),
+        (hardware.amd_support("gfx950", (7, 0)), {"tensorwise", "rowwise", "mx"}),
+        (hardware.amd_support("gfx950", (7, 14)), {"tensorwise", "rowwise"}),
     ],
 )
 def test_kinds_by_gpu(support, kinds):

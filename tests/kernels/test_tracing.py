@@ -1,7 +1,10 @@
 """The kernels under torch.compile, torch.export and fake tensors, and the choice of back end."""
 
+import functools
 import subprocess
 import sys
+import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +13,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._subclasses import FakeTensorMode
 
 from fp8dist import kernels
-from fp8dist.kernels import Quantized, backend
+from fp8dist.kernels import Quantized, backend, reference
 from tests.kernels.cases import GRANULARITIES, assert_same, assert_same_cast, matrix, target
 
 each_granularity = pytest.mark.parametrize("granularity", GRANULARITIES)
@@ -134,6 +137,32 @@ def test_the_back_end_can_be_forced(monkeypatch):
     monkeypatch.setenv("FP8DIST_BACKEND", "cuda")
     with pytest.raises(ValueError, match="'triton' or 'reference'"):
         backend.uses_triton(x)
+
+
+@pytest.mark.parametrize("missing", ["compiler", "headers"])
+def test_without_a_launcher_casts_warn_once_and_use_the_reference(missing, monkeypatch, tmp_path):
+    triton = pytest.importorskip("triton", reason="Triton exists only for Linux")
+    monkeypatch.delenv("FP8DIST_BACKEND", raising=False)
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    if missing == "headers":
+        monkeypatch.setenv("CC", sys.executable)
+        driver = mock.Mock()
+        driver.get_current_target.side_effect = subprocess.CalledProcessError(1, "gcc")
+        monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(backend, "_prefers_triton", lambda *_: True)  # as on a GPU
+    monkeypatch.setattr(
+        backend, "_triton_works", functools.cache(backend._triton_works.__wrapped__)
+    )
+    x, targets = matrix(4, 40), [target("rowwise")]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            (q,) = kernels.quantize(x, targets)
+            assert_same_cast(q, reference.quantize(x, targets, (0, 0))[0])
+    (warning,) = caught
+    assert ("no C compiler" in str(warning.message)) == (missing == "compiler")
+    assert "Install gcc" in str(warning.message)
 
 
 def test_importing_loads_neither_triton_nor_dynamo():

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from fp8dist import kernels
-from fp8dist.kernels import Format, Quantized, Target, backend, hardware, reference, tiling
+from fp8dist.kernels import Format, Quantized, Target, backend, hardware, native, reference, tiling
 from fp8dist.kernels.grid import block_offset
-from tests.kernels import interpreter
+from tests.kernels import cublas, interpreter
 from tests.kernels.cases import (
     E4M3,
     GRANULARITIES,
@@ -30,16 +30,36 @@ each_granularity = pytest.mark.parametrize("granularity", GRANULARITIES)
 @contextlib.contextmanager
 def launches():
     """Yields the names of the kernels that run."""
-    from fp8dist.kernels import launchers
+    from fp8dist.kernels.launch import Launch
 
-    names, launch = [], launchers._launch
+    names, run = [], Launch.__call__
 
-    def record(kernel, *args):
-        names.append(kernel.fn.__name__)
-        launch(kernel, *args)
+    def record(launch, *tensors):
+        names.append(launch.kernel.fn.__name__)
+        run(launch, *tensors)
 
-    with mock.patch.object(launchers, "_launch", record):
+    with mock.patch.object(Launch, "__call__", record):
         yield names
+
+
+@contextlib.contextmanager
+def dirty_memory():
+    """Fills new tensors with large values, so that whatever a kernel fails to write shows."""
+
+    def dirty(allocate):
+        def allocate_dirty(*args, **kwargs):
+            out = allocate(*args, **kwargs)
+            out.untyped_storage().fill_(0x55)
+            return out
+
+        return allocate_dirty
+
+    with (
+        mock.patch.object(torch, "empty_strided", dirty(torch.empty_strided)),
+        mock.patch.object(torch, "empty_like", dirty(torch.empty_like)),
+        mock.patch.object(torch.Tensor, "new_empty", dirty(torch.Tensor.new_empty)),
+    ):
+        yield
 
 
 def on_cpu(tree):
@@ -216,14 +236,7 @@ def test_amax_of_many_keeps_the_order_of_a_mixed_list(device):
 @each_granularity
 def test_casts_come_out_padded_with_zeros(device, granularity):
     x = matrix(21, 35, device=device)
-    empty = torch.empty
-
-    def dirty(*args, **kwargs):
-        out = empty(*args, **kwargs)
-        out.untyped_storage().fill_(0x55)
-        return out
-
-    with mock.patch.object(torch, "empty", dirty):
+    with dirty_memory():
         by_rows, by_cols = kernels.quantize(x, both_ways(granularity, device))
     along_k = {"mx": (64, 32), "1x128": (128, 128), "128x128": (128, 128)}.get(
         granularity, (48, 32)
@@ -235,6 +248,66 @@ def test_casts_come_out_padded_with_zeros(device, granularity):
         # What lies beside a slice is not padding.
         part = data[:, :-1]
         assert_same(backend.dense(part, *shape), reference.dense(part, *shape, 0))
+
+
+@on_triton
+def test_each_amax_clears_the_buffer_of_the_next(device):
+    """The values fall, so one that is left over would win. 1100 rows take several programs."""
+    x, stale = matrix(1100, 2, device=device), torch.ones(1, 1, device=device)
+    delayed = both_ways("tensorwise", device, amax=stale, observe=True)[:1]
+    found = []
+    with dirty_memory():
+        for factor in (1, 0.5, 0.25):
+            with mock.patch.object(torch, "zeros", wraps=torch.zeros) as clear:
+                found.append((factor, (1, None), kernels.amax(x * factor, (1, None), (0, 0))))
+                found.append((factor, WHOLE, kernels.quantize(x[:1] * factor, delayed)[0].amax))
+            assert factor == 1 or not clear.called
+    for factor, block, amax in found:  # earlier results are still whole
+        source = x if block[0] else x[:1]
+        assert_same(amax, reference.amax(source.cpu() * factor, block, (0, 0)))
+
+
+@on_triton
+def test_a_buffer_from_inference_mode_does_not_reach_autograd(device):
+    x = matrix(2, 2, device=device)
+    with torch.inference_mode():
+        kernels.amax(x, WHOLE, (0, 0))
+    assert not kernels.amax(x, WHOLE, (0, 0)).is_inference()
+
+
+@on_triton
+def test_recording_takes_one_launch_and_skips_what_is_not_finite(device):
+    for seen, expected in [([3, math.inf, math.nan], [3, 2, 2]), ([1, 5], [2, 5]), ([0], [2])]:
+        pairs = [[torch.full((1, 1), float(n), device=device) for n in (2, amax)] for amax in seen]
+        with launches() as names:
+            kernels.record(pairs)
+        assert names == ["record"]
+        assert [largest.item() for largest, _ in pairs] == expected
+
+
+@on_triton
+@pytest.mark.parametrize("shape", [(128, 256), (40, 161)], ids=str)
+def test_mx_casts_swizzle_their_scales(device, shape):
+    x = matrix(*shape, device=device)
+    with cublas.checking(), dirty_memory():
+        by_rows, by_cols = kernels.quantize(x, both_ways("mx", device))
+        for q in (by_rows, by_cols.t()):
+            blocks = q.scale.shape[1]
+            tiles = native._mx_scales(q, blocks)
+            assert tiles.data_ptr() == q.swizzled.tiles.data_ptr()
+            assert_same(tiles.view(torch.uint8), native.swizzle(q.scale).view(torch.uint8))
+            # The copy is of no use to a part of the cast, or to one with other scales.
+            rest = q._replace(data=q.data[:8], scale=q.scale[:8])
+            for other in (rest, q._replace(scale=q.scale + 1)):
+                expected = native.swizzle(other.scale).view(torch.uint8)
+                assert_same(native._mx_scales(other, blocks).view(torch.uint8), expected)
+
+
+@on_triton
+def test_any_number_of_targets(device):
+    check(
+        matrix(5, 40, device=device), [*both_ways("mx", device), *both_ways("rowwise", device)[:1]]
+    )
 
 
 @on_triton
@@ -282,14 +355,29 @@ def test_many_programs_at_once(granularity):
     check(matrix(512, tiling.MAX_ROW, torch.bfloat16, "cuda"), targets[:1])
 
 
+@pytest.mark.gpu
+def test_casts_on_two_streams_at_once():
+    inputs = [matrix(2048, 2048, device="cuda") * factor for factor in (1, 1e-3)]
+    streams, targets = [torch.cuda.Stream() for _ in inputs], both_ways("rowwise", "cuda")
+    expected = [reference.quantize(x.cpu(), targets, (0, 0)) for x in inputs]
+    torch.cuda.synchronize()
+    results = []
+    for index in [0, 1] * 10:
+        with torch.cuda.stream(streams[index]):
+            results += zip(kernels.quantize(inputs[index], targets), expected[index], strict=True)
+    torch.cuda.synchronize()
+    for q, wanted in results:
+        assert_same_cast(q, wanted)
+
+
 def test_the_interpreter_notices_a_stray_access():
     def overrun():
         from fp8dist.kernels import launchers
 
         x = torch.ones(4, 4)
-        one_row_more = launchers.Matrix(x, 5, 4, 4, 1)
+        one_row_more = x, None, ((5, 4), (4, 1), None)
         with (
-            mock.patch.object(launchers, "_matrix", return_value=one_row_more),
+            mock.patch.object(launchers, "_source", return_value=one_row_more),
             pytest.raises(Exception, match="load is out of bounds"),
         ):
             kernels.amax(x, WHOLE, (0, 0))

@@ -1,0 +1,69 @@
+"""Launches a Triton kernel again and again, without asking Triton each time which build to use.
+
+`kernel[grid](...)` inspects and hashes every argument, which takes longer than a small kernel runs.
+A `Launch` holds the arguments that never change, so only the tensors are left to look at. Make one
+for each shape, in a bounded cache. Importing this module imports Triton.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+_ON_AMD = torch.version.hip is not None
+
+
+class Varying(int):
+    """A fixed argument whose value must not choose the build, such as a number of tokens.
+
+    Triton builds a kernel anew for an integer that is 1, a multiple of 16, or neither. That pays
+    for sizes and strides that decide on vector accesses, and for no others.
+    """
+
+
+class Launch:
+    """A kernel, its number of programs, and all of its arguments but the tensors, which come first.
+
+    The fixed arguments are numbers, `tl.constexpr`s, `None`, and tuples or named tuples of those.
+    A launch holds no tensor and no stream, so any thread, stream or CUDA graph may use it.
+    """
+
+    def __init__(self, kernel: Any, programs: int, *fixed: object, warps: int) -> None:
+        self.kernel, self.programs, self.warps = kernel, programs, warps
+        self.fixed = _replace_varying(fixed, int)
+        # Triton sees an integer that is as wide as the real one, and that it assumes nothing about.
+        self._stand_ins = _replace_varying(fixed, lambda n: 3 if abs(n) < 2**31 else 2**31 + 3)
+        self._runners: dict[tuple[object, ...], Callable[..., None]] = {}
+
+    def __call__(self, first: Tensor, *others: Tensor | None) -> None:
+        """Runs on the current stream of the tensors' device."""
+        device = first.get_device()
+        if device >= 0 and device != torch.cuda.current_device():
+            with torch.cuda.device(device):  # Triton launches on the current one
+                return self(first, *others)
+        tensors = (first, *others)
+        # All that Triton's choice of a build takes from a tensor.
+        key: tuple[object, ...] = tuple(
+            [x if x is None else (x.dtype, x.data_ptr() % 16 == 0) for x in tensors]
+        )
+        if _ON_AMD:
+            key += tuple([x is None or x.untyped_storage().nbytes() < 2**31 for x in tensors])
+        run = self._runners.get((device, key))
+        if run is None:
+            run = self._runners[device, key] = self.build(*tensors)[self.programs, 1, 1]
+        run(*tensors, *self.fixed)
+
+    def build(self, *tensors: Tensor | None) -> Any:
+        """The compiled kernel for tensors like these, from Triton's own cache if it is there."""
+        if not isinstance(self.kernel, triton.JITFunction):
+            return self.kernel  # the interpreter has nothing to build
+        return self.kernel.warmup(*tensors, *self._stand_ins, grid=(1,), num_warps=self.warps)
+
+
+def _replace_varying(value: Any, replace: Callable[[int], int]) -> Any:
+    if isinstance(value, tuple):
+        items = [_replace_varying(item, replace) for item in value]
+        return getattr(value, "_make", tuple)(items)
+    return replace(value) if isinstance(value, Varying) else value

@@ -1,0 +1,239 @@
+"""What to allocate and launch for a cast, worked out once for each shape and format.
+
+A plan follows from sizes and strides alone, and holds no tensor. Importing this module imports
+Triton.
+"""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+
+from fp8dist.kernels import tiling, zeros
+from fp8dist.kernels import triton_kernels as kernels
+from fp8dist.kernels.grid import Block, block_offset, grid_shape, round_up
+from fp8dist.kernels.launch import Launch, Varying
+from fp8dist.kernels.layout import ALIGNMENT
+from fp8dist.kernels.quantized import Format
+from fp8dist.kernels.reference import exponent_addend
+from fp8dist.kernels.tiling import SQUARE
+from fp8dist.kernels.triton_kernels import Grid, Matrix, Output
+
+MAX_PLANS = 1024
+"""Of each kind. A model needs a few dozen for each token count, and the least recent ones go."""
+
+Pair = tuple[int, ...]
+"""One number for the rows and one for the columns."""
+
+# The keys of the caches are plain tuples, which are several times faster to make than named ones.
+Scales = tuple[Pair, Block, Pair]
+"""The strides, block and offset of the scales of a float8 source."""
+Source = tuple[Pair, Pair, Scales | None]
+"""The shape and strides of a matrix to read, and its scales if it is float8."""
+Request = tuple[Format, int, tuple[Pair, Pair] | None]
+"""A target's format and dim, and the shape and strides of the amaxes that it brings."""
+
+
+class AmaxPlan(NamedTuple):
+    launch: Launch
+    length: int
+    """Of the buffer that the grids share."""
+    grids: dict[Block, tuple[Pair, int]]
+    """The shape of each row-major grid, and its start in the buffer."""
+
+
+class CastPlan(NamedTuple):
+    """One float8 copy and its scales."""
+
+    format: Format
+    shape: Pair
+    padded: Pair
+    strides: Pair
+    offset: Pair
+    scale_shape: Pair
+    scale_strides: Pair
+    scale_dtype: torch.dtype
+    swizzled_size: int
+    """The bytes of a second copy of the scales, as Blackwell's matmul reads them, or 0."""
+    reads_found: bool
+    """Whether its amaxes come from the launch before."""
+
+
+class QuantizePlan(NamedTuple):
+    amax: AmaxPlan | None
+    """A launch to run first, for the blocks that outgrow a tile."""
+    launch: Launch
+    casts: tuple[CastPlan, ...]
+    observes: bool
+
+
+@functools.lru_cache(MAX_PLANS)
+def quantize(
+    source: Source, requests: tuple[Request, ...], start: Pair, swizzles: bool
+) -> QuantizePlan | None:
+    """For one or two casts. `None` if no tiling fits their blocks."""
+    shape, strides, scales = source
+    blocks = [format.block for format, _, _ in requests]
+    shift = _shift(scales, [(block, block_offset(start, block)) for block in blocks])
+    if shift is None:
+        return None
+    dynamic = [f.block for f, _, given in requests if given is None and f.static_scale is None]
+    tile = tiling.choose(
+        blocks if scales is None else [*blocks, scales[1]],
+        shape[1],
+        by_rows=bool(dynamic) and all(dim == 1 for _, dim, _ in requests),
+    )
+    large = [b for b in dict.fromkeys(dynamic) if not tiling.holds_blocks(tile, b, shape[1], shift)]
+    found = _amax(source, large, shift) if large else None
+
+    casts, outputs = [], []
+    for request in requests:
+        casts.append(_cast(request, shape, shift, large, swizzles))
+        outputs.append(_output(casts[-1], request, found))
+    height, width = (max(cast.padded[dim] for cast in casts) for dim in (0, 1))
+    if any(cast.swizzled_size for cast in casts):
+        height = round_up(height, 128)  # so that the padding of those scales is written too
+    launch = Launch(
+        kernels.quantize,
+        tile.programs(height, width, shift),
+        matrix(shape, strides),
+        _source_grid(scales),
+        outputs[0],
+        outputs[1] if len(outputs) > 1 else None,
+        width,
+        shift,
+        *tile,
+        warps=tile.warps,
+    )
+    return QuantizePlan(found, launch, tuple(casts), any(cast.format.observe for cast in casts))
+
+
+@functools.lru_cache(MAX_PLANS)
+def amax(source: Source, block: Block, offset: Pair) -> AmaxPlan | None:
+    """`None` if no tiling fits the blocks."""
+    shift = _shift(source[2], [(block, offset)])
+    return None if shift is None else _amax(source, [block], shift)
+
+
+@functools.lru_cache(MAX_PLANS)
+def amax_many(programs: int, count: int, block: Block, aligned: bool) -> Launch:
+    slots, align = 1 << (count - 1).bit_length(), ALIGNMENT if aligned else 1
+    fixed = count, *_extents(block), slots, align, *SQUARE
+    return Launch(kernels.amax_many, programs, *fixed, warps=SQUARE.warps)
+
+
+@functools.lru_cache(MAX_PLANS)
+def copy(shape: Pair, strides: Pair, rows: int, cols: int, before: int) -> Launch:
+    fixed = matrix(shape, strides), matrix((rows, cols), (cols, 1)), before, *SQUARE
+    return Launch(kernels.copy, SQUARE.programs(rows, cols, (0, 0)), *fixed, warps=SQUARE.warps)
+
+
+RECORD = Launch(kernels.record, 1, warps=1)
+
+
+def _amax(source: Source, blocks: Sequence[Block], shift: Pair) -> AmaxPlan:
+    shape, strides, scales = source
+    shapes = [tuple(grid_shape(shape, block, block_offset(shift, block))) for block in blocks]
+    *starts, size = itertools.accumulate((rows * cols for rows, cols in shapes), initial=0)
+    grids = dict(zip(blocks, zip(shapes, starts, strict=True), strict=True))
+    length = zeros.capacity(size)
+    launch = Launch(
+        kernels.amax,
+        SQUARE.programs(shape[0], shape[1], shift),
+        matrix(shape, strides),
+        _source_grid(scales),
+        tuple(_grid((cols, 1), block, at) for block, ((_, cols), at) in grids.items()),
+        Varying(length),
+        shift,
+        *SQUARE,
+        warps=SQUARE.warps,
+    )
+    return AmaxPlan(launch, length, grids)
+
+
+def _cast(
+    request: Request, shape: Pair, shift: Pair, large: Sequence[Block], swizzles: bool
+) -> CastPlan:
+    format, dim, given = request
+    block, offset = format.block, block_offset(shift, format.block)
+    # The data is born with the padding and the strides that the native matmul wants.
+    along_k = max(block[dim] or 1, ALIGNMENT)
+    rows = round_up(shape[0], ALIGNMENT if dim == 1 else along_k)
+    cols = round_up(shape[1], along_k if dim == 1 else ALIGNMENT)
+    down, across = grid_shape(shape, block, offset)
+    # cuBLAS wants the scales of 1×128 blocks contiguous across K, and all others along it.
+    run = block[dim] if block[1 - dim] == 1 else None
+    e8m0 = format.rule == "e8m0" and format.static_scale is None
+    swizzled = swizzles and e8m0 and run == 32 and shift == (0, 0)
+    return CastPlan(
+        format=format,
+        shape=tuple(shape),
+        padded=(rows, cols),
+        strides=(cols, 1) if dim == 1 else (1, rows),
+        offset=offset,
+        scale_shape=(down, across),
+        scale_strides=(across, 1) if (dim == 1) != (run == 128) else (1, down),
+        scale_dtype=torch.uint8 if e8m0 else torch.float32,
+        swizzled_size=round_up(rows, 128) * round_up(cols, 128) // 32 if swizzled else 0,
+        reads_found=given is None and format.static_scale is None and block in large,
+    )
+
+
+def _output(cast: CastPlan, request: Request, found: AmaxPlan | None) -> Output:
+    format, _, given = request
+    top = torch.finfo(format.dtype).max
+    if format.static_scale is not None:
+        rule, constant = kernels.STATIC, float(format.static_scale)
+    elif format.rule == "free":
+        rule, constant = kernels.FREE, top * 2.0**-format.margin
+    else:
+        rule = kernels.E8M0 if format.rule == "e8m0" else kernels.POWER_OF_2
+        constant = exponent_addend(format)
+    amax = scale = _grid(cast.scale_strides, format.block)
+    if given is not None:
+        amax = _grid(_broadcast(*given, cast.scale_shape), format.block)
+    elif cast.reads_found and found is not None:
+        (_, across), start = found.grids[format.block]
+        amax = _grid((across, 1), format.block, start)
+    return Output(
+        data=matrix(cast.padded, cast.strides),
+        scale=scale,
+        amax=amax,
+        constant=constant,
+        RULE=rule,
+        MAX=tl.constexpr(top),
+        INF_TO_NAN=tl.constexpr(format.static_scale is not None or format.observe),
+    )
+
+
+def _broadcast(shape: Pair, strides: Pair, wanted: Pair) -> Pair:
+    if len(shape) != 2 or any(size not in (1, n) for size, n in zip(shape, wanted, strict=True)):
+        raise ValueError(f"Amaxes of shape {tuple(shape)} do not fit a grid of {wanted} blocks.")
+    return tuple(0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
+
+
+def _shift(scales: Scales | None, grids: list[tuple[Block, Pair]]) -> Pair | None:
+    return tiling.shift(grids if scales is None else [*grids, scales[1:]])
+
+
+def matrix(shape: Pair, strides: Pair) -> Matrix:
+    """Only the size of a contiguous dim bears on vector accesses. Tokens are the other one."""
+    rows, cols = (
+        n if stride == 1 else Varying(n) for n, stride in zip(shape, strides, strict=True)
+    )
+    return Matrix(rows, cols, *strides)
+
+
+def _source_grid(scales: Scales | None) -> Grid | None:
+    return None if scales is None else _grid(scales[0], scales[1])
+
+
+def _grid(strides: Pair, block: Block, start: int = 0) -> Grid:
+    return Grid(Varying(start), Varying(strides[0]), Varying(strides[1]), *_extents(block))
+
+
+def _extents(block: Block) -> tuple[tl.constexpr, tl.constexpr]:
+    return tl.constexpr(block[0] or 0), tl.constexpr(block[1] or 0)
