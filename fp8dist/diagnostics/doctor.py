@@ -24,7 +24,7 @@ from fp8dist.diagnostics.device import (
     quiet_emulation,
     runs_natively,
 )
-from fp8dist.kernels import Quantized, Target, backend, reference
+from fp8dist.kernels import Quantized, Target, backend, matmul, reference
 from fp8dist.kernels.grid import block_offset
 
 # (M, N, K), and where along each the shards start: one aligned, one ragged in every way.
@@ -59,7 +59,7 @@ def doctor(device: str | None = None) -> bool:
         print("\nDo not train on this device with a recipe that failed. FP8DIST_BACKEND=reference")
         print("avoids the Triton kernels, and emulate=True the native matmuls.")
     else:
-        print("\nAll checks passed. An emulated recipe is exact, but no faster than 16-bit.")
+        print(f"\nAll checks passed. An emulated matmul {matmul.cost_of_emulation(on)}.")
     return not failures
 
 
