@@ -1,8 +1,12 @@
 """`fp8dist export`: reads a run's checkpoint one tensor at a time, in a single process."""
 
 import os
+import signal
 import sys
+import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +16,8 @@ from torch import Tensor
 
 from fp8dist.export.folder import SHARD_BYTES, export_tensors
 from fp8dist.export.serving import ExportReport
-from fp8dist.launch.job import Job, JobError, as_job_error, warn
-from fp8dist.launch.model import hub
+from fp8dist.launch.job import Exit, Job, JobError, as_job_error, warn
+from fp8dist.launch.model import hub, source
 from fp8dist.launch.model.build import build_model, constructor
 from fp8dist.launch.run import checkpoint, record
 from fp8dist.launch.run.folder import check_model_files
@@ -37,12 +41,14 @@ def export_run(
         folder, candidates = folder.parent.parent, [folder]
     if (found := record.read(folder)) is None:
         raise JobError(f"{run} holds no {record.FILE}. Give the output_dir of a job.")
-    source = _first_whole(folder, candidates)
+    newest = _first_whole(folder, candidates)
     check_model_files(folder, found)
     job = _as_stored(found.job, folder)
     model = build_model(job, constructor(job))
     hub.load_generation_config(job, model)
-    shapes, reader = model.state_dict(), _Reader(source)
+    source.restore_key_names(model, folder / record.MODEL)
+    extras = source.processor_files(folder / record.MODEL)
+    shapes, reader = model.state_dict(), _Reader(newest)
 
     def read(key: str) -> Tensor:
         tensor = torch.empty_like(shapes[key], device="cpu")
@@ -52,12 +58,25 @@ def export_run(
         return tensor
 
     tokenizer = hub.load_tokenizer(job) or hub.byte_tokenizer()
-    print(printable(f"Exporting {source} to {out}"), file=sys.stderr)
+    print(printable(f"Exporting {newest} to {out}"), file=sys.stderr)
     try:
-        with as_job_error(OSError, ValueError):
-            return export_tensors(model, read, Path(out), format, tokenizer, shard_bytes)
+        with as_job_error(OSError, ValueError), _unwinding_on_sigterm():
+            return export_tensors(model, read, Path(out), format, tokenizer, shard_bytes, extras)
     except dcp.CheckpointException as error:
-        raise JobError(f"Could not load {source}: {checkpoint.cause(error)}") from None
+        raise JobError(f"Could not load {newest}: {checkpoint.cause(error)}") from None
+
+
+@contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """Lets an export that a scheduler stops remove its partial folder, as after Ctrl-C."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(Exit.STOPPED))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _first_whole(run: Path, candidates: list[Path]) -> Path:

@@ -63,7 +63,7 @@ def _set_up(
     with world.together():
         weights.allocate(job, model, construct, world.device)
         if latest is None and job.model.name and job.model.pretrained:
-            weights.load_pretrained(job, model)
+            weights.load_pretrained(job, model, construct)
         elif latest is None:
             weights.initialize(job, model, construct, world.device)
         optimizer = build_optimizer(job, model)

@@ -13,6 +13,7 @@ from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     ParallelStyle,
     PrepareModuleInput,
+    PrepareModuleOutput,
     RowwiseParallel,
     SequenceParallel,
     parallelize_module,
@@ -57,19 +58,23 @@ def transformers_plan(
     # Attention and MLP modules: what lies between a block and the layers that the plan names.
     parents = {name.rpartition(".")[0] for name, entry in entries.items() if entry in _COLWISE}
     branches = {name for name in parents if re.search(r"\.\d+\.", f".{name}")}
+    # A branch without a rowwise layer gathers each layer's output, and runs whole on every rank.
+    split = {b for b in branches for n, e in entries.items() if e in _ROWWISE and _is_in(n, b)}
 
     plan: dict[str, ParallelStyle] = {}
     for name, module in model.named_modules():
         parent = name.rpartition(".")[0]
-        if name in branches:
+        if name in split:
             plan[name] = _prepare_branch(module, stream)
+        elif name in branches and sequence_parallel:
+            plan[name] = _whole_branch(module)
         elif name in entries:
             arrives = Replicate() if parent in branches else stream
             plan[name] = _translate(module, entries[name], arrives, stream)
         if name in entries or next(module.parameters(recurse=False), None) is None:
             continue
-        if branch := next((b for b in branches if f"{name}.".startswith(f"{b}.")), None):
-            if any(e == "colwise" for n, e in entries.items() if n.startswith(f"{branch}.")):
+        if branch := next((b for b in branches if _is_in(name, b)), None):
+            if any(e == "colwise" for n, e in entries.items() if _is_in(n, branch)):
                 raise ValueError(
                     f"'{name}' has parameters that the model's plan leaves out, and each rank "
                     "would train them on its own heads or features only. Write a plan for it."
@@ -82,6 +87,10 @@ def transformers_plan(
                 "of the sequence. Turn sequence_parallel off."
             )
     return _keeping_ties(model, plan, entries)
+
+
+def _is_in(name: str, parent: str) -> bool:
+    return f"{name}.".startswith(f"{parent}.")
 
 
 def _entries(model: nn.Module) -> dict[str, str]:
@@ -126,12 +135,17 @@ def _translate(
     )
 
 
-def _prepare_branch(branch: nn.Module, stream: Placement) -> ParallelStyle:
-    """Gathers the first argument, whether the block passes it by position or by keyword."""
+def _prepare_branch(branch: nn.Module, stream: Placement, *, local: bool = False) -> ParallelStyle:
+    """Gathers the first argument, whether the block passes it by position or by keyword.
+
+    With `local` it arrives as a plain tensor in high precision.
+    """
     names = list(inspect.signature(branch.forward).parameters)
     is_float8 = any(isinstance(layer, Float8Linear) for layer in branch.children())
-    prepare = (PrepareFloat8ModuleInput if is_float8 else PrepareModuleInput)(
-        input_kwarg_layouts={names[0]: stream}, desired_input_kwarg_layouts={names[0]: Replicate()}
+    prepare = (PrepareFloat8ModuleInput if is_float8 and not local else PrepareModuleInput)(
+        input_kwarg_layouts={names[0]: stream},
+        desired_input_kwarg_layouts={names[0]: Replicate()},
+        use_local_output=local,
     )
 
     def by_keyword(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -140,6 +154,19 @@ def _prepare_branch(branch: nn.Module, stream: Placement) -> ParallelStyle:
     def apply(module: nn.Module, shard: Callable[[ParallelStyle], None]) -> None:
         module.register_forward_pre_hook(by_keyword, with_kwargs=True)
         shard(prepare)
+
+    return _Around(apply)
+
+
+def _whole_branch(branch: nn.Module) -> ParallelStyle:
+    """Gives a branch the whole sequence, and splits its output along the sequence again."""
+    scatter = PrepareModuleOutput(
+        output_layouts=Replicate(), desired_output_layouts=Shard(1), use_local_output=False
+    )
+
+    def apply(_: nn.Module, shard: Callable[[ParallelStyle], None]) -> None:
+        shard(_prepare_branch(branch, Shard(1), local=True))
+        shard(scatter)
 
     return _Around(apply)
 

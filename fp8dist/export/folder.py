@@ -1,22 +1,23 @@
-"""Writes a model as a Hugging Face folder, in bf16 or in a float8 format for serving."""
+"""Turns a model into the tensors and the config of a Hugging Face folder."""
 
-import copy
 import json
 import os
 import shutil
-import uuid
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
 
-from fp8dist.convert import strip_float8_state
+from fp8dist.export import hub_keys
+from fp8dist.export.check import check_tensors, model_to_load
+from fp8dist.export.config import for_serving, save_config, save_tokenizer
+from fp8dist.export.files import new_folder, write_weights
 from fp8dist.export.serving import ExportReport, ServingPlan, plan_serving
+from fp8dist.export.unwrap import PlainModel
 from fp8dist.names import tied_parameters
 
 SHARD_BYTES = 2 * 10**9
@@ -38,6 +39,7 @@ def export_model(
     Args:
         model: usually a transformers model, converted or not. The layers that it trains in float8
             are stored in float8. If it has none, every linear layer but the head is.
+            PEFT adapters are merged into the export, and the model is left as it is.
         out: a folder that is empty or does not exist.
         format: `bf16`, `fp8` (128×128 blocks) or `compressed-tensors` (a scale for each output
             channel or tensor). Where the format has the recipe's granularity, the bytes and
@@ -47,6 +49,9 @@ def export_model(
 
     Returns:
         Which layers are stored as trained, cast afresh or left in bf16. Print it.
+
+    Raises:
+        ValueError: if the tensors are not the ones that the model's config asks for.
     """
     for module in model.modules():
         if isinstance(module, FSDPModule):
@@ -61,117 +66,63 @@ def export_tensors(
     format: str,
     tokenizer: Any,
     shard_bytes: int,
+    extra_files: Iterable[Path] = (),
 ) -> ExportReport:
     """Exports the model's own tensors, or for a meta model, what `read` returns for each key."""
-    state = strip_float8_state(model.state_dict())
-    if read is None and any(tensor.is_meta for tensor in state.values()):
-        raise ValueError("The model is on the meta device. Load its weights first.")
-    read, plan = read or state.__getitem__, plan_serving(model, format)
-    # A tied weight is stored once, under its first name.
-    aliases = {name for group in tied_parameters(model) for name in group[1:]}
-    tensors = (_stored(key, read(key), plan) for key in state if key not in aliases)
-    is_sharded = any(isinstance(tensor, DTensor) for tensor in state.values())
+    plain = PlainModel(model, read)
+    target = model_to_load(plain) if hub_keys.is_transformers_model(plain.root) else None
+    # A weight that the loader ties is stored once, under its first name.
+    ties = plain.ties if target is None else tied_parameters(target)
+    aliases = {key for group in ties for key in group[1:]}
+    keys = [key for key in plain.shapes if key not in aliases]
+    if target is None:
+        conversions = hub_keys.unchanged(plain.root, keys)
+    else:
+        conversions = hub_keys.to_hub(target, keys, plain.root)
+        shapes = (conversion.apply(plain.shapes.__getitem__) for conversion in conversions)
+        check_tensors(target, {key: tensor for group in shapes for key, tensor in group.items()})
+    plan = plan_serving(plain, target, conversions, format)
+
+    tensors = _stored(plain, conversions, plan)
     outcome: list[Exception | None] = [None]
-    if not is_sharded or dist.get_rank() == 0:
-        try:
-            _write(out.expanduser(), model, tokenizer, plan, _shards(tensors, shard_bytes))
-        except Exception as error:  # raised below, on every rank
-            outcome = [error]
-    if is_sharded:
-        deque(tensors, maxlen=0)  # every rank joins every gather, also after a failure
+    try:
+        if not plain.is_sharded or dist.get_rank() == 0:
+            with new_folder(out) as folder:
+                _write_config(folder, plain.root, target, plan)
+                if tokenizer is not None:
+                    save_tokenizer(folder, tokenizer)
+                for path in extra_files:
+                    shutil.copyfile(path, folder / path.name)
+                write_weights(folder, tensors, shard_bytes)
+        else:
+            deque(tensors, maxlen=0)
+    except Exception as error:  # raised below, on every rank
+        outcome = [error]
+    if plain.is_sharded:
+        deque(tensors, maxlen=0)  # rank 0 joins the remaining gathers after it failed to write
         dist.broadcast_object_list(outcome)
     if outcome[0] is not None:
         raise outcome[0]
     return plan.report
 
 
-def _stored(key: str, tensor: Tensor, plan: ServingPlan) -> dict[str, Tensor]:
-    whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-    return {name: value.cpu().contiguous() for name, value in plan.encode(key, whole).items()}
+def _stored(
+    plain: PlainModel, conversions: list[hub_keys.Conversion], plan: ServingPlan
+) -> Iterator[dict[str, Tensor]]:
+    """Each tensor under the hub's key, with its scale if it has one."""
+    shared = {key for group in plain.ties for key in group[1:]}
+    for conversion in conversions:
+        source = next(iter(conversion.sources))
+        for key, tensor in conversion.apply(plain.read).items():
+            # safetensors refuses two tensors with the same memory.
+            encoded = plan.encode(source, key, tensor.clone() if source in shared else tensor)
+            yield {name: value.cpu().contiguous() for name, value in encoded.items()}
 
 
-def _shards(tensors: Iterator[dict[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
-    shard: dict[str, Tensor] = {}
-    for group in tensors:  # a weight and its scale stay in one file
-        if shard and sum(tensor.nbytes for tensor in (*shard.values(), *group.values())) > limit:
-            yield shard
-            shard.clear()
-        shard |= group
-    yield shard
-
-
-def _write(
-    out: Path,
-    model: nn.Module,
-    tokenizer: Any,
-    plan: ServingPlan,
-    shards: Iterator[dict[str, Tensor]],
-) -> None:
-    out = out.resolve()
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise ValueError(f"{out} already exists and is not empty. Choose another folder.")
-    partial = out.with_name(f"{out.name}.partial-{uuid.uuid4().hex[:6]}")
-    partial.mkdir(parents=True)
-    try:
-        _write_config(partial, model, plan)
-        if tokenizer is not None:
-            tokenizer.save_pretrained(partial)
-        _write_weights(partial, shards)
-        partial.replace(out)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-
-
-def _write_weights(folder: Path, shards: Iterator[dict[str, Tensor]]) -> None:
-    from safetensors import SafetensorError
-    from safetensors.torch import save_file
-
-    keys, size = [], 0
-    for number, shard in enumerate(shards):
-        if bad := next((key for key, value in shard.items() if not _is_finite(value)), None):
-            raise ValueError(f"{bad} holds NaN or inf. Export an earlier checkpoint.")
-        try:
-            save_file(shard, folder / str(number), {"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(f"Could not write to {folder.parent}: {error}") from None
-        keys.append(list(shard))
-        size += sum(tensor.nbytes for tensor in shard.values())
-    # The names hold the number of files, which is known only now.
-    names = [f"model-{n + 1:05d}-of-{len(keys):05d}.safetensors" for n in range(len(keys))]
-    for number, name in enumerate(names if len(keys) > 1 else ["model.safetensors"]):
-        # safetensors leaves its files readable by their owner only, which a server may not be.
-        shutil.copymode(folder / "config.json", (folder / str(number)).rename(folder / name))
-    if len(keys) > 1:
-        files = {key: name for name, held in zip(names, keys, strict=True) for key in held}
-        index = {"metadata": {"total_size": size}, "weight_map": files}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-
-
-def _is_finite(tensor: Tensor) -> bool:
-    # A float8 weight is skipped: a non-finite value shows in its scale.
-    return tensor.element_size() == 1 or bool(tensor.isfinite().all())
-
-
-def _write_config(folder: Path, model: nn.Module, plan: ServingPlan) -> None:
-    path, config = folder / "config.json", {"dtype": "bfloat16"}
-    if hasattr(model, "save_pretrained"):
-        save_config(folder, model)
-        config = json.loads(path.read_text()) | config
+def _write_config(folder: Path, model: nn.Module, target: Any, plan: ServingPlan) -> None:
+    path, config = folder / "config.json", {}
+    if target is not None:
+        save_config(folder, model, target.config)
+        config = json.loads(path.read_text(encoding="utf-8"))
     quantization = {"quantization_config": plan.quantization_config} if plan.casts else {}
-    path.write_text(json.dumps(config | quantization, indent=2) + "\n")
-
-
-def save_config(folder: Path, model: Any) -> None:
-    """Writes all that rebuilds a transformers model but its weights."""
-    # FSDP gives the model a subclass of its own.
-    kind = next(c for c in type(model).__mro__ if not issubclass(c, FSDPModule))
-    config = copy.deepcopy(model.config)
-    config.architectures = [kind.__name__]
-    config.save_pretrained(folder)
-    if model.can_generate():
-        # Not `save_pretrained`, which refuses settings that many published models have.
-        model.generation_config.to_json_file(folder / "generation_config.json")
-    if model.is_remote_code():
-        from transformers.dynamic_module_utils import custom_object_save
-
-        custom_object_save(kind, folder)
+    path.write_text(json.dumps(for_serving(config) | quantization, indent=2) + "\n")

@@ -1,15 +1,19 @@
 """The float8 serving formats: which layers each can hold, and under what keys and config."""
 
+import re
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fp8dist import names
+from fp8dist.export.hub_keys import Conversion
+from fp8dist.export.unwrap import PlainModel
 from fp8dist.kernels import Block, Format, Target, quantize
 from fp8dist.kernels.reference import float_scale
 from fp8dist.linear import Float8Linear
+from fp8dist.names import output_head
 from fp8dist.text import suggest
 
 _TILE = 128
@@ -58,13 +62,20 @@ class ServingPlan:
 
     casts: dict[str, Format]
     """By the name of each float8 layer."""
+    names: dict[str, list[str]]
+    """Each module's own name, and the hub's if that differs."""
     report: ExportReport
+    left_out: list[str]
+    """The modules that a loader must not expect in float8, under each name that it may use."""
+    float32: set[str]
+    """The keys that the architecture never rounds to bf16, such as a router's balancing bias."""
 
-    def encode(self, key: str, tensor: Tensor) -> dict[str, Tensor]:
-        """The tensors to store for one `state_dict()` entry."""
-        layer, _, kind = key.rpartition(".")
+    def encode(self, source: str, key: str, tensor: Tensor) -> dict[str, Tensor]:
+        """What to store for the hub's tensor `key`, which comes from the model's `source`."""
+        layer, _, kind = source.rpartition(".")
         if kind != "weight" or layer not in self.casts:
-            return {key: tensor.bfloat16() if tensor.is_floating_point() else tensor}
+            dtype = torch.float32 if source in self.float32 else torch.bfloat16
+            return {key: tensor.to(dtype) if tensor.is_floating_point() else tensor}
         (cast,) = quantize(tensor, [Target(self.casts[layer])])
         scale = float_scale(cast.scale)
         if self.report.format == "fp8":
@@ -74,19 +85,20 @@ class ServingPlan:
     @property
     def quantization_config(self) -> dict[str, Any]:
         """The entry of config.json that tells a loader about the format."""
-        left = self.report.ragged + self.report.high_precision
         if self.report.format == "fp8":
             return {
                 "quant_method": "fp8",
                 "activation_scheme": "dynamic",
                 "fmt": "e4m3",
                 "weight_block_size": [_TILE, _TILE],
-                "modules_to_not_convert": left,  # read by transformers
-                "ignored_layers": left,  # read by inference servers
+                "modules_to_not_convert": self.left_out,  # read by transformers
+                "ignored_layers": self.left_out,  # read by inference servers
             }
         layers: dict[Block, list[str]] = {}
+        # A server applies the target `Linear` to each matrix of each expert.
+        experts = [rf"re:{re.escape(n)}\..*" for n in self.left_out if n.endswith(".experts")]
         for name, cast in self.casts.items():
-            layers.setdefault(cast.block, []).append(name)
+            layers.setdefault(cast.block, []).extend(self.names[name])
         return {
             "quant_method": "compressed-tensors",
             "format": "float-quantized",
@@ -95,28 +107,32 @@ class ServingPlan:
                 f"group_{index}": _config_group(block, group if len(layers) > 1 else ["Linear"])
                 for index, (block, group) in enumerate(layers.items())
             },
-            "ignore": left,
+            "ignore": self.left_out + experts,
         }
 
 
-def plan_serving(model: nn.Module, format: str) -> ServingPlan:
-    """Decides from shapes and recipes alone, so a meta model will do."""
+def plan_serving(
+    plain: PlainModel, target: Any, conversions: list[Conversion], format: str
+) -> ServingPlan:
+    """Decides from shapes and recipes alone, so a meta model will do.
+
+    `target` is the model that transformers will load the export into, if there is one.
+    """
     if (format := format.lower()) not in _BLOCKS:
         raise ValueError(f"Unknown format '{format}'. {suggest(format, _BLOCKS)}")
-    linears, head = names.linears(model), names.output_head(model)
+    linears = {name: layer for name, layer in plain.layers.items() if isinstance(layer, nn.Linear)}
+    head = None if target is None else output_head(target)
     trained = {name: cast for name, layer in linears.items() if (cast := _weight_cast(layer))}
-    tied = {
-        name.removesuffix(".weight") for group in names.tied_parameters(model) for name in group
-    }
+    loadable = _loadable(plain, target, conversions, format)
     blocks, casts, report = _BLOCKS[format], {}, ExportReport(format)
     for name, layer in linears.items():
         is_wanted = name in trained if trained else name != head
-        if not (blocks and is_wanted) or name in tied:
+        if not (blocks and is_wanted and name in loadable):
             report.high_precision.append(name)
         elif format == "fp8" and (layer.in_features % _TILE or layer.out_features % _TILE):
             # transformers infers the block size from the scales, and would misread this layer.
             report.ragged.append(name)
-        elif (cast := trained.get(name)) and _fits(cast, blocks):
+        elif (cast := trained.get(name)) and _fits(cast, blocks) and name not in plain.adapters:
             casts[name] = cast
             report.as_trained.append(name)
         else:
@@ -128,10 +144,64 @@ def plan_serving(model: nn.Module, format: str) -> ServingPlan:
             + (
                 f"That needs sides that are multiples of {_TILE}; compressed-tensors takes any."
                 if report.ragged
-                else "It has no nn.Linear besides its head and tied layers. Export it as bf16."
+                else "Loaders take float8 for an nn.Linear only, and it has none besides its head "
+                "and tied layers. Export it as bf16."
             )
         )
-    return ServingPlan(casts, report)
+    names = _module_names(conversions)
+    left_out = [alias for name in _left_out(plain, casts) for alias in names.get(name, [name])]
+    strict = getattr(target, "_keep_in_fp32_modules_strict", None) or ()
+    float32 = {key for key in plain.shapes if any(fnmatchcase(key, f"*{p}*") for p in strict)}
+    return ServingPlan(casts, names, report, left_out, float32)
+
+
+def _loadable(
+    plain: PlainModel, target: Any, conversions: list[Conversion], format: str
+) -> set[str]:
+    """The layers whose scales a loader would find and apply."""
+    tied = {key for group in plain.ties for key in group}
+    # A scale's key must be renamed along with its weight's, and neither be rearranged.
+    layers = {
+        each.name.removesuffix(".weight")
+        for each in conversions
+        if each.converter is None
+        and each.name not in tied
+        and each.rename(f"{each.name}_scale") == f"{each.rename(each.name)}_scale"
+    }
+    if target is None:
+        return layers
+    modules = dict(target.named_modules())
+    if format != "fp8":
+        return {name for name in layers if isinstance(modules.get(name), nn.Linear)}
+    from transformers.quantizers.quantizers_utils import should_convert_module
+
+    kept = list(getattr(target, "_keep_in_fp32_modules", None) or ())
+    return {
+        n for n in layers if type(modules.get(n)) is nn.Linear and should_convert_module(n, kept)
+    }
+
+
+def _left_out(plain: PlainModel, casts: dict[str, Format]) -> list[str]:
+    """The modules with matrices in bf16: experts and routers too, which a loader also converts."""
+    owners = {key.rpartition(".")[0] for key, tensor in plain.shapes.items() if tensor.ndim > 1}
+    # To list a module is to list all that it contains.
+    for name in casts:
+        owners -= {name.rsplit(".", depth)[0] for depth in range(name.count(".") + 1)}
+    return [
+        name
+        for name, layer in plain.layers.items()
+        if name and name in owners and not isinstance(layer, nn.Embedding)
+    ]
+
+
+def _module_names(conversions: list[Conversion]) -> dict[str, list[str]]:
+    """transformers looks a module up by its own name, and a server by the hub's."""
+    names: dict[str, list[str]] = {}
+    for conversion in conversions:
+        for key in conversion.sources:
+            own, hub = key.rpartition(".")[0], conversion.rename(key).rpartition(".")[0]
+            names[own] = list(dict.fromkeys([*names.get(own, [own]), hub]))
+    return names
 
 
 def _weight_cast(layer: nn.Linear) -> Format | None:

@@ -2,7 +2,9 @@
 
 import functools
 import inspect
+import traceback
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
@@ -40,20 +42,32 @@ def recipe(job: Job) -> Float8LinearConfig | None:
 
 def build_model(job: Job, construct: Constructor) -> nn.Module:
     """The converted model, with no memory behind it."""
-    with torch.device("meta"):
-        model = construct()
+    try:
+        with torch.device("meta"):
+            model = construct()
+    except RuntimeError as error:
+        calls = [frame.name for frame in traceback.extract_tb(error.__traceback__)]
+        if "from_pretrained" not in calls:
+            raise
+        raise job.error(
+            "model.factory",
+            "calls from_pretrained, but a job builds its model without memory and then loads "
+            "each rank's slices. Set model.name instead. To change the model first, save it with "
+            "save_pretrained and name that folder.",
+        ) from None
     if not isinstance(model, nn.Module):
         raise job.error("model.factory", f"returned {type(model).__name__}, not an nn.Module.")
     if (config := recipe(job)) is not None:
-        skipped = _skipped_layers(job, model)
+        skipped = dict.fromkeys(_skipped_layers(job, model), "float8.skip leaves it out")
+        skipped |= dict.fromkeys(_layers_without_text(model), "no text passes through it")
         try:
             convert_to_float8_training(
                 model, config=config, module_filter_fn=lambda _, name: name not in skipped
             )
         except ValueError as error:
             raise job.error("float8.recipe", str(error)) from None
-        for name in skipped:
-            setattr(model.get_submodule(name), LEFT_OUT, "float8.skip leaves it out")
+        for name, reason in skipped.items():
+            setattr(model.get_submodule(name), LEFT_OUT, reason)
         if not any(isinstance(layer, Float8Linear) for layer in model.modules()):
             raise job.error(
                 "float8", "no layer of this model is left to convert. Set float8.recipe=none."
@@ -63,7 +77,7 @@ def build_model(job: Job, construct: Constructor) -> nn.Module:
 
 def check_fit(job: Job, model: nn.Module, top_token: int) -> None:
     """Refuses data that the model would fail on, which a GPU reports only as an assertion."""
-    config = getattr(model, "config", None)
+    config = hub.text_config(model)
     embeddings = [m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)]
     vocabulary = getattr(config, "vocab_size", max(embeddings, default=None))
     if vocabulary is not None and top_token >= vocabulary:
@@ -79,6 +93,14 @@ def check_fit(job: Job, model: nn.Module, top_token: int) -> None:
             f"{job.data.sequence_length} exceeds the model's {positions} positions. "
             "Lower it, or raise model.config.max_position_embeddings.",
         )
+
+
+def _layers_without_text(model: Any) -> list[str]:
+    """The linear layers of vision and audio towers, which a job never runs."""
+    if not hub.is_multimodal(model):
+        return []
+    used = {*model.get_decoder().modules(), model.get_output_embeddings()}
+    return [name for name, layer in names.linears(model).items() if layer not in used]
 
 
 def _skipped_layers(job: Job, model: nn.Module) -> set[str]:

@@ -13,12 +13,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from fp8dist.export.config import without_quantization
 from fp8dist.launch.job import Job, JobError
 from fp8dist.text import suggest
 
 # Keys of published config.json files that transformers accepts and stores under another name.
 _RENAMED = {"rope_theta", "rope_scaling", "torch_dtype", "attn_implementation", "head_dim"}
 _INDEX = "model.safetensors.index.json"
+DEQUANTIZE = "Train from the model's bf16 or float8 weights."
 
 
 def load_config(job: Job) -> Any:
@@ -27,10 +29,10 @@ def load_config(job: Job) -> Any:
 
     settings = dict(job.model.config)
     if job.model.name:
-        with _explained(job, "model.name"):
-            base = AutoConfig.from_pretrained(job.model.name, **_access(job))
-        if getattr(base, "quantization_config", None):
-            raise job.error("model.name", "this model is quantized. Train from its bf16 weights.")
+        base = _published_config(job)
+        if job.model.pretrained:
+            _check_quantization(job, _quantization(base))
+        base = without_quantization(base)
         if settings.pop("model_type", base.model_type) != base.model_type:
             raise job.error(
                 "model.config.model_type",
@@ -53,8 +55,25 @@ def load_config(job: Job) -> Any:
             config = type(base)(**(base.to_dict() if job.model.name else {}) | settings)
     # transformers fetches a model's code from here, and would otherwise take the main branch's.
     has_code = job.model.name and job.model.trust_remote_code
-    config.name_or_path = str(_folder(job, "*.py")) if has_code else base.name_or_path
+    config.name_or_path = str(local_folder(job, "*.py")) if has_code else base.name_or_path
     return config
+
+
+def declared_block(job: Job) -> list[int]:
+    """The shape of the blocks that share a scale in a float8 checkpoint, if its config has one."""
+    quantization = _quantization(_published_config(job))
+    groups = (quantization.get("config_groups") or {}).values()
+    blocks = [(group.get("weights") or {}).get("block_structure") for group in groups]
+    return next(filter(None, [quantization.get("weight_block_size"), *blocks]), [])
+
+
+def is_multimodal(model: nn.Module) -> bool:
+    return "text_config" in getattr(getattr(model, "config", None), "sub_configs", ())
+
+
+def text_config(model: Any) -> Any:
+    """The config that holds the language model's sizes, if the model has one."""
+    return model.config.text_config if is_multimodal(model) else getattr(model, "config", None)
 
 
 def causal_lm(job: Job, config: Any) -> nn.Module:
@@ -98,7 +117,7 @@ def byte_tokenizer() -> Any:
 
 def weight_files(job: Job) -> list[Path]:
     """The safetensors files of `model.name`, downloaded if need be."""
-    folder = _folder(job, "model*.safetensors", _INDEX)
+    folder = local_folder(job, "model*.safetensors", _INDEX)
     if (folder / "model.safetensors").is_file():
         return [folder / "model.safetensors"]
     if not (folder / _INDEX).is_file():
@@ -123,7 +142,7 @@ def load_generation_config(job: Job, model: Any) -> None:
             )
 
 
-def _folder(job: Job, *patterns: str) -> Path:
+def local_folder(job: Job, *patterns: str) -> Path:
     """A local folder with those files of `model.name` that match."""
     from huggingface_hub import snapshot_download
 
@@ -133,6 +152,37 @@ def _folder(job: Job, *patterns: str) -> Path:
         return Path(name)
     with _explained(job, "model.name"):
         return Path(snapshot_download(name, revision=revision, allow_patterns=[*patterns]))
+
+
+def _published_config(job: Job) -> Any:
+    from transformers import AutoConfig
+
+    assert job.model.name
+    if job.model.pretrained and (Path(job.model.name) / "adapter_config.json").exists():
+        raise job.error(
+            "model.name",
+            f"{job.model.name} holds a PEFT adapter. Load it, and give the folder that "
+            "fp8dist.export_model writes, in which it is merged.",
+        )
+    with _explained(job, "model.name"):
+        return AutoConfig.from_pretrained(job.model.name, **_access(job))
+
+
+def _quantization(config: Any) -> dict[str, Any]:
+    parts = (
+        getattr(part, "quantization_config", None) for part in (config, config.get_text_config())
+    )
+    return next(filter(None, parts), {})
+
+
+def _check_quantization(job: Job, quantization: dict[str, Any]) -> None:
+    """Refuses the formats that `stored.py` does not read, before their weights are downloaded."""
+    method = quantization.get("quant_method", "bitsandbytes")  # its oldest files name no method
+    if method == "compressed-tensors":
+        method = "rotated" if quantization.get("transform_config") else quantization.get("format")
+    readable = ("fp8", "fbgemm_fp8", "mxfp8", "mxfp4", "float-quantized", "naive-quantized")
+    if quantization and method not in readable:
+        raise job.error("model.name", f"this model is quantized ({method}). {DEQUANTIZE}")
 
 
 def _access(job: Job) -> dict[str, Any]:

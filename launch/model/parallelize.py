@@ -13,6 +13,7 @@ from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 from torch.utils.checkpoint import checkpoint
 
 from fp8dist.launch.job import Job
+from fp8dist.launch.model import hub
 from fp8dist.launch.model.user_code import load_function
 from fp8dist.names import tied_parameters
 from fp8dist.parallel_styles import fully_shard_float8, transformers_plan
@@ -77,7 +78,7 @@ def blocks(module: nn.Module) -> Iterator[nn.Module]:
 def _tensor_parallel(job: Job, model: nn.Module, mesh: DeviceMesh) -> None:
     tp = mesh.size()
     for key in ("num_key_value_heads", "num_attention_heads", "intermediate_size"):
-        count = getattr(getattr(model, "config", None), key, None)
+        count = getattr(hub.text_config(model), key, None)
         if job.model.plan is None and isinstance(count, int) and count % tp:
             allowed = [str(n) for n in range(1, min(count, 16) + 1) if count % n == 0]
             raise job.error(

@@ -1,19 +1,17 @@
 """Gives a sharded meta model its memory and its first values. No rank holds the whole model."""
 
 import warnings
-from contextlib import ExitStack
-from typing import Any, cast
+from typing import cast
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fp8dist.launch.job import Job
-from fp8dist.launch.model import hub
 from fp8dist.launch.model.build import Constructor
+from fp8dist.launch.model.stored import Region, StoredTensor, for_model, open_checkpoint
 from fp8dist.launch.seeds import seed_everything
 
 # A new model is built in windows of this many parameters, or larger ones if there would be more
@@ -55,48 +53,42 @@ def initialize(job: Job, model: nn.Module, construct: Constructor, device: torch
         )
 
 
-def load_pretrained(job: Job, model: nn.Module) -> None:
+def load_pretrained(job: Job, model: nn.Module, construct: Constructor) -> None:
     """Reads this rank's part of each tensor from the safetensors files of `model.name`."""
-    with ExitStack() as stack:
-        stored: dict[str, Any] = {}
-        for path in hub.weight_files(job):
-            try:
-                file = stack.enter_context(safe_open(path, "pt"))
-            except SafetensorError as error:
-                raise job.error("model.name", f"{path} is damaged ({error}).") from None
-            stored |= {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
-        # Some files hold the base model's tensors without its prefix.
-        prefix = f"{getattr(model, 'base_model_prefix', '')}."
-        sources: dict[Tensor, list[tuple[str, Any]]] = {}
+    with torch.device("meta"):
+        unsharded = construct()
+    with open_checkpoint(job) as files:
+        stored, state = for_model(job, unsharded, files), unsharded.state_dict()
+        sources: dict[Tensor, list[tuple[str, StoredTensor]]] = {}
         for name, tensor in (
             *model.named_parameters(remove_duplicate=False),
             *model.named_buffers(),
         ):
-            key = name if name in stored else name.removeprefix(prefix)
-            if key in stored:
-                sources.setdefault(tensor, []).append((name, stored.pop(key)))
+            # Old files hold rounded copies of buffers that the model now computes.
+            if name in stored and name in state:
+                sources.setdefault(tensor, []).append((name, stored.pop(name)))
         if missing := [name for name, tensor in model.named_parameters() if tensor not in sources]:
             raise job.error(
                 "model.name",
-                f"its weights lack {missing[0]} and {len(missing) - 1} more of the model's "
-                "parameters. The files must hold every parameter under the model's own name.",
+                f"its weights lack {missing[0]} ({len(missing)} of the model's parameters in all). "
+                "The files are incomplete, or belong to another architecture.",
             )
         for tensor, found in sources.items():
             _load(job, tensor, found)
     if stored and torch.distributed.get_rank() == 0:
         warnings.warn(
             f"The model has no use for {len(stored)} tensors of {job.model.name}, such as "
-            f"{next(iter(stored))}.",
+            f"{next(iter(stored))}. An export will not hold them.",
             stacklevel=1,
         )
 
 
-def _load(job: Job, tensor: Tensor, sources: list[tuple[str, Any]]) -> None:
+def _load(job: Job, tensor: Tensor, sources: list[tuple[str, StoredTensor]]) -> None:
     for index, (name, source) in enumerate(sources):
-        if list(tensor.shape) != source.get_shape():
+        if tensor.shape != source.shape:
             raise job.error(
                 "model.config",
-                f"{name} is {source.get_shape()} in the files but {list(tensor.shape)} in the "
+                f"{name} is {list(source.shape)} in the files but {list(tensor.shape)} in the "
                 "model. Leave its size alone, or set model.pretrained=false.",
             )
         local, region = _shard(tensor)
@@ -135,17 +127,17 @@ def _construct_window(
         return construct(), total
 
 
-def _shard(tensor: Tensor) -> tuple[Tensor, tuple[slice, ...]]:
+def _shard(tensor: Tensor) -> tuple[Tensor, Region]:
     """This rank's part of a tensor, and where it lies in the whole."""
     if not isinstance(tensor, DTensor):
-        return tensor.detach(), (slice(None),) * tensor.ndim
+        return tensor.detach(), tuple(slice(0, size) for size in tensor.shape)
     (chunk,) = tensor.__create_chunk_list__()  # as torch.distributed.checkpoint places it
     region = (slice(at, at + size) for at, size in zip(chunk.offsets, chunk.sizes, strict=True))
     return tensor.to_local().detach(), tuple(region)
 
 
 @torch.no_grad()
-def _copy_shard(target: Tensor, whole: Any) -> None:
+def _copy_shard(target: Tensor, whole: Tensor | StoredTensor) -> None:
     local, region = _shard(target)
     if local.numel():
         local.copy_(whole[region])

@@ -11,8 +11,9 @@ from typing import Any
 
 import filelock
 
-from fp8dist.export.folder import save_config
+from fp8dist.export.config import save_config
 from fp8dist.launch.job import Job, JobError, warn
+from fp8dist.launch.model import source
 from fp8dist.launch.run import record
 from fp8dist.launch.world import World
 
@@ -54,6 +55,7 @@ def write_model_files(job: Job, model: Any, tokenizer: Any, recipe: str) -> None
         (partial / record.RECIPE).write_text(recipe)
         if job.model.factory is None:
             save_config(partial, model)
+            source.keep(job, model, partial)
         if tokenizer is not None:
             tokenizer.save_pretrained(partial)
     except Exception as error:  # tokenizers reports a failed write as a bare Exception

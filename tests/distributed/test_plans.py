@@ -15,6 +15,7 @@ from fp8dist import convert_to_float8_training
 from fp8dist.parallel_styles import Float8ColwiseParallel, Float8RowwiseParallel
 from fp8dist.parallel_styles.plans import transformers_plan
 from tests import ranks
+from tests.architectures import QWEN3_5
 from tests.ranks import on_ranks
 
 ARCHITECTURES = ["llama", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3", "olmo2"]
@@ -64,6 +65,15 @@ def assert_equals_one_device(model, *, sequence_parallel=True, tolerance=1e-5):
 @on_ranks(2)
 def test_logits_and_gradients_equal_one_device(kind, recipe, sequence_parallel):
     assert_equals_one_device(toy(kind, recipe), sequence_parallel=sequence_parallel)
+
+
+@pytest.mark.parametrize("sequence_parallel", [True, False])
+@pytest.mark.parametrize("recipe", [None, "rowwise"])
+@on_ranks(2)
+def test_linear_attention_runs_whole_between_split_layers(recipe, sequence_parallel):
+    # A padding token's zeros would pass through this layer, and give the next norm a huge gradient.
+    model = toy("qwen3_5_text", recipe, **QWEN3_5, pad_token_id=None)
+    assert_equals_one_device(model, sequence_parallel=sequence_parallel)
 
 
 @pytest.mark.parametrize("skip", [("lm_head",), ("lm_head", "k_proj", "down_proj"), ()])

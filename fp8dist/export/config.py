@@ -1,0 +1,85 @@
+"""An export's config and tokenizer files, written so that transformers 4 reads them right too."""
+
+import copy
+import json
+from pathlib import Path
+from typing import Any
+
+from torch.distributed.fsdp import FSDPModule
+
+# Architectures for which transformers 4 has a name of its own for a rotary setting.
+_ROPE_ALIASES = {
+    "gpt_neox": {"rotary_emb_base": "rope_theta", "rotary_pct": "partial_rotary_factor"},
+    "gpt_neox_japanese": {"rotary_emb_base": "rope_theta", "rotary_pct": "partial_rotary_factor"},
+}
+
+
+def model_class(model: Any) -> Any:
+    """The model's class before FSDP gave it a subclass."""
+    return next(kind for kind in type(model).__mro__ if not issubclass(kind, FSDPModule))
+
+
+def save_config(folder: Path, model: Any, config: Any = None) -> None:
+    """Writes all that rebuilds a transformers model but its weights."""
+    config = copy.deepcopy(model.config if config is None else config)
+    config.architectures = [model_class(model).__name__]
+    config.save_pretrained(folder)
+    if model.can_generate():
+        # Not `save_pretrained`, which refuses settings that many published models have.
+        model.generation_config.to_json_file(folder / "generation_config.json")
+    if model.is_remote_code():
+        from transformers.dynamic_module_utils import custom_object_save
+
+        custom_object_save(model_class(model), folder)
+
+
+def without_quantization(config: Any) -> Any:
+    """A copy of a transformers config that describes weights in high precision."""
+    config = copy.deepcopy(config)
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+    return config
+
+
+def for_serving(config: dict[str, Any]) -> dict[str, Any]:
+    """The content of a config.json, for bf16 weights and for readers of either generation."""
+    parts = {
+        key: for_serving(value)
+        for key, value in config.items()
+        if isinstance(value, dict) and "model_type" in value
+    }
+    return config | parts | _old_rope_keys(config) | {"dtype": "bfloat16"}
+
+
+def save_tokenizer(folder: Path, tokenizer: Any) -> None:
+    tokenizer.save_pretrained(folder)
+    path = folder / "tokenizer_config.json"
+    if not path.exists():
+        return
+    settings = json.loads(path.read_text(encoding="utf-8"))
+    # transformers 5 reads these older spellings too, and transformers 4 fails on the newer ones.
+    if settings.get("tokenizer_class") == "TokenizersBackend":
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    path.write_text(json.dumps(settings, indent=2) + "\n")
+
+
+def _old_rope_keys(config: dict[str, Any]) -> dict[str, Any]:
+    """transformers 4 ignores `rope_parameters`, and would use its default base in silence."""
+    rope, keys = config.get("rope_parameters") or {}, {}
+    if "full_attention" in rope:  # settings for each kind of layer, as in Gemma 3
+        if local_base := (rope.get("sliding_attention") or {}).get("rope_theta"):
+            keys["rope_local_base_freq"] = local_base
+        if not config["model_type"].startswith(("gemma3", "olmo3")):
+            return {}  # later ones would take a top-level `rope_scaling` for all of their layers
+        rope = rope["full_attention"]
+    if "rope_theta" not in rope:
+        return {}
+    scaling = dict(rope)
+    keys |= {
+        key: scaling.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope
+    }
+    keys["rope_scaling"] = None if scaling == {"rope_type": "default"} else scaling
+    aliases = _ROPE_ALIASES.get(config["model_type"], {})
+    return keys | {old: keys[new] for old, new in aliases.items() if new in keys}

@@ -1,0 +1,146 @@
+"""Sees through DDP, compilation, checkpointing and PEFT, to the model that a server will load."""
+
+import copy
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from fp8dist.convert import strip_float8_state
+from fp8dist.names import tied_parameters, unwrapped
+
+
+class PlainModel:
+    """A model's layers and tensors under the names that they have without any wrapper.
+
+    Adapters are merged as their layer is read, into a copy. The model itself never changes.
+
+    Args:
+        read: gives the value of a key of `model.state_dict()`, if the model is on the meta device.
+    """
+
+    def __init__(self, model: nn.Module, read: Callable[[str], Tensor] | None = None) -> None:
+        state = strip_float8_state(model.state_dict())
+        if read is None and any(tensor.is_meta for tensor in state.values()):
+            raise ValueError("The model is on the meta device. Load its weights first.")
+        self.is_sharded = any(isinstance(tensor, DTensor) for tensor in state.values())
+        self.root = _innermost(model)
+        path = next(name for name, module in model.named_modules() if module is self.root)
+        prefix = unwrapped(f"{path}.").lstrip(".")
+        self._read = read or state.__getitem__
+        self._keys = {
+            unwrapped(key).removeprefix(prefix): key
+            for key in state
+            if unwrapped(key).startswith(prefix)
+        }
+
+        self.adapters: dict[str, Any] = {}
+        """PEFT's outermost wrappers, by the name of the layer that each stands in for."""
+        self.layers: dict[str, nn.Module] = {}
+        for name, module in self.root.named_modules():
+            if self._adapter_around(name := unwrapped(name)) is None:
+                if (base := _adapted_layer(module)) is not None:
+                    self.adapters[name] = module
+                self.layers[name] = module if base is None else base
+
+        self.shapes = {
+            key: _on_meta(state[stored])
+            for key, stored in self._keys.items()
+            if self._adapter_around(key) is None
+        }
+        """A meta tensor for each key."""
+        groups = (list(map(unwrapped, group)) for group in tied_parameters(self.root))
+        # Merging gives a layer a weight of its own, so an adapter ends a tie.
+        self.ties = [[key for key in group if key in self.shapes] for group in groups]
+        self.ties = [group for group in self.ties if len(group) > 1]
+        for name in self.adapters:
+            for key, tensor in strip_float8_state(self.layers[name].state_dict()).items():
+                self.shapes[f"{name}.{key}"] = _on_meta(tensor)
+
+    def read(self, key: str) -> Tensor:
+        """The whole tensor. If the model is sharded, all ranks read the same keys in order."""
+        if (name := self._adapter_around(key)) is None:
+            tensor = self._read(self._keys[key])
+            return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        merged = _merge(self._copy(self.adapters[name], name))
+        tensor: Tensor = merged.state_dict()[key.removeprefix(f"{name}.")]
+        return tensor
+
+    def _adapter_around(self, key: str) -> str | None:
+        while key := key.rpartition(".")[0]:
+            if key in self.adapters:
+                return key
+        return None
+
+    def _copy(self, module: nn.Module, name: str) -> Any:
+        """A copy with whole float32 parameters. `deepcopy` would follow hooks into FSDP's state."""
+        clone = object.__new__(type(module))
+        for attribute, value in vars(module).items():
+            is_container = isinstance(value, dict | list | set)
+            vars(clone)[attribute] = copy.copy(value) if is_container else value
+            if attribute.endswith("_hooks") and is_container:
+                vars(clone)[attribute].clear()
+        for attribute, child in module.named_children():
+            clone.add_module(attribute, self._copy(child, f"{name}.{attribute}"))
+        for attribute, own in module.named_parameters(recurse=False):
+            key = self._keys.get(unwrapped(f"{name}.{attribute}"))
+            tensor = own.detach() if key is None else self._read(key)
+            whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+            # Not an assignment, which a float8 layer would report to the state that it shares.
+            vars(clone)["_parameters"][attribute] = nn.Parameter(whole.to(torch.float32, copy=True))
+        return clone
+
+
+def _innermost(model: Any) -> nn.Module:
+    if isinstance(model, DataParallel | DistributedDataParallel):
+        return _innermost(model.module)
+    children = dict(model.named_children())
+    if len(children) == 1 and not unwrapped(name := next(iter(children))):
+        return _innermost(children[name])
+    peft = sys.modules.get("peft")
+    if peft is None or not isinstance(model, peft.PeftModel | peft.PeftMixedModel):
+        return model  # type: ignore[no-any-return]
+    inner = (
+        model.base_model.model if isinstance(model, peft.PeftMixedModel) else model.get_base_model()
+    )
+    inside = set(inner.parameters())
+    if stray := next((name for name, p in model.named_parameters() if p not in inside), None):
+        raise ValueError(
+            f"PEFT cannot merge {stray} into the model's weights, so an export would lose it. "
+            "Save the adapter with model.save_pretrained."
+        )
+    return _innermost(inner)
+
+
+def _adapted_layer(module: Any) -> nn.Module | None:
+    """The layer inside one of PEFT's wrappers, or `None` for any other module."""
+    if "peft" not in sys.modules:
+        return None
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils.other import AuxiliaryTrainingWrapper
+
+    if isinstance(module, AuxiliaryTrainingWrapper):
+        module = module.original_module
+    elif not isinstance(module, BaseTunerLayer):
+        return None
+    layer: nn.Module = module.get_base_layer() if isinstance(module, BaseTunerLayer) else module
+    return layer
+
+
+@torch.no_grad()
+def _merge(adapter: Any) -> Any:
+    """The plain layer that computes what `adapter` does, by PEFT's own merge."""
+    is_enabled = not adapter.disable_adapters
+    if hasattr(adapter, "unload_and_optionally_merge_module"):
+        return adapter.unload_and_optionally_merge_module(is_enabled, False, None)
+    if is_enabled and not adapter.merged:
+        adapter.merge()
+    return adapter.get_base_layer()
+
+
+def _on_meta(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")

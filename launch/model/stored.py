@@ -1,0 +1,178 @@
+"""The tensors of a checkpoint, as the model wants them, to be read a slice at a time.
+
+A `StoredTensor` is a tensor of the files, a quantized one with its scales, or the result of one of
+transformers' conversion rules.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from fp8dist.export import hub_keys
+from fp8dist.launch.job import Job
+from fp8dist.launch.model import hub
+
+Region = tuple[slice, ...]
+"""A slice with a start and a stop for each dim."""
+
+
+class StoredTensor(ABC):
+    shape: tuple[int, ...]
+
+    @abstractmethod
+    def __getitem__(self, region: Region) -> Tensor:
+        """The values in `region`, in high precision."""
+
+    def whole(self) -> Tensor:
+        return self[tuple(slice(0, size) for size in self.shape)]
+
+
+class FileTensor(StoredTensor):
+    """A tensor just as a safetensors file holds it."""
+
+    def __init__(self, file: Any, key: str) -> None:
+        self._slice = file.get_slice(key)
+        self.shape, self.dtype = tuple(self._slice.get_shape()), self._slice.get_dtype()
+
+    def __getitem__(self, region: Region) -> Tensor:
+        tensor: Tensor = self._slice[region or ...]
+        return tensor
+
+
+class ScaledTensor(StoredTensor):
+    """Float8 `data`, and a `scale` by which to multiply each `block` of it."""
+
+    def __init__(self, data: FileTensor, scale: FileTensor, declared_block: Sequence[int]) -> None:
+        self.data, self.scale, self.shape = data, scale, data.shape
+        self.grid = (*scale.shape, *[1] * (len(data.shape) - len(scale.shape)))
+        declared = (*[1] * (len(data.shape) - len(declared_block)), *declared_block)
+        self.block = tuple(map(_block_length, data.shape, self.grid, declared))
+
+    def __getitem__(self, region: Region) -> Tensor:
+        scale = self.scale.whole().reshape(self.grid)
+        # Bytes are the exponents of MXFP8.
+        scale = (scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale).float()
+        for dim, (part, length) in enumerate(zip(region, self.block, strict=True)):
+            if self.grid[dim] > 1:
+                scale = scale.index_select(dim, torch.arange(part.start, part.stop) // length)
+        return self.data[region].float() * scale
+
+
+class Mxfp4Experts(StoredTensor):
+    """GPT-OSS's experts: two values in a byte, in blocks of 32, and transposed."""
+
+    def __init__(self, blocks: FileTensor, scales: FileTensor) -> None:
+        self.blocks, self.scales = blocks, scales
+        experts, columns, groups, pairs = blocks.shape
+        self.shape = (experts, groups * pairs * 2, columns)
+
+    def __getitem__(self, region: Region) -> Tensor:
+        from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+        experts, rows, columns = region
+        packed = self.blocks[experts, columns], self.scales[experts, columns]
+        return convert_moe_packed_tensors(*packed, dtype=torch.float32)[:, rows]
+
+
+class ConvertedTensor(StoredTensor):
+    """The result `key` of a rule that rearranges values. Any slice of it needs all its sources."""
+
+    def __init__(
+        self,
+        conversion: hub_keys.Conversion,
+        key: str,
+        shape: Sequence[int],
+        sources: Mapping[str, StoredTensor],
+    ) -> None:
+        self.conversion, self.key, self.shape, self.sources = conversion, key, (*shape,), sources
+
+    def __getitem__(self, region: Region) -> Tensor:
+        if not (experts := self.conversion.by_expert()):
+            return self._convert(self.conversion)[region]
+        # A layer's experts can be tens of GB, so read only those in the region, one at a time.
+        values = torch.empty([part.stop - part.start for part in region], dtype=torch.float32)
+        for index, expert in enumerate(experts[region[0]]):
+            values[index] = self._convert(expert)[0][region[1:]]
+        return values
+
+    def _convert(self, conversion: hub_keys.Conversion) -> Tensor:
+        return conversion.apply(lambda key: self.sources[key].whole())[self.key]
+
+
+@contextmanager
+def open_checkpoint(job: Job) -> Iterator[dict[str, StoredTensor]]:
+    """The tensors of `model.name` by the hub's keys, each quantized one joined with its scales."""
+    with ExitStack() as stack:
+        tensors: dict[str, FileTensor] = {}
+        for path in hub.weight_files(job):
+            try:
+                file = stack.enter_context(safe_open(path, "pt"))
+            except SafetensorError as error:
+                raise job.error("model.name", f"{path} is damaged ({error}).") from None
+            tensors |= {key: FileTensor(file, key) for key in file.keys()}  # noqa: SIM118
+        yield _with_scales(job, tensors)
+
+
+def for_model(
+    job: Job, model: nn.Module, stored: Mapping[str, StoredTensor]
+) -> dict[str, StoredTensor]:
+    """The same tensors by the model's own keys, as `from_pretrained` would arrange them."""
+    arranged: dict[str, StoredTensor] = {}
+    wanted = model.state_dict()
+    for conversion in hub_keys.from_hub(model, stored):
+        first = next(iter(conversion.sources))
+        if conversion.converter is None or conversion.name not in wanted:
+            arranged[conversion.name] = stored[first]
+            continue
+        try:
+            results = conversion.apply(lambda key: torch.empty(stored[key].shape, device="meta"))
+        except (RuntimeError, ValueError) as error:
+            raise job.error(
+                "model.name",
+                f"{first} and the tensors that go with it do not add up to {conversion.name} "
+                f"({error}). The files are incomplete, or belong to another model.",
+            ) from None
+        for key, result in results.items():
+            arranged[key] = ConvertedTensor(conversion, key, result.shape, stored)
+    return arranged
+
+
+def _with_scales(job: Job, tensors: dict[str, FileTensor]) -> dict[str, StoredTensor]:
+    joined: dict[str, StoredTensor] = dict(tensors)
+    block = hub.declared_block(job)
+    for key, tensor in tensors.items():
+        if (name := key.removesuffix("_blocks")) != key and f"{name}_scales" in tensors:
+            joined[name] = Mxfp4Experts(tensor, tensors[f"{name}_scales"])
+            del joined[key], joined[f"{name}_scales"]
+            continue
+        layer = key.removesuffix(".weight")
+        spellings = (f"{key}_scale_inv", f"{key}_scale", f"{layer}.scale")
+        scale = next((name for name in spellings if name in tensors), None)
+        if scale and tensor.dtype in ("I8", "U8"):
+            raise job.error("model.name", f"{key} is quantized to integers. {hub.DEQUANTIZE}")
+        if tensor.dtype in ("F8_E4M3", "F8_E5M2"):
+            if scale is None:
+                raise job.error("model.name", f"{key} is float8, but the files lack its scales.")
+            try:
+                joined[key] = ScaledTensor(tensor, tensors[scale], block)
+            except ValueError as error:
+                raise job.error("model.name", f"{scale} does not fit its weight: {error}") from None
+            # Training scales activations afresh.
+            for name in (scale, f"{layer}.input_scale", f"{layer}.activation_scale"):
+                joined.pop(name, None)
+    return joined
+
+
+def _block_length(size: int, scales: int, declared: int) -> int:
+    """How many values along one dim share a scale. Only a declared block may end early."""
+    if math.ceil(size / declared) == scales:
+        return declared
+    if size % scales:
+        raise ValueError(f"{scales} scales cannot cover {size} values.")
+    return size // scales
