@@ -62,8 +62,9 @@ def _set_up(
     latest = checkpoint.find_whole(job.output_dir, world)
     with world.together():
         weights.allocate(job, model, construct, world.device)
+        source_keys = []
         if latest is None and job.model.name and job.model.pretrained:
-            weights.load_pretrained(job, model, construct)
+            source_keys = weights.load_pretrained(job, model, construct)
         elif latest is None:
             weights.initialize(job, model, construct, world.device)
         optimizer = build_optimizer(job, model)
@@ -77,7 +78,7 @@ def _set_up(
             if has_steps_left or record.has_moved(job):
                 record.write(job, contents, layout, position.step)
             hub.load_generation_config(job, model)
-            folder.write_model_files(job, model, tokenizer, contents["float8.recipe"])
+            folder.write_model_files(job, model, tokenizer, contents["float8.recipe"], source_keys)
         if world.rank == 0 and has_steps_left:
             if config is not None:
                 world.say(str(conversion_report(model)))

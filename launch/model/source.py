@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 from torch import nn
@@ -9,21 +10,17 @@ from torch import nn
 from fp8dist.export import hub_keys
 from fp8dist.launch.job import Job, JobError
 from fp8dist.launch.model import hub
-from fp8dist.launch.model.stored import open_checkpoint
 
 _KEYS = "source_keys.json"
 _PROCESSOR = ("*processor_config.json", "chat_template.json")
 """A server needs these to load a multimodal model, even for text."""
 
 
-def keep(job: Job, model: nn.Module, folder: Path) -> None:
-    """Stores the checkpoint's key names and its processor's settings in `folder`."""
-    if not job.model.name:
-        return
-    if job.model.pretrained:
-        with open_checkpoint(job) as stored:
-            (folder / _KEYS).write_text(json.dumps(list(stored)))
-    if hub.is_multimodal(model):
+def keep(job: Job, model: nn.Module, keys: Sequence[str], folder: Path) -> None:
+    """Stores the checkpoint's `keys`, if this launch read it, and its processor's settings."""
+    if keys:
+        (folder / _KEYS).write_text(json.dumps(keys))
+    if job.model.name and hub.is_multimodal(model):
         for path in processor_files(hub.local_folder(job, *_PROCESSOR)):
             shutil.copyfile(path, folder / path.name)
 

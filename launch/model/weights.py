@@ -53,8 +53,8 @@ def initialize(job: Job, model: nn.Module, construct: Constructor, device: torch
         )
 
 
-def load_pretrained(job: Job, model: nn.Module, construct: Constructor) -> None:
-    """Reads this rank's part of each tensor from the safetensors files of `model.name`."""
+def load_pretrained(job: Job, model: nn.Module, construct: Constructor) -> list[str]:
+    """Reads this rank's part of each tensor of `model.name`, and returns the checkpoint's keys."""
     with torch.device("meta"):
         unsharded = construct()
     with open_checkpoint(job) as files:
@@ -81,6 +81,7 @@ def load_pretrained(job: Job, model: nn.Module, construct: Constructor) -> None:
             f"{next(iter(stored))}. An export will not hold them.",
             stacklevel=1,
         )
+    return list(files)
 
 
 def _load(job: Job, tensor: Tensor, sources: list[tuple[str, StoredTensor]]) -> None:

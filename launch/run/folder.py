@@ -42,7 +42,9 @@ def claimed(job: Job, world: World) -> Iterator[None]:
         yield
 
 
-def write_model_files(job: Job, model: Any, tokenizer: Any, recipe: str) -> None:
+def write_model_files(
+    job: Job, model: Any, tokenizer: Any, recipe: str, source_keys: list[str]
+) -> None:
     """Keeps the config, tokenizer and recipe, so that an export does not need their sources.
 
     A later launch writes again only those that are missing or damaged.
@@ -55,7 +57,7 @@ def write_model_files(job: Job, model: Any, tokenizer: Any, recipe: str) -> None
         (partial / record.RECIPE).write_text(recipe)
         if job.model.factory is None:
             save_config(partial, model)
-            source.keep(job, model, partial)
+            source.keep(job, model, source_keys, partial)
         if tokenizer is not None:
             tokenizer.save_pretrained(partial)
     except Exception as error:  # tokenizers reports a failed write as a bare Exception

@@ -83,11 +83,13 @@ def test_a_vision_tower_stays_out_of_float8_and_keeps_its_published_keys(job, tm
     overrides = (*ONE_STEP, "float8.recipe=rowwise", "parallel.tp=2")
     assert "Turn sequence_parallel off" in refusal(2, job, run, *overrides)
     train(2, job, run, *overrides, "parallel.sequence_parallel=false")
+    keys = set(stored(saved))
+    (saved / "model.safetensors").unlink()  # a resume does not read it again
+    train(2, job, run, *overrides, "parallel.tp=1", "train.steps=2")
     report = export_run(run, tmp_path / "out", format="compressed-tensors")
     assert len(report.as_trained) == 7
     assert all("language_model" in name for name in report.as_trained)
-    keys = stored(tmp_path / "out").keys()
-    assert {key for key in keys if not key.endswith("_scale")} == stored(saved).keys()
+    assert {key for key in stored(tmp_path / "out") if not key.endswith("_scale")} == keys
     load(tmp_path / "out")
 
 
