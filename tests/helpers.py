@@ -157,8 +157,8 @@ class Wire(TorchDispatchMode):
         if any(issubclass(kind, DTensor | Float8Tensor) for kind in types):
             return NotImplemented
         if (collective := compat.collective(op, args)) is not None:
-            kind, (sent, *_), _ = collective
-            self.calls.append(Collective(kind, sent.dtype, sent.nbytes))
+            kind, sent, _ = collective
+            self.calls.append(Collective(kind, sent[0].dtype, sum(x.nbytes for x in sent)))
         return op(*args, **(kwargs or {}))
 
 

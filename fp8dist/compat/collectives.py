@@ -35,6 +35,19 @@ def all_gather(tensor: Tensor, ranks: int, group: str) -> Tensor:
     return _c10d.wait_tensor(_c10d.all_gather_into_tensor(tensor, ranks, group))  # type: ignore[no-any-return]
 
 
+def all_gather_each(tensors: list[Tensor], ranks: int, group: str) -> list[Tensor]:
+    """Gathers several tensors of one dtype in one call, each into memory of its own."""
+    if tensors[0].is_cuda and dist.get_backend(group_named(group)) == "gloo":
+        return [all_gather(tensor, ranks, group) for tensor in tensors]  # it joins only a CPU's
+    pending = _c10d.all_gather_into_tensor_coalesced(tensors, ranks, group)
+    return [_c10d.wait_tensor(tensor) for tensor in pending]
+
+
+def all_to_all(rows: Tensor, sends: Sequence[int], receives: Sequence[int], group: str) -> Tensor:
+    pending = _c10d.all_to_all_single(rows, list(receives), list(sends), group)
+    return _c10d.wait_tensor(pending)  # type: ignore[no-any-return]
+
+
 def reduce_scatter(tensor: Tensor, ranks: int, group: str) -> Tensor:
     shard: Tensor = _c10d.wait_tensor(_c10d.reduce_scatter_tensor(tensor, "sum", ranks, group))
     # The wait returns its argument, which on 2.11 has the effect that `as_dtype` describes.

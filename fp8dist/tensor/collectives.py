@@ -1,6 +1,7 @@
-"""Gathers of float8 bytes with their scales, and the scatter that mirrors them."""
+"""The gathers and the all-to-all of float8 bytes with their scales, and the scatter."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -21,29 +22,32 @@ def gather(q: Quantized, dim: int, size: int, cut: Cut) -> Quantized:
     if extent != 1 and chunk % extent != 0:
         extent = math.gcd(extent, int(chunk))
         q = blocks.refine(q, dim, extent)
+    scales = count_blocks(size, extent)
     if torch.compiler.is_compiling():
         # Inductor overlaps a gather with its matmul only if the scales travel apart.
         data = gather_tensor(q.data, dim, size, cut)
-        scale = gather_tensor(q.scale, dim, count_blocks(size, extent), cut)
-        return q._replace(data=data, scale=scale)
-    scale_bytes = q.scale.reshape(-1).view(torch.uint8)
-    packed = torch.cat([q.data.view(torch.uint8).reshape(-1), scale_bytes])
-    stacked = compat.all_gather(packed[None], cut.ranks, cut.group)
-    data, scale = stacked.split([q.data.numel(), len(scale_bytes)], dim=1)
-    scale = scale.reshape(-1).clone().view(q.scale.dtype)  # a copy is aligned for its dtype
-    return q._replace(
-        data=_join(data.view(q.data.dtype), q.data.shape, dim, size, cut.ranks),
-        scale=_join(scale, q.scale.shape, dim, count_blocks(size, extent), cut.ranks),
-    )
+        return q._replace(data=data, scale=gather_tensor(q.scale, dim, scales, cut))
+    shards = [_bytes(q.data)[None], _bytes(q.scale)[None]]
+    data, scale = compat.all_gather_each(shards, cut.ranks, cut.group)
+    return q._replace(data=_join(data, q.data, dim, size), scale=_join(scale, q.scale, dim, scales))
 
 
-def _join(stacked: Tensor, shape: torch.Size, dim: int, size: int, ranks: int) -> Tensor:
-    joined = stacked.reshape(ranks, *shape).movedim(0, dim).flatten(dim, dim + 1)
-    return joined.narrow(dim, 0, size).contiguous()
+def _join(rows: Tensor, shard: Tensor, dim: int, size: int) -> Tensor:
+    """Joins a row of bytes from each rank. It is a view if no dim before `dim` is longer than 1."""
+    stacked = rows.view(-1).view(shard.dtype).view(len(rows), *shard.shape)
+    return stacked.movedim(0, dim).flatten(dim, dim + 1).narrow(dim, 0, size).contiguous()
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    # A lone element can have any stride, which a view as bytes would refuse.
+    return tensor.contiguous().view(-1).unsqueeze(1).view(torch.uint8).view(-1)
 
 
 def gather_tensor(shard: Tensor, dim: int, size: int, cut: Cut) -> Tensor:
     """Gathers a dim of global `size` of a plain tensor of any dtype."""
+    if dim > 0 and _joins_as_a_view(shard, dim):
+        whole = gather_tensor(shard.flatten(0, dim), 0, size, cut)
+        return whole.view(*shard.shape[:dim], *whole.shape)
     dtype, padded = shard.dtype, round_up(size, cut.ranks)
     shard = reference.pad(shard, dim, 0, padded // cut.ranks - shard.shape[dim]).contiguous()
     whole = compat.all_gather(_for_the_wire(shard), cut.ranks, cut.group)
@@ -52,6 +56,12 @@ def gather_tensor(shard: Tensor, dim: int, size: int, cut: Cut) -> Tensor:
         whole = blocks.cat_bytes(pieces, dim) if dtype.itemsize == 1 else torch.cat(pieces, dim)
     whole = whole if whole.dtype == dtype else whole.view(dtype)
     return whole if padded == size else whole.narrow(dim, 0, size).contiguous()
+
+
+def _joins_as_a_view(tensor: Tensor, dim: int) -> bool:
+    """Whether the chunks of `dim` lie one after another, as a sequence's do in a batch of one."""
+    # Inductor overlaps a collective with its matmul only if it sees the chunks being joined.
+    return not torch.compiler.is_compiling() and math.prod(tensor.shape[:dim]) == 1
 
 
 def _for_the_wire(tensor: Tensor) -> Tensor:
@@ -65,10 +75,12 @@ def scatter_sum(partial: Tensor, dim: int, cut: Cut) -> Tensor:
     size = partial.shape[dim]
     padded = round_up(size, cut.ranks)
     partial = reference.pad(partial, dim, 0, padded - size)
-    if dim > 0 and partial.numel() > 0:
-        partial = torch.cat(partial.chunk(cut.ranks, dim))
     if partial.numel() == 0:
         return partial.narrow(dim, 0, Span(size, (cut,)).bounds()[1]).clone()
+    if dim > 0 and _joins_as_a_view(partial, dim):
+        partial = partial.unflatten(dim, (cut.ranks, -1)).movedim(dim, 0).flatten(0, 1)
+    elif dim > 0:
+        partial = torch.cat(partial.chunk(cut.ranks, dim))
     shard = compat.reduce_scatter(partial, cut.ranks, cut.group)
     if padded == size:
         return shard
@@ -85,8 +97,7 @@ def stack_ranks(q: Quantized, ranks: int, group: str) -> Quantized:
         if extent is None and dim == 0 and not blocks.is_tensorwise(q):
             q = blocks.refine(q, 0, max(size, 1))
         elif extent not in (None, 1) and (q.straddles or dim == 0):
-            # Ranks differ in their offsets, and so in their number of scales, but not in this.
-            q = blocks.refine(q, dim, math.gcd(extent or 0, int(size), q.offset[dim]))
+            q = _with_whole_blocks(q, dim)
     # The scales arrive before the bytes leave. Two gathers that end together corrupt gloo's heap,
     # whose threads write the name of the last one without a lock.
     scale = compat.all_gather(q.scale.contiguous(), ranks, group)
@@ -94,3 +105,62 @@ def stack_ranks(q: Quantized, ranks: int, group: str) -> Quantized:
         scale = blocks.one_scale(scale.split(1))
     data = compat.ALL_GATHER_OP(_for_the_wire(q.data.contiguous()), ranks, group)
     return Quantized(data.view(q.data.dtype), scale, q.block, q.offset)
+
+
+def _with_whole_blocks(q: Quantized, dim: int) -> Quantized:
+    """Refines blocks until none crosses the ends of `dim`, of which all ranks have equal parts."""
+    # Ranks differ in their offsets, and so in their number of scales, but not in this.
+    extent = math.gcd(q.block[dim] or 0, int(q.data.shape[dim]), q.offset[dim])
+    return blocks.refine(q, dim, extent)
+
+
+def all_to_all(
+    tensors: Sequence[Tensor], sends: Sequence[int], receives: Sequence[int], group: str
+) -> list[Tensor]:
+    """Trades the rows of several tensors, such as float8 data and its scales, in one call.
+
+    Each tensor has `sum(sends)` rows along dim 0, and any dtype and further dims. The first
+    `sends[0]` go to rank 0, and so on. Each result has `receives[r]` rows from rank `r`, in the
+    order of the ranks. Any count may be 0. A result of one-byte elements is a view of the message,
+    so its rows are spaced apart unless it travelled alone. Autograd does not see this function.
+    """
+    widths = [math.prod(tensor.shape[1:]) * tensor.element_size() for tensor in tensors]
+    columns = [
+        _bytes(tensor).view(tensor.shape[0], width)
+        for tensor, width in zip(tensors, widths, strict=True)
+    ]
+    message = columns[0] if len(columns) == 1 else torch.cat(columns, dim=1)
+    received = compat.all_to_all(message, sends, receives, group)
+    return [
+        _from_bytes(rows, tensor)
+        for rows, tensor in zip(received.split(widths, dim=1), tensors, strict=True)
+    ]
+
+
+def _from_bytes(rows: Tensor, like: Tensor) -> Tensor:
+    shape = (rows.shape[0], *like.shape[1:])
+    if like.element_size() > 1:  # a copy is aligned for its dtype
+        rows = rows.clone(memory_format=torch.contiguous_format).view(-1)
+    return rows.view(like.dtype).view(shape)
+
+
+def reshard(q: Quantized, gather_dim: int, shard_dim: int, cut: Cut) -> Quantized:
+    """Joins the ranks' equal parts of `gather_dim`, and keeps this rank's share of `shard_dim`."""
+    if q.block[gather_dim] is not None and q.straddles:
+        q = _with_whole_blocks(q, gather_dim)
+    share = q.data.shape[shard_dim] // cut.ranks
+    pieces = blocks.split(q, [share] * cut.ranks, shard_dim)
+    # Equal pieces touch unequal numbers of blocks if they start inside one.
+    counts = [piece.scale.shape[shard_dim] for piece in pieces]
+    scales = [
+        reference.pad(piece.scale, shard_dim, 0, max(counts) - count)
+        for piece, count in zip(pieces, counts, strict=True)
+    ]
+    data = q.data.unflatten(shard_dim, (cut.ranks, share)).movedim(shard_dim, 0)
+    one_each = [1] * cut.ranks
+    data, scale = all_to_all([data, torch.stack(scales)], one_each, one_each, cut.group)
+    scale = scale.narrow(1 + shard_dim, 0, counts[cut.rank])
+    own = pieces[cut.rank]
+    return blocks.cat(
+        [own._replace(data=data[r], scale=scale[r]) for r in range(cut.ranks)], gather_dim
+    )

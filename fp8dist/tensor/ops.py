@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fp8dist import compat, kernels
 from fp8dist.kernels import Quantized
+from fp8dist.scaling.spans import group_cut
 from fp8dist.tensor import blocks, collectives
 from fp8dist.tensor.float8_tensor import (
     OPS,
@@ -196,9 +197,10 @@ def _wait(op: Any, x: Float8Tensor) -> Tensor:
 
 @implements(compat.ALL_TO_ALL_OP)
 def _all_to_all(op: Any, x: Float8Tensor, gather_dim: int, shard_dim: int, group: str) -> Tensor:
-    ranks, rank = compat.group_named(group).size(), compat.group_named(group).rank()
-    whole = torch.cat(compat.all_gather(x, ranks, group).chunk(ranks), gather_dim)
-    return whole.chunk(ranks, shard_dim)[rank].contiguous()
+    q = unwrap(x)
+    assert isinstance(q, Quantized)
+    cut = group_cut(group)
+    return wrap(collectives.reshard(q, gather_dim % x.ndim, shard_dim % x.ndim, cut), x.dtype)
 
 
 # Arithmetic

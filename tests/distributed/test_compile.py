@@ -204,15 +204,16 @@ def test_a_gather_is_built_inside_a_graph():
     both_ways(function, lambda x, w: (split(x, 0), split(w, 0)))
 
 
-@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
+@pytest.mark.parametrize(("recipe", "batch"), [("tensorwise", 2), ("rowwise", 1)])
 @on_ranks(2)
-def test_inductors_async_tensor_parallel_pass_finds_gather_and_matmul(recipe):
+def test_inductors_async_tensor_parallel_pass_finds_gather_and_matmul(recipe, batch):
     # On the meta device the graph is the one that a GPU gets.
     torch._dynamo.reset()
     block = tensor_parallel(
         converted(Gated(bias=False).to("meta", torch.bfloat16), recipe), ranks.mesh()
     )
-    x, found = torch.empty(2, 16, 32, device="meta", dtype=torch.bfloat16, requires_grad=True), []
+    x = torch.empty(batch, 16, 32, device="meta", dtype=torch.bfloat16, requires_grad=True)
+    found = []
 
     def inspect(graph):
         for gather in micro_pipeline_tp.find_all_gather_patterns(graph):
