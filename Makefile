@@ -25,15 +25,11 @@ lint: $(VENV)/.dev
 
 # A Python that already sees a GPU is used as it is, from the checkout and with no network.
 gpu-check:
-	@if $(PYTHON) -c 'import pytest, torch; assert torch.cuda.is_available()' 2>/dev/null; \
+	@if $(PYTHON) -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null; \
 	then python=$(PYTHON); else python=$(BIN)/python; $(MAKE) $(VENV)/.dev || exit; fi; \
-	$$python -c 'import torch; assert torch.cuda.is_available(), "no GPU"' || exit; \
-	status=0; set -x; \
-	$$python -m fp8dist.diagnostics.doctor || status=1; \
-	$$python -m pytest -q -m gpu tests/kernels $(ARGS) || status=1; \
-	$$python -m benchmarks.gpu_casts || status=1; \
-	$$python -m benchmarks.gpu_layer || status=1; \
-	exit $$status
+	export PYTHONPATH="$(CURDIR)$(if $(WHEELS),:$(CURDIR)/build/wheels)$${PYTHONPATH:+:$$PYTHONPATH}"; \
+	$(if $(WHEELS),$$python -m pip install -q -U --no-index --no-deps --target build/wheels "$(WHEELS)"/*.whl;) \
+	$$python -m benchmarks.gpu_check $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

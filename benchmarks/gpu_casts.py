@@ -8,25 +8,47 @@ import functools
 
 import torch
 
+from benchmarks.gpu_turns import building, timing
 from benchmarks.kernels import recording
 from fp8dist import kernels
 from fp8dist.config import named_recipe
 from fp8dist.diagnostics.bench import time_in_turns
 from fp8dist.diagnostics.device import device_name, find_device
 
+RECIPES = ("tensorwise", "delayed", "rowwise", "blockwise", "mxfp8")
 
-def cases(x):
+
+def cases(recipe, x):
     """The kinds of call that a layer makes, by name."""
-    for recipe in ("tensorwise", "delayed", "rowwise", "blockwise", "mxfp8"):
-        config = named_recipe(recipe)
-        first, second = config._casts.input, config._casts.input_for_grad_weight
-        if first.format.observe:
-            amax = kernels.amax(x, first.format.block, (0, 0))
-            first, second = first._replace(amax=amax), second._replace(amax=amax)
-        yield f"{recipe}, one way", x, [first]
-        yield f"{recipe}, both ways", x, [first, second]
-        if config.requantize_for_backward:
-            yield f"{recipe}, requantize", kernels.quantize(x, [first])[0], [second]
+    config = named_recipe(recipe)
+    first, second = config._casts.input, config._casts.input_for_grad_weight
+    if first.format.observe:
+        amax = kernels.amax(x, first.format.block, (0, 0))
+        first, second = first._replace(amax=amax), second._replace(amax=amax)
+    yield "one way", functools.partial(kernels.quantize, x, [first])
+    yield "both ways", functools.partial(kernels.quantize, x, [first, second])
+    if config.requantize_for_backward:
+        (kept,) = kernels.quantize(x, [first])
+        yield "requantize", functools.partial(kernels.quantize, kept, [second])
+
+
+def measure(recipe, shape, device):
+    device = find_device(device)
+    with building():
+        x = torch.randn(shape, dtype=torch.bfloat16, device=device)
+        casts = dict(cases(recipe, x))
+        for cast in casts.values():
+            cast()
+    with timing():
+        copy = functools.partial(torch.empty_like(x).copy_, x)
+        for name, cast in casts.items():
+            with recording() as launches:
+                cast()
+            seconds = time_in_turns({"copy": copy, "cast": cast}, device)
+            rate = sum(size for _, size in launches) / seconds["cast"]
+            share = rate / (2 * x.nbytes / seconds["copy"])
+            figures = f"{seconds['cast'] * 1e3:.3f} ms, {rate / 1e9:.0f} GB/s"
+            print(f"{recipe}, {name}: {figures}, {share:.0%} of a copy")
 
 
 def main():
@@ -34,19 +56,9 @@ def main():
     parser.add_argument("--shape", type=int, nargs=2, default=[32768, 14336])
     parser.add_argument("--device", default="cuda")
     args = parser.parse_args()
-    device = find_device(args.device)
-    x = torch.randn(args.shape, dtype=torch.bfloat16, device=device)
-    copy = functools.partial(torch.empty_like(x).copy_, x)
-    print(f"{device_name(device)}, {tuple(x.shape)} in bf16\n")
-    print("| cast | ms | GB/s | share of copy |\n|---|---|---|---|")
-    for name, source, targets in cases(x):
-        cast = functools.partial(kernels.quantize, source, targets)
-        with recording() as launches:
-            cast()
-        seconds = time_in_turns({"copy": copy, "cast": cast}, device)
-        rate = sum(size for _, size in launches) / seconds["cast"]
-        share = rate / (2 * x.nbytes / seconds["copy"])
-        print(f"| {name} | {seconds['cast'] * 1e3:.3f} | {rate / 1e9:.0f} | {share:.0%} |")
+    print(f"{device_name(find_device(args.device))}, {tuple(args.shape)} in bf16\n")
+    for recipe in RECIPES:
+        measure(recipe, args.shape, args.device)
 
 
 if __name__ == "__main__":

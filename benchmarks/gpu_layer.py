@@ -7,11 +7,13 @@ The target is 1.5 times the speed of bf16, and no less than that of compiled tor
 
 import argparse
 import copy
+import dataclasses
 import importlib.util
 
 import torch
 from torch import nn
 
+from benchmarks.gpu_turns import building, timing
 from fp8dist import convert_to_float8_training
 from fp8dist.config import named_recipe, recipe_names
 from fp8dist.diagnostics.bench import time_in_turns, training_step
@@ -20,11 +22,41 @@ from fp8dist.diagnostics.device import device_name, find_device, runs_natively
 TORCHAO_RECIPES = ("tensorwise", "rowwise", "rowwise_with_gw_hp")
 
 
-def torchao_layer(plain, recipe):
+def torchao_layer(plain, recipe, device):
     from torchao import float8
 
     config = float8.Float8LinearConfig.from_recipe_name(recipe)
+    config = dataclasses.replace(config, emulate=device.type == "cpu")
     return float8.convert_to_float8_training(copy.deepcopy(plain), config=config)
+
+
+def measure(recipe, sizes, device, compile=True):
+    """Prints each comparison as it ends, so that a compiler's failure loses no earlier one."""
+    (tokens, ins, outs), device = sizes, find_device(device)
+    options = {"device": device, "dtype": torch.bfloat16}
+    is_native = runs_natively(named_recipe(recipe), device)
+    with building():
+        plain = nn.Sequential(nn.Linear(ins, outs, bias=False, **options))
+        x = torch.randn(tokens, ins, requires_grad=True, **options)
+        grad = torch.randn(tokens, outs, **options)
+        ours = convert_to_float8_training(copy.deepcopy(plain), config=recipe)
+        eager = training_step(ours, x, grad)
+        eager()  # delayed scaling's second step has kernels of its own
+
+    def compare(name, module, *, compile):
+        with building():
+            other = training_step(module, x, grad, compile=compile)
+        with timing():
+            seconds = time_in_turns({"ours": eager, "other": other}, device)
+        speed = f"{seconds['ours'] * 1e3:.2f} ms, {seconds['other'] / seconds['ours']:.2f} times"
+        print(f"{recipe}{'' if is_native else ' (emulated here)'}, eager: {speed} {name}")
+
+    compare("bf16", plain, compile=False)
+    if compile and recipe in TORCHAO_RECIPES:
+        if importlib.util.find_spec("torchao"):
+            compare("compiled torchao", torchao_layer(plain, recipe, device), compile=True)
+        else:
+            print("Python lacks torchao, so that comparison is left out.")
 
 
 def main():
@@ -32,28 +64,10 @@ def main():
     parser.add_argument("--sizes", type=int, nargs=3, default=[16384, 4096, 14336])
     parser.add_argument("--device", default="cuda")
     args = parser.parse_args()
-    (tokens, ins, outs), device = args.sizes, find_device(args.device)
-    options = {"device": device, "dtype": torch.bfloat16}
-    plain = nn.Sequential(nn.Linear(ins, outs, bias=False, **options))
-    x = torch.randn(tokens, ins, requires_grad=True, **options)
-    grad = torch.randn(tokens, outs, **options)
-    has_torchao = importlib.util.find_spec("torchao") is not None
-
-    print(f"{device_name(device)}, {tokens} tokens, {ins}→{outs}")
-    print("" if has_torchao else "torchao is not installed, so its column is empty.\n")
-    print("| recipe | ms | speed-up over bf16 | over compiled torchao |\n|---|---|---|---|")
+    tokens, ins, outs = args.sizes
+    print(f"{device_name(find_device(args.device))}, {tokens} tokens, {ins}→{outs}\n")
     for recipe in recipe_names():
-        if not runs_natively(named_recipe(recipe), device):
-            print(f"| `{recipe}` | emulated here | | |")
-            continue
-        ours = convert_to_float8_training(copy.deepcopy(plain), config=recipe)
-        steps = {"bf16": training_step(plain, x, grad), "ours": training_step(ours, x, grad)}
-        if has_torchao and recipe in TORCHAO_RECIPES:
-            steps["torchao"] = training_step(torchao_layer(plain, recipe), x, grad, compile=True)
-        seconds = time_in_turns(steps, device)
-        ratios = {name: f"{time / seconds['ours']:.2f}" for name, time in seconds.items()}
-        ms = seconds["ours"] * 1e3
-        print(f"| `{recipe}` | {ms:.2f} | {ratios['bf16']} | {ratios.get('torchao', '')} |")
+        measure(recipe, args.sizes, args.device)
 
 
 if __name__ == "__main__":

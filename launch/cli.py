@@ -99,12 +99,17 @@ Device = Annotated[str | None, typer.Option(help="Such as cuda:1. By default the
 
 
 @app.command()
-def doctor(device: Device = None) -> None:
+def doctor(
+    device: Device = None,
+    out: Annotated[
+        Path | None, typer.Option(help="Write all findings here, for a bug report.")
+    ] = None,
+) -> None:
     """Check each recipe's casts and matmuls on this device."""
     from fp8dist.diagnostics.doctor import doctor
 
-    with as_job_error(ValueError):
-        raise typer.Exit(0 if doctor(device) else 1)
+    with as_job_error(ValueError, OSError):
+        raise typer.Exit(0 if doctor(device, out=out) else 1)
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """The training loop. Every decision in it rests on figures that all ranks have seen."""
 
+import functools
 import math
 import os
 import signal
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 
 from fp8dist import sync_float8_amax_and_scale_history
 from fp8dist.diagnostics.monitor import Numerics, monitor_numerics
+from fp8dist.launch import flops
 from fp8dist.launch.data.batches import Batches
 from fp8dist.launch.job import Job, JobError
 from fp8dist.launch.run import checkpoint
@@ -34,6 +36,10 @@ class Run:
     optimizer: torch.optim.Optimizer
     batches: Batches
     position: Position
+
+    @functools.cached_property
+    def peak_tokens_per_second(self) -> float | None:
+        return flops.peak_tokens_per_second(self.job, self.model, self.world)
 
 
 def run_steps(run: Run, metrics: Metrics | None) -> bool:
@@ -95,6 +101,8 @@ def _step(run: Run, wants_to_stop: Callable[[], bool]) -> tuple[dict[str, Any], 
         torch.cuda.synchronize()
     tokens = job.train.global_batch_size * job.data.sequence_length
     record["tokens_per_second"] = round(tokens / (time.perf_counter() - started), 1)
+    if run.peak_tokens_per_second:
+        record["mfu"] = round(record["tokens_per_second"] / run.peak_tokens_per_second, 4)
     record["peak_memory_gib"] = round(memories.max().item(), 3)
     return record, found, bool(stops.any())
 

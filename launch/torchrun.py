@@ -38,6 +38,8 @@ def start(words: Sequence[str]) -> int:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.elastic.rendezvous import RendezvousError
 
+    from fp8dist.launch.failures import explain_signal
+
     # torchrun also reads each flag from a variable, such as PET_NNODES.
     preset = [f"--{name[4:].lower()}" for name in os.environ if name.startswith("PET_")]
     given = [flag.replace("_", "-") for flag in (*flags, *preset)]
@@ -73,8 +75,11 @@ def start(words: Sequence[str]) -> int:
         rank, first = failure.get_first_failure()
         if first.exitcode in set(Exit):
             return first.exitcode
-        how = f"was killed by {first.signal_name()}" if first.exitcode < 0 else "failed, see above"
-        raise JobError(f"Rank {rank} {how}. Run the same command again to resume.") from None
+        if first.exitcode < 0:
+            raise JobError(f"Rank {rank} {explain_signal(first.signal_name())}") from None
+        raise JobError(
+            f"Rank {rank} failed, see above. Run the same command again to resume."
+        ) from None
     except (RendezvousError, torch.distributed.DistError) as error:
         raise JobError(
             f"Lost contact with the other nodes at the rendezvous: {str(error).splitlines()[0]} "

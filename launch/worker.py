@@ -8,10 +8,11 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
+from fp8dist.launch.failures import explain_collective
 from fp8dist.launch.job import Exit, JobError, Parallel
 from fp8dist.launch.job_file import load_job
 from fp8dist.launch.train import train
-from fp8dist.launch.world import connect, is_lost_contact
+from fp8dist.launch.world import connect
 
 
 def main(path: str, overrides: Sequence[str]) -> NoReturn:
@@ -22,15 +23,9 @@ def main(path: str, overrides: Sequence[str]) -> NoReturn:
     try:
         code = run(path, overrides)
     except RuntimeError as error:
-        if not is_lost_contact(error):
+        if (explanation := explain_collective(error)) is None:
             raise
-        cause = str(error).splitlines()[0].rpartition("] ")[2].partition(". This is typ")[0]
-        print(
-            f"error: rank {os.environ.get('RANK', 0)} lost contact with another rank ({cause}). "
-            "A worker died, or a node vanished or was silent for longer than parallel.timeout. "
-            "Run the same command again to resume from the last checkpoint.",
-            file=sys.stderr,
-        )
+        print(f"error: rank {os.environ.get('RANK', 0)} {explanation}", file=sys.stderr)
         sys.stdout.flush()
         os._exit(Exit.LOST_CONTACT)  # shutting the groups down would wait for that rank again
     dist.destroy_process_group()

@@ -1,7 +1,6 @@
 """The ranks of a job: how they meet, and how they succeed or fail as one."""
 
 import os
-import re
 import threading
 import time
 import uuid
@@ -106,12 +105,6 @@ def connect(timeout_seconds: float) -> World:
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     control = dist.new_group(backend="gloo", timeout=timeout)
     return World(dist.get_rank(), dist.get_world_size(), device, timeout, control)
-
-
-def is_lost_contact(error: RuntimeError) -> bool:
-    """Whether a collective failed because of another rank. gloo raises a bare `RuntimeError`."""
-    from_gloo = re.search("gloo/transport|connectFullMesh|pair closure", str(error))
-    return isinstance(error, dist.DistError) or from_gloo is not None
 
 
 def _store() -> tuple[dist.Store, int, int]:

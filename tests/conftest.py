@@ -1,9 +1,9 @@
 import gc
+import os
+import sys
 
 import pytest
 import torch
-
-from tests import ranks
 
 
 @pytest.fixture(autouse=True)
@@ -11,11 +11,17 @@ def _seed():
     torch.manual_seed(0)
 
 
+def pytest_configure(config):
+    """Hides the card unless only GPU tests run, since a job takes any card that it sees."""
+    if config.getoption("markexpr").partition(" and ")[0] != "gpu":
+        os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="-1")
+
+
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+                item.add_marker(pytest.mark.skip(reason="needs a GPU, and -m gpu"))
 
 
 def pytest_collection_finish():
@@ -23,4 +29,6 @@ def pytest_collection_finish():
 
 
 def pytest_sessionfinish():
-    ranks.close_all()
+    # Not imported above, or the packages that it needs would be needed by every test.
+    if ranks := sys.modules.get("tests.ranks"):
+        ranks.close_all()

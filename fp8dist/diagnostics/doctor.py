@@ -1,10 +1,13 @@
 """`fp8dist doctor`: what a device runs natively, and whether its numbers are right."""
 
 import functools
-import importlib.metadata
-import platform
 import sys
-from collections.abc import Callable
+import traceback
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TextIO
 
 import torch
 from torch import Tensor
@@ -14,17 +17,16 @@ from fp8dist.config import (
     SECOND_CASTS,
     Float8LinearConfig,
     named_recipe,
-    native_dtype,
     recipe_names,
 )
+from fp8dist.diagnostics import environment
 from fp8dist.diagnostics.device import (
-    device_name,
     find_device,
     matmul_targets,
     quiet_emulation,
     runs_natively,
 )
-from fp8dist.kernels import Quantized, Target, backend, matmul, reference
+from fp8dist.kernels import Quantized, Target, matmul, reference
 from fp8dist.kernels.grid import block_offset
 
 # (M, N, K), and where along each the shards start: one aligned, one ragged in every way.
@@ -35,51 +37,65 @@ class Mismatch(Exception):
     """A result on the device differs from the reference."""
 
 
-def doctor(device: str | None = None) -> bool:
-    """Prints the report, and returns whether every check passed."""
-    on = find_device(device)
-    for name, value in _environment(on).items():
-        print(f"{name:<8}{value}")
-    print(f"\n{'recipe':<20}{'matmuls':<10}checks")
+class _Report:
+    """Prints its lines. A file gets them too, along with the notes."""
+
+    def __init__(self, file: TextIO | None) -> None:
+        self.file = file
+
+    def say(self, line: str) -> None:
+        print(line, flush=True)
+        self.note(line)
+
+    def note(self, line: str) -> None:
+        if self.file:
+            print(line, file=self.file, flush=True)  # the next check may end the process
+
+
+def doctor(
+    device: str | None = None, *, out: Path | None = None, recipes: Sequence[str] = ()
+) -> bool:
+    """Prints the report, and returns whether every check passed. `out` gets a fuller one."""
+    with out.expanduser().open("w", encoding="utf-8") if out else nullcontext() as file:
+        report = _Report(file)
+        try:
+            return _examine(find_device(device), recipes or recipe_names(), report)
+        except BaseException:
+            report.note(traceback.format_exc())
+            raise
+
+
+def _examine(on: torch.device, recipes: Sequence[str], report: _Report) -> bool:
+    for name, value in environment.summary(on).items():
+        report.say(f"{name:<8}{value}")
+    if report.file:
+        report.note("".join(f"\n{k}: {v}" for k, v in environment.details(on).items()))
+    report.say(f"\n{'recipe':<20}{'matmuls':<10}checks")
     failures = []
-    for recipe in recipe_names():
+    for recipe in recipes:
         config, verdicts = named_recipe(recipe), []
         for name, check in _checks(config, on).items():
-            try:
-                with quiet_emulation():
+            with warnings.catch_warnings(record=True) as warned, quiet_emulation():
+                try:
                     check()
-                verdicts.append(f"{name} ok")
-            except Exception as error:  # a kernel that fails to build is a finding too
-                verdicts.append(f"{name} FAILED")
-                failures.append(f"{recipe}, {name}: {type(error).__name__}: {error}")
+                    verdicts.append(f"{name} ok")
+                except Exception as error:  # a kernel that fails to build is a finding too
+                    verdicts.append(f"{name} FAILED")
+                    failures.append(f"{recipe}, {name}: {type(error).__name__}: {error}")
+                    report.note(traceback.format_exc())
+            for warning in warned:
+                report.say(f"warning: {warning.message}")
         path = "native" if runs_natively(config, on) else "emulated"
-        print(f"{recipe:<20}{path:<10}{', '.join(verdicts)}")
+        report.say(f"{recipe:<20}{path:<10}{', '.join(verdicts)}")
     if failures:
-        print("", *failures, sep="\n")
-        print("\nDo not train on this device with a recipe that failed. FP8DIST_BACKEND=reference")
-        print("avoids the Triton kernels, and emulate=True the native matmuls.")
+        report.say("\n".join(["", *failures]))
+        report.say(
+            "\nDo not train on this device with a recipe that failed. FP8DIST_BACKEND=reference"
+        )
+        report.say("avoids the Triton kernels, and emulate=True the native matmuls.")
     else:
-        print(f"\nAll checks passed. An emulated matmul {matmul.cost_of_emulation(on)}.")
+        report.say(f"\nAll checks passed. An emulated matmul {matmul.cost_of_emulation(on)}.")
     return not failures
-
-
-def _environment(device: torch.device) -> dict[str, str]:
-    def version(package: str) -> str:
-        try:
-            return importlib.metadata.version(package)
-        except importlib.metadata.PackageNotFoundError:
-            return "not installed"
-
-    triton = backend.uses_triton(torch.empty(0, device=device), [native_dtype("e4m3")])
-    runtime = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
-    return {
-        "device": device_name(device),
-        "python": platform.python_version(),
-        "torch": torch.__version__ + (f", {runtime}" if device.type == "cuda" else ""),
-        "triton": version("triton"),
-        "fp8dist": version("fp8dist"),
-        "casts": "Triton kernels" if triton else "PyTorch reference",
-    }
 
 
 def _checks(config: Float8LinearConfig, device: torch.device) -> dict[str, Callable[[], None]]:
@@ -193,4 +209,4 @@ def _require(what: str, right: Tensor, actual: Tensor, expected: Tensor) -> None
 
 
 if __name__ == "__main__":  # for an environment without the command line's dependencies
-    sys.exit(0 if doctor() else 1)
+    sys.exit(0 if doctor(out=Path(sys.argv[1]) if sys.argv[1:] else None) else 1)

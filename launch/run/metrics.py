@@ -24,6 +24,7 @@ _SHOWN = {
     "grad_norm": "grad norm {:.3f}",
     "lr": "lr {:.2e}",
     "tokens_per_second": "{:,.0f} tokens/s",
+    "mfu": "MFU {:.1%}",
     "peak_memory_gib": "{:.2f} GiB",
     "val_loss": "validation loss {:.4f}",
 }

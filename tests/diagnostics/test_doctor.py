@@ -4,7 +4,7 @@ from typer.testing import CliRunner
 
 from fp8dist import kernels
 from fp8dist.config import named_recipe, recipe_names
-from fp8dist.diagnostics import doctor
+from fp8dist.diagnostics import doctor, environment
 from fp8dist.diagnostics.device import runs_natively
 from fp8dist.kernels import hardware
 from fp8dist.launch.cli import app
@@ -34,7 +34,7 @@ def test_the_triton_kernels_pass(device):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(doctor, "_PROBLEMS", [((20, 30, 60), 100)])
         patch.setattr(doctor, "recipe_names", lambda: ["delayed", "blockwise"])
-        assert doctor._environment(torch.device(device))["casts"] == "Triton kernels"
+        assert environment.summary(torch.device(device))["casts"] == "Triton kernels"
         assert doctor.doctor(device)
 
 
@@ -64,6 +64,20 @@ def test_a_fault_is_named_and_fails_the_command(monkeypatch, function, damage, f
     result = run("--device", "cpu")
     assert result.exit_code == 1
     assert finding in result.output
+
+
+@pytest.mark.usefixtures("one_recipe")
+def test_the_file_for_a_bug_report(monkeypatch, tmp_path):
+    monkeypatch.setattr(kernels, "scaled_mm", lambda *args, **kwargs: crash(None))
+    monkeypatch.setenv("NCCL_DEBUG", "INFO")
+    monkeypatch.setenv("HF_TOKEN", "private")
+    result = run("--device", "cpu", "--out", str(tmp_path / "doctor.txt"))
+    text = (tmp_path / "doctor.txt").read_text()
+    assert result.exit_code == 1
+    assert set(result.output.splitlines()) < set(text.splitlines())
+    assert all(part in text for part in ("in crash", "NCCL_DEBUG: INFO", "C compiler"))
+    assert "private" not in text
+    assert isinstance(run("--out", str(tmp_path / "gone" / "doctor.txt")).exception, JobError)
 
 
 @pytest.mark.parametrize(

@@ -92,11 +92,17 @@ def test_a_cuda_graph_captures_the_step(recipe):
         assert_same(actual, expected)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "blockwise"])
-def test_inductor_takes_the_native_matmul_with_a_dynamic_token_count(recipe):
+@each_recipe
+@pytest.mark.parametrize(
+    "device",
+    [
+        pytest.param("cpu", marks=pytest.mark.exhaustive),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ],
+)
+def test_inductor_takes_every_recipe_with_a_dynamic_token_count(device, recipe):
     torch.compiler.reset()
-    layer, x, grad = make(recipe, 250, 512, 512, device="cuda", dtype=torch.bfloat16)
+    layer, x, grad = make(recipe, 250, 512, 512, device=device, dtype=torch.bfloat16)
     torch._dynamo.maybe_mark_dynamic(x, 0)
     compiled = torch.compile(layer, fullgraph=True)
     for actual, expected in zip(step(compiled, x, grad), step(layer, x, grad), strict=True):

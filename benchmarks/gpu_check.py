@@ -1,0 +1,197 @@
+"""All that needs a GPU, in four stages and within ten minutes. See docs/gpu-check.md.
+
+python -m benchmarks.gpu_check [job] [speed] [tests] [ranks]
+"""
+
+import argparse
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from benchmarks.gpu_tasks import Results, Task, run_tasks
+from fp8dist.config import recipe_names
+from fp8dist.diagnostics import environment
+from fp8dist.diagnostics.device import find_device
+
+JOB_PACKAGES = ("filelock", "numpy", "pydantic", "rich", "safetensors", "transformers")
+
+
+class Size(NamedTuple):
+    """How much the stages do. The defaults are for an 80 GB card."""
+
+    width: int = 4096
+    layers: int = 4
+    sequence_length: int = 8192
+    steps: int = 30
+    layer: tuple = (16384, 4096, 14336)
+    """Tokens, inputs and outputs."""
+    cast: tuple = (32768, 14336)
+    recipes: tuple = tuple(recipe_names())
+    job_recipes: tuple = ("rowwise", "tensorwise")
+    compile: bool = True
+    torchrun: bool = True
+    """Whether the job that resumes goes through `fp8dist train`."""
+    test_processes: int = 8
+
+
+TINY = Size(
+    width=128,
+    layers=1,
+    sequence_length=16,
+    steps=2,
+    layer=(32, 32, 64),
+    cast=(32, 64),
+    recipes=("delayed",),
+    job_recipes=("rowwise",),
+    test_processes=1,
+)
+
+
+def job_tasks(size, device, scratch):
+    modes = (False, True) if size.compile else (False,)
+    timed = [
+        Task(
+            f"{recipe.replace('none', 'bf16')}, {'compiled' if compile else 'eager'}",
+            "benchmarks.gpu_job:time_job",
+            (size, scratch, recipe, compile),
+            JOB_PACKAGES,
+        )
+        for recipe in ("none", *size.job_recipes)
+        for compile in modes
+    ]
+    resume = "benchmarks.gpu_job:resume_and_export"
+    compare = Task("float8 against bf16", "benchmarks.gpu_compare:jobs", (size, scratch))
+    return [*timed, Task("resume and export", resume, (size, scratch), JOB_PACKAGES)], compare
+
+
+def speed_tasks(size, device, scratch):
+    casts = [
+        Task(
+            f"casts, {recipe}",
+            "benchmarks.gpu_casts:measure",
+            (recipe, size.cast, device),
+            ("triton",),
+        )
+        for recipe in size.recipes
+        if recipe != "rowwise_with_gw_hp"  # it has no cast that rowwise lacks
+    ]
+    layers = [
+        Task(
+            f"layer, {recipe}",
+            "benchmarks.gpu_layer:measure",
+            (recipe, size.layer, device, size.compile),
+        )
+        for recipe in size.recipes
+    ]
+    return casts + layers, None
+
+
+def correctness_tasks(size, device, scratch):
+    doctors = [
+        Task(f"doctor, {recipe}", "benchmarks.gpu_tests:doctor", (recipe, device))
+        for recipe in size.recipes
+    ]
+    count = size.test_processes
+    tests = [
+        Task(
+            f"tests, part {part + 1} of {count}",
+            "benchmarks.gpu_tests:run_tests",
+            (part, count),
+            ("pytest",),
+        )
+        for part in range(count)
+    ]
+    return doctors + tests, None
+
+
+def rank_tasks(size, device, scratch):
+    from benchmarks.gpu_compare import LAYOUTS
+
+    small = size._replace(
+        width=min(size.width, 1024),
+        sequence_length=min(size.sequence_length, 1024),
+        steps=min(size.steps, 8),
+    )
+    tasks = [
+        Task(
+            f"{name}, rank {rank}",
+            "benchmarks.gpu_job:share_card",
+            (small, scratch, name, rank),
+            JOB_PACKAGES,
+        )
+        for name, layout in LAYOUTS.items()
+        for rank in range(layout.ranks)
+    ]
+    return tasks, Task("two ranks against one", "benchmarks.gpu_compare:ranks", (scratch,))
+
+
+class Stage(NamedTuple):
+    title: str
+    share: float
+    """Of the time. What a stage leaves unused goes to the later ones."""
+    plan: Callable
+    """Gives the tasks, and the one that then compares their results, if any."""
+
+
+STAGES = {
+    "job": Stage("The main job", 4.5, job_tasks),
+    "speed": Stage("Casts and one layer", 2, speed_tasks),
+    "tests": Stage("doctor and the GPU tests", 2, correctness_tasks),
+    "ranks": Stage("Two ranks that share the card", 1, rank_tasks),
+}
+_COMPARE_SECONDS = 20
+
+
+def check(names, size, device, out, seconds):
+    """Runs the named stages, and returns the names of the tasks that failed."""
+    results, deadline = Results(out), time.monotonic() + seconds
+    # CUDA does not survive a fork.
+    context = multiprocessing.get_context("forkserver" if device == "cpu" else "spawn")
+    on = find_device(device)
+    found = environment.summary(on) | environment.details(on)
+    results.write(f"# GPU check, {time.strftime('%Y-%m-%d %H:%M')}\n")
+    results.write("".join(f"    {name}: {value}\n" for name, value in found.items()))
+    for index, name in enumerate(names):
+        stage = STAGES[name]
+        share = stage.share / sum(STAGES[later].share for later in names[index:])
+        results.write(f"## {stage.title}\n")
+        with tempfile.TemporaryDirectory(prefix="fp8dist-gpu-check-") as folder:
+            scratch = Path(folder)
+            tasks, compare = stage.plan(size, device, scratch)
+            run_tasks(tasks, results, scratch, context, share * (deadline - time.monotonic()))
+            if compare:
+                run_tasks([compare], results, scratch, context, _COMPARE_SECONDS)
+    results.write(f"Failed: {'; '.join(results.failed)}." if results.failed else "All passed.")
+    return results.failed
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("stages", nargs="*", help=f"of {', '.join(STAGES)}; by default all")
+    parser.add_argument("--out", type=Path, default=Path("build/gpu-check"))
+    parser.add_argument("--minutes", type=float, default=9, help="for all the stages together")
+    parser.add_argument("--tiny", action="store_true", help="tiny sizes, which a CPU can run")
+    args = parser.parse_args()
+    if unknown := [name for name in args.stages if name not in STAGES]:
+        parser.error(f"there is no stage '{unknown[0]}'. Choose from: {', '.join(STAGES)}.")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cpu" and not args.tiny:
+        parser.error("PyTorch sees no GPU. With --tiny the stages run on the CPU.")
+    # Each of a dozen processes would otherwise start threads and compilers for every core.
+    os.environ.setdefault("OMP_NUM_THREADS", "2")
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the tasks end too
+    size = TINY if args.tiny else Size()
+    sys.exit(bool(check(args.stages or [*STAGES], size, device, args.out, 60 * args.minutes)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,109 @@
+"""Every stage of `make gpu-check` at a tiny size, so that no typo wastes a GPU's time."""
+
+import json
+import multiprocessing
+import os
+import time
+from unittest import mock
+
+import pytest
+
+from benchmarks import gpu_check, gpu_compare, gpu_turns
+from benchmarks.gpu_tasks import Results, Task, run_tasks
+from tests import conftest, ranks  # noqa: F401  (ranks has the fork server preload the imports)
+
+CONTEXT = multiprocessing.get_context("forkserver")
+SAYS = {
+    "job": ["tokens/s", "rowwise-eager", "resumed", "transformers loads the bf16 export"],
+    "speed": ["delayed, both ways", "of a copy", "times bf16"],
+    "tests": ["All checks passed", "skipped"],
+    "ranks": ["FSDP with float8 reduction  ", "tensor parallel  "],
+}
+
+
+def run_stage(stage, size, out):
+    if stage == "speed":
+        pytest.importorskip("triton", reason="Triton exists only for Linux")
+    failed = gpu_check.check([stage], size, "cpu", out, 500)
+    results = (out / "results.md").read_text()
+    assert not failed, results
+    assert [text for text in SAYS[stage] if text not in results] == []
+    return results
+
+
+@pytest.mark.parametrize("stage", gpu_check.STAGES)
+def test_a_stage(tmp_path, stage):
+    run_stage(stage, gpu_check.TINY._replace(compile=False, torchrun=False), tmp_path)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("stage", "said"), [("job", "rowwise-compiled"), ("speed", "torchao")])
+def test_a_stage_with_compile_and_torchrun(tmp_path, stage, said):
+    assert said in run_stage(stage, gpu_check.TINY._replace(recipes=("rowwise",)), tmp_path)
+
+
+def test_tasks_go_on_after_a_crash_a_hang_or_a_missing_package(tmp_path):
+    tasks = [
+        Task("lacks", "builtins:print", (), ("no_such_package",)),
+        Task("hangs", "time:sleep", (600,)),
+        Task("raises", "builtins:int", ("a typo",)),
+        Task("dies", "os:_exit", (7,)),
+        Task("works", "builtins:print", ("a figure",)),
+    ]
+    run_tasks(tasks[1:2], results := Results(tmp_path), tmp_path, CONTEXT, 0.2)
+    run_tasks(tasks[:1] + tasks[2:], results, tmp_path, CONTEXT, 300)
+    assert sorted(results.failed) == ["dies", "hangs", "lacks", "raises"]
+    text = (tmp_path / "results.md").read_text()
+    for said in ("lacks no_such_package", "stopped before", "'a typo'", "exit code 7", "a figure"):
+        assert said in text
+
+
+def take_a_turn(log):
+    for turn in (gpu_turns.building, gpu_turns.timing):
+        with turn(), log.open("a", buffering=1) as file:
+            file.write(f"{turn.__name__} ")
+            file.flush()
+            time.sleep(0.1)
+            file.write("done ")
+
+
+def test_nothing_runs_beside_a_timing(tmp_path):
+    task = Task("turn", f"{__name__}:take_a_turn", (tmp_path / "turns",))
+    run_tasks([task] * 3, Results(tmp_path), tmp_path, CONTEXT, 300)
+    events = (tmp_path / "turns").read_text().split()
+    timings = [at for at, event in enumerate(events) if event == "timing"]
+    assert len(timings) == 3
+    assert all(events[:at].count("done") == at / 2 and events[at + 1] == "done" for at in timings)
+
+
+def test_a_missing_test_package_does_not_stop_the_other_tests(tmp_path):
+    test = "import pytest\n@pytest.mark." + "gpu\ndef test_it(): pass\n"
+    (tmp_path / "test_a.py").write_text("import no_such_package\n" + test)
+    (tmp_path / "test_b.py").write_text(test)
+    task = Task("tests", "benchmarks.gpu_tests:run_tests", (0, 1, tmp_path))
+    run_tasks([task], results := Results(tmp_path), tmp_path, CONTEXT, 300)
+    text = (tmp_path / "results.md").read_text()
+    assert (results.failed, "1 passed" in text, "no_such_package" in text) == (
+        ["tests"],
+        True,
+        True,
+    )
+
+
+def test_a_doubled_gradient_fails_the_comparison(tmp_path):
+    for name in gpu_compare.LAYOUTS:
+        (folder := gpu_compare.layout_folder(tmp_path, name)).mkdir()
+        step = {"loss": 1, "grad_norm": 2 if name == "FSDP" else 1}
+        (folder / "metrics.jsonl").write_text(json.dumps(step))
+    with pytest.raises(SystemExit, match="The limits are"):
+        gpu_compare.ranks(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("markers", "visible"),
+    [("not exhaustive", ""), ("not gpu", ""), ("gpu or exhaustive", ""), ("gpu", "0")],
+)
+def test_only_gpu_tests_see_the_card(markers, visible):
+    with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES="0"):
+        conftest.pytest_configure(mock.Mock(getoption=lambda _: markers))
+        assert os.environ["CUDA_VISIBLE_DEVICES"] == visible
