@@ -17,6 +17,11 @@ MAX_VALUES = 50_000
 MAX_CHARACTERS = 1 << 22
 """Of all values with their dotted keys, and with every alias expanded."""
 
+_TOO_MUCH = (
+    f"more than {MAX_VALUES} values, {MAX_DEPTH} levels or {MAX_CHARACTERS} characters "
+    "once aliases are expanded"
+)
+
 Keys = tuple[Any, ...]
 
 
@@ -52,10 +57,18 @@ class _Loader(yaml.SafeLoader):
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         try:
             return super().construct_object(node, deep)
-        except (ValueError, LookupError, AttributeError, OverflowError):
+        except (ValueError, LookupError, AttributeError, OverflowError, TypeError):
             # It only looked like a date or a number, as 2024-13-45 does.
             del self.recursive_objects[node]
             return self.construct_scalar(node)  # type: ignore[arg-type]
+
+
+class _TextKeyLoader(_Loader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        for key, _ in node.value:
+            if key.tag in _GUESSED:
+                key.tag = "tag:yaml.org,2002:str"
+        return super().construct_mapping(node, deep)
 
 
 class _TextConstructor(yaml.constructor.SafeConstructor):
@@ -81,8 +94,11 @@ def _integer(loader: _Loader, node: yaml.ScalarNode) -> int:
 _Loader.add_constructor("tag:yaml.org,2002:int", _integer)
 
 
-def load(path: str | Path) -> Document:
-    """Reads a file. Every problem is a `ValueError` that names the file and the line."""
+def load(path: str | Path, *, text_keys: bool = False) -> Document:
+    """Reads a file. Every problem is a `ValueError` that names the file and the line.
+
+    With `text_keys`, a key such as `1.10` stays as it is typed.
+    """
     try:
         with Path(path).expanduser().open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -92,14 +108,14 @@ def load(path: str | Path) -> Document:
         raise ValueError(
             printable(f"{path}: the file is larger than the limit of {MAX_BYTES} bytes")
         )
-    return parse(raw, str(path))
+    return parse(raw, str(path), text_keys=text_keys)
 
 
-def parse(text: str | bytes, name: str) -> Document:
+def parse(text: str | bytes, name: str, *, text_keys: bool = False) -> Document:
     """Like `load`, for a file's content. `name` stands for the file in messages."""
     try:
         _check_events(text, name)
-        loader = _Loader(text)
+        loader = _TextKeyLoader(text) if text_keys else _Loader(text)
         root = loader.get_single_node()
         if root is None:
             return Document(name, None, {})
@@ -108,9 +124,7 @@ def parse(text: str | bytes, name: str) -> Document:
         return Document(name, data, lines, _TextConstructor().construct_document(root))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        tab = "'\\t'" in str(error.problem)
-        problem = "YAML does not allow a tab here; indent with spaces" if tab else error.problem
-        raise _error(name, line, str(problem)) from None
+        raise _error(name, line, _in_plain_words(error)) from None
     except yaml.reader.ReaderError as error:
         raw = text if isinstance(text, bytes) else text.encode(errors="replace")
         line = raw.count(b"\n", 0, error.position) + 1
@@ -118,18 +132,36 @@ def parse(text: str | bytes, name: str) -> Document:
         raise _error(name, line, f"this {problem}; save the file as plain text in UTF-8") from None
 
 
+def _in_plain_words(error: yaml.MarkedYAMLError) -> str:
+    problem = str(error.problem)
+    if "'\\t'" in problem:
+        return "YAML does not allow a tab here; indent with spaces"
+    if "'`'" in problem:
+        return "YAML does not allow a backtick here; leave out the ``` lines of a copied example"
+    mark = error.problem_mark
+    if mark and mark.buffer and (at := mark.buffer.rfind("\xa0", 0, mark.pointer + 1)) >= 0:
+        line = mark.buffer.count("\n", 0, at) + 1
+        return f"{problem}; line {line} has a no-break space, which YAML does not take for a space"
+    return problem
+
+
 def _check_events(text: str | bytes, name: str) -> None:
     # Before the nodes are built, which recurses and takes longer.
-    depth = values = 0
+    depth = values = characters = 0
+    lengths: dict[str | None, int] = {}
     for event in yaml.parse(text, _Loader):
         depth += isinstance(event, yaml.CollectionStartEvent)
         depth -= isinstance(event, yaml.CollectionEndEvent)
         values += isinstance(event, yaml.NodeEvent)
+        if isinstance(event, yaml.ScalarEvent):
+            lengths[event.anchor] = len(event.value)
+        elif isinstance(event, yaml.AliasEvent):
+            characters += lengths.get(event.anchor, 0)
         line = event.start_mark.line + 1 if event.start_mark else 1
         if depth > MAX_DEPTH:
             raise _error(name, line, f"nested more than {MAX_DEPTH} levels deep")
-        if values > 2 * MAX_VALUES + 1:  # each may have a key
-            raise _error(name, line, f"more than {MAX_VALUES} values")
+        if values > 2 * MAX_VALUES + 1 or characters > MAX_CHARACTERS:  # a value may have a key
+            raise _error(name, line, _TOO_MUCH)
 
 
 def _index(root: yaml.Node, name: str) -> dict[Keys, int]:
@@ -155,12 +187,7 @@ def _index(root: yaml.Node, name: str) -> dict[Keys, int]:
             _check_digits(child, name)
             characters += sum(len(str(part)) for part in path) + len(child.value)
             if len(lines) >= MAX_VALUES or len(path) > MAX_DEPTH or characters > MAX_CHARACTERS:
-                raise _error(
-                    name,
-                    line,
-                    f"more than {MAX_VALUES} values, {MAX_DEPTH} levels or {MAX_CHARACTERS} "
-                    "characters once aliases are expanded",
-                )
+                raise _error(name, line, _TOO_MUCH)
             lines[path] = line
             pending.append((path, child))
     return lines

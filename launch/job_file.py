@@ -113,6 +113,8 @@ def _explain(error: ValidationError, origins: dict[str, str]) -> JobError:
         message = f"unknown key '{key:.80}'. {_suggest_key(key, first['input'])}"
     elif first["type"] == "missing":
         message = f"{key} is missing. Add it to the job."
+    elif first["input"] is None:
+        message = f"{key} has no value. Give it one, or leave the key out."
     elif first["type"] == "model_type":
         message = f"{key} is a section: put its keys on indented lines below it."
     else:

@@ -76,6 +76,10 @@ def test_a_file_extends_a_recipe_and_overrides_layers(load):
     }
 
 
+def test_a_layer_name_that_looks_like_a_number_stays_as_typed(load):
+    assert dict(load("layers:\n  1.10: none\n  1.1: none").layers) == {"1.10": None, "1.1": None}
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

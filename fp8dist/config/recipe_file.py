@@ -50,7 +50,7 @@ def recipe_names() -> list[str]:
 
 def read(kind: type[Config], path: Path) -> Config:
     """The config that a recipe file describes."""
-    document = yaml_file.load(path)
+    document = yaml_file.load(path, text_keys=True)  # `layers` has names such as 1.10
     return _config(kind, document, (), document.data)
 
 
