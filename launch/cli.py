@@ -39,6 +39,22 @@ def train(
 
 
 @app.command()
+def tokenize(
+    job: Annotated[str, typer.Argument(metavar="JOB.yaml")],
+    overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")] = None,
+) -> None:
+    """Tokenize a job's data ahead of time, on every core, and show a sample with its targets."""
+    from fp8dist.launch.job_file import load_job
+
+    loaded = load_job(job, overrides or ())
+
+    from fp8dist.launch.data.summary import tokenize_job
+
+    with as_job_error(OSError):
+        print(tokenize_job(loaded))
+
+
+@app.command()
 def plan(
     job: Annotated[str, typer.Argument(metavar="JOB.yaml")],
     world_size: Annotated[int, typer.Option(min=1, help="The number of ranks to plan for.")],
@@ -57,7 +73,11 @@ def plan(
     from fp8dist.launch.job_file import load_job
 
     # A plan reads no data, which may exist only on the cluster.
-    loaded = load_job(job, [*(overrides or ()), "data.files=null", "data.tokenizer=null"])
+    unread = [
+        f"data.{key}" for key in ("files", "dataset", "mixture", "tokenizer", "chat_template")
+    ]
+    without_data = [f"{key}=null" for key in (*unread, "validation.files")]
+    loaded = load_job(job, [*(overrides or ()), *without_data])
 
     from fp8dist.launch.plan import planner, summary
 

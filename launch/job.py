@@ -84,9 +84,31 @@ class Model(Section):
     trust_remote_code: bool = False
 
 
+Files = Annotated[OneOrMany[str], Field(min_length=1)]
+
+
+class Part(Section):
+    """An entry of `data.mixture`."""
+
+    files: Files | None = None
+    dataset: str | None = None
+    subset: str | None = None
+    split: str = "train"
+    field: str | None = None
+    weight: Annotated[Float, Field(gt=0)]
+
+
 class Data(Section):
-    files: Annotated[OneOrMany[str], Field(min_length=1)] | None = None
+    files: Files | None = None
+    dataset: str | None = None
+    subset: str | None = None
+    split: str = "train"
+    mixture: Annotated[list[Part], Field(min_length=1)] | None = None
+    check_files: bool = True
     field: str = "text"
+    labels: str | None = "labels"
+    chat_template: str | None = None
+    packing: AnyCase[Literal["auto", "stream", "whole", "single"]] = "auto"
     tokenizer: str | None = None
     token_dtype: AnyCase[Literal["uint8", "uint16", "uint32", "int32", "int64"]] | None = None
     sequence_length: Count = 1024
@@ -109,6 +131,7 @@ class Parallel(Section):
 
 class Train(Section):
     steps: Count = 1000
+    epochs: Annotated[Float, Field(gt=0)] | None = None
     global_batch_size: Count = 32
     micro_batch_size: Count = 8
     seed: Natural = 0
@@ -133,6 +156,8 @@ class Optimizer(Section):
 class Validation(Section):
     every: Natural = 100
     sequences: Natural | None = None
+    files: Files | None = None
+    split: str | None = None
 
 
 class Checkpoint(Section):

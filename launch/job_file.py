@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from fp8dist import yaml_file
 from fp8dist.launch.as_typed import restore_text
-from fp8dist.launch.job import Job, JobError, Section, as_job_error, origin
+from fp8dist.launch.job import Data, Job, JobError, Part, Section, as_job_error, origin
 from fp8dist.launch.run import record
 from fp8dist.text import nearest, printable
 
@@ -52,6 +52,7 @@ def _checked(data: dict[str, Any], origins: dict[str, str], job_folder: Path) ->
     job._origins = origins
     _check_model(job)
     _check_monitor(job)
+    _choose_length(job, origins)
     _resolve_paths(job, origins, job_folder)
     record.keep_defaults(job)
     return job
@@ -168,6 +169,19 @@ def _check_monitor(job: Job) -> None:
         )
 
 
+def _choose_length(job: Job, origins: dict[str, str]) -> None:
+    """Steps or epochs on the command line replace the file's length, whichever key that has."""
+    if job.train.epochs is None or "train.steps" not in origins:
+        return
+    steps, epochs = (
+        origin(origins, f"train.{key}") == _COMMAND_LINE for key in ("steps", "epochs")
+    )
+    if steps == epochs:
+        raise job.error("train.epochs", "give either train.steps or train.epochs, not both.")
+    if steps:
+        job.train.epochs = None
+
+
 def _resolve_paths(job: Job, origins: dict[str, str], job_folder: Path) -> None:
     def matches(key: str, name: str, *, required: bool) -> list[str]:
         """What `name` matches beside the job file or in the working directory."""
@@ -194,6 +208,17 @@ def _resolve_paths(job: Job, origins: dict[str, str], job_folder: Path) -> None:
         source, _, attribute = name.rpartition(":")
         return f"{path_or_name(key, source)}:{attribute}" if source.endswith(".py") else name
 
+    def pattern(key: str, name: str) -> str:
+        """An absolute path or glob. Only the data's reader knows which matches are data."""
+        found, name = matches(key, name, required=True), os.path.expanduser(name)
+        folder = Path.cwd() if _glob(Path.cwd(), name) else job_folder.absolute()
+        if os.path.exists(folder / name):
+            return found[0]
+        return os.path.join(glob.escape(str(folder)), name)
+
+    def patterns(key: str, names: list[str] | None) -> list[str] | None:
+        return names and [pattern(f"{key}.{n}", name) for n, name in enumerate(names)]
+
     model, data = job.model, job.data
     job.output_dir = job.output_dir.expanduser().absolute()
     data.cache_dir = (data.cache_dir or job.output_dir / "tokens").expanduser().absolute()
@@ -206,15 +231,14 @@ def _resolve_paths(job: Job, origins: dict[str, str], job_folder: Path) -> None:
     job.float8.recipe = (
         path_or_name("float8.recipe", recipe) if "." in recipe or "/" in recipe else recipe.lower()
     )
-    if data.files:
-        lists = [
-            matches(f"data.files.{n}", name, required=True) for n, name in enumerate(data.files)
-        ]
-        for paths in lists:
-            if all(map(os.path.isdir, paths)):
-                advice = f"Use a glob, such as {paths[0]}/*.txt."
-                raise job.error("data.files", f"{paths[0]} is a folder. {advice}")
-        data.files = [path for paths in lists for path in paths if not os.path.isdir(path)]
+    if data.chat_template is not None:
+        data.chat_template = matches("data.chat_template", data.chat_template, required=True)[0]
+    parts = {f"data.mixture.{n}": part for n, part in enumerate(data.mixture or ())}
+    sources: dict[str, Data | Part] = {"data": data, **parts}
+    for key, source in sources.items():
+        source.dataset = source.dataset and path_or_name(f"{key}.dataset", source.dataset)
+        source.files = patterns(f"{key}.files", source.files)
+    job.validation.files = patterns("validation.files", job.validation.files)
 
 
 def _glob(folder: Path, name: str) -> list[str]:

@@ -1,7 +1,9 @@
 """One step of training: gradients, clipping, and AdamW on its schedule."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from inspect import signature
 
 import torch
 import torch.distributed as dist
@@ -12,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from fp8dist.launch.data.batches import MicroBatch
+from fp8dist.launch.data.words import IGNORE
 from fp8dist.launch.job import Job
 from fp8dist.launch.seeds import seed_everything
 
@@ -74,30 +77,44 @@ def update(optimizer: torch.optim.Optimizer, lr: float) -> None:
     optimizer.step()
 
 
-@torch.no_grad()
 def evaluate(model: nn.Module, batches: Iterable[MicroBatch]) -> Tensor:
-    """This rank's loss, whose average over ranks is the mean over all of `batches`."""
+    """This rank's loss, whose average over ranks is the mean over all targets of `batches`."""
+    with evaluating(model):
+        return torch.stack([_loss(model, batch) for batch in batches]).sum()
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """For forwards that leave the model as it was."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
-    loss = torch.stack([_loss(model, batch) for batch in batches]).sum()
+    with torch.no_grad():
+        yield
     for module, training in modes.items():
         module.training = training
         # Without a backward, FSDP keeps the root's parameters gathered.
         if isinstance(module, FSDPModule):
             module.reshard()
-    return loss
+
+
+def logits_of(model: nn.Module, batch: MicroBatch) -> Tensor:
+    seed_everything(*batch.seed)
+    is_transformers = hasattr(model, "generation_config")
+    # transformers separates packed documents by their positions only if it has neither a
+    # key-value cache nor an attention mask.
+    options: dict[str, object] = {"use_cache": False} if is_transformers else {}
+    if batch.is_packed and (
+        is_transformers or "position_ids" in signature(model.forward).parameters
+    ):
+        options["position_ids"] = batch.positions
+    output = model(batch.inputs, **options)
+    logits: Tensor = getattr(output, "logits", output)
+    return logits.full_tensor() if isinstance(logits, DTensor) else logits
 
 
 def _loss(model: nn.Module, batch: MicroBatch) -> Tensor:
-    seed_everything(*batch.seed)
-    # A transformers model would otherwise fill a key-value cache that nothing reads.
-    options = {"use_cache": False} if hasattr(model, "generation_config") else {}
-    output = model(batch.tokens[:, :-1], **options)
-    logits = getattr(output, "logits", output)
-    if isinstance(logits, DTensor):
-        logits = logits.full_tensor()
-    targets = batch.tokens[:, 1:]
-    return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten()) * batch.weight
+    logits, targets = logits_of(model, batch).flatten(0, 1).float(), batch.targets.flatten()
+    return F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="sum") * batch.weight
 
 
 def _clip(model: nn.Module, max_norm: float | None) -> Tensor:

@@ -1,13 +1,15 @@
 """Sets a job up, new or from its last checkpoint, and hands it to the loop."""
 
+import math
 from contextlib import ExitStack
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from fp8dist import conversion_report
-from fp8dist.launch.data import corpus
+from fp8dist.launch.data import corpus, summary
 from fp8dist.launch.data.batches import Batches
+from fp8dist.launch.data.isolation import check_isolation
 from fp8dist.launch.job import Job
 from fp8dist.launch.loop import Run, run_steps
 from fp8dist.launch.model import hub, weights
@@ -32,7 +34,7 @@ def train(job: Job, world: World) -> bool:
         if run.position.step >= job.train.steps:
             world.say(
                 f"{job.output_dir} is already at step {run.position.step}. "
-                "Raise train.steps to go on, or choose another output_dir."
+                "Raise train.steps or train.epochs to go on, or choose another output_dir."
             )
             return True
         with world.together():
@@ -47,14 +49,17 @@ def _set_up(
     tokenizer = prepared = None
     with world.together():
         if world.rank == 0:
-            tokenizer = hub.load_tokenizer(job)
+            tokenizer = corpus.load_tokenizer(job)
             prepared = corpus.prepare(job, tokenizer)
     data = world.gather(prepared)[0]
     assert data is not None
     config = recipe(job)
     contents = {"data": data.sha256, "float8.recipe": config.to_yaml() if config else "none"}
     with world.together():
-        batches = Batches(job, data.tokens(), mesh)
+        batches = Batches(job, data, mesh)
+        if job.train.epochs is not None:
+            sequences = round(job.train.epochs * batches.order.epoch)
+            job.train.steps = max(1, math.ceil(sequences / job.train.global_batch_size))
         check_fit(job, model, data.top_token)
         if world.rank == 0:
             record.check_same(job, contents)
@@ -69,6 +74,9 @@ def _set_up(
             weights.initialize(job, model, construct, world.device)
         optimizer = build_optimizer(job, model)
     position = checkpoint.load(latest, model, optimizer, world) if latest else checkpoint.Position()
+    if batches.is_packed:
+        with world.together():
+            check_isolation(job, model, data.top_token, world.device)
 
     layout = layout_of(mesh)
     # Last, so that a job that was refused has not made the folder its own.
@@ -79,12 +87,14 @@ def _set_up(
                 record.write(job, contents, layout, position.step)
             hub.load_generation_config(job, model)
             folder.write_model_files(job, model, tokenizer, contents["float8.recipe"], source_keys)
+            corpus.drop_stale(job, data)
         if world.rank == 0 and has_steps_left:
+            world.say(summary.describe(job, batches.order))
             if config is not None:
                 world.say(str(conversion_report(model)))
             world.say(
-                f"{sum(p.numel() for p in model.parameters()):,} parameters and {data.length:,} "
-                f"tokens on {world.size} × {world.device.type} "
+                f"{sum(p.numel() for p in model.parameters()):,} parameters "
+                f"on {world.size} × {world.device.type} "
                 f"({' '.join(f'{axis}={size}' for axis, size in layout.items())}), "
                 f"writing to {job.output_dir}"
             )

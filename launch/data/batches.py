@@ -1,26 +1,35 @@
-"""Which sequences each step trains on, and which of them go to this rank."""
+"""This rank's share of each global batch, as micro-batches."""
 
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from fp8dist.launch.data import words
+from fp8dist.launch.data.corpus import Corpus
+from fp8dist.launch.data.order import Order
+from fp8dist.launch.data.words import Words
 from fp8dist.launch.job import Job
-from fp8dist.launch.seeds import shuffled
 
 
 class MicroBatch(NamedTuple):
-    tokens: Tensor
-    """(sequences, length + 1): the inputs, and one more for the last target."""
+    """Three tensors of (sequences, length), which can be cut along either dim."""
+
+    inputs: Tensor
+    targets: Tensor
+    """The token after each input, or `words.IGNORE` where that is no target."""
+    positions: Tensor
+    """They count from 0 in each sequence, and again in each packed document."""
     weight: float
-    """Scales the mean loss, so that the average over ranks of its sum is the global mean."""
+    """Scales the summed loss of the targets, so that the average over ranks is the global mean."""
     seed: tuple[int, ...]
     """Seeds dropout. Tensor-parallel ranks share it, as they share the sequences."""
+    is_packed: bool = False
+    """Whether the model must be given `positions`, to keep documents apart."""
 
 
 def count_micro_batches(job: Job, sequences: int, dp_size: int) -> int:
@@ -29,55 +38,57 @@ def count_micro_batches(job: Job, sequences: int, dp_size: int) -> int:
 
 
 class Batches:
-    """Cuts the corpus into sequences, holds some out, and shuffles the rest for each epoch.
+    """A global batch depends only on the seed and the step, so the step is the data position."""
 
-    A global batch depends only on the seed and the step, so the step is the data position.
-    """
-
-    def __init__(self, job: Job, tokens: npt.NDArray[Any], mesh: DeviceMesh) -> None:
-        self.job, self.tokens, self.device_type = job, tokens, mesh.device_type
+    def __init__(self, job: Job, corpus: Corpus, mesh: DeviceMesh) -> None:
+        self.job, self.order, self.device_type = job, Order(job, corpus), mesh.device_type
         self.dp_size = mesh.size() // mesh["tp"].size()
         self.dp_rank = mesh.get_rank() // mesh["tp"].size()
-        length, batch = job.data.sequence_length, job.train.global_batch_size
-        self.total = max(0, len(tokens) - 1) // length
-        held_out = job.validation.sequences
-        self.held_out = min(256, max(1, self.total // 50)) if held_out is None else held_out
-        if self.total < self.held_out + batch:
-            files = job.data.files or ["the built-in text"]
-            others = f" and {len(files) - 1} more files" if files[1:] else ""
-            raise job.error(
-                "data.files",
-                f"too little data: {len(tokens):,} tokens in {files[0]}{others}, and a batch of "
-                f"{batch} with {self.held_out} held-out sequences of {length} needs "
-                f"{(self.held_out + batch) * length + 1:,}. Add data, or lower "
-                "data.sequence_length or train.global_batch_size.",
-            )
+        self.held_out = self.order.held_out
+        self.is_packed = any(tokens.packing == "whole" for tokens in corpus.parts)
+        self.is_all_targets = all(tokens.targets == tokens.length for tokens in corpus.parts)
+        self.order.training(0)  # fails now, on a node that does not see the cache
+        self.held_out_targets = self._count_targets(self.order.validation, range(self.held_out))
+        if self.held_out and not self.held_out_targets:
+            raise job.error("validation.sequences", "no held-out token is a target. Raise it.")
 
     def training(self, step: int) -> list[MicroBatch]:
         """This rank's share of the global batch of `step`, which counts from 1."""
         size = self.job.train.global_batch_size
-        return list(self._share(range((step - 1) * size, step * size), step))
+        positions = range((step - 1) * size, step * size)
+        targets = self._count_targets(self.order.training, positions)
+        return list(self._share(self.order.training, positions, targets, step))
 
     def validation(self) -> Iterator[MicroBatch]:
         """This rank's share of the held-out sequences."""
-        return self._share(range(-self.held_out, 0), 0)
+        return self._share(self.order.validation, range(self.held_out), self.held_out_targets, 0)
 
-    def _sequence(self, position: int) -> npt.NDArray[Any]:
-        """The sequence at a position of the training stream. Held-out ones are at negative."""
-        seed, length = self.job.train.seed, self.job.data.sequence_length
-        if position >= 0:
-            epoch, position = divmod(position, self.total - self.held_out)
-            position = shuffled(position, self.total - self.held_out, seed, "epoch", epoch)
-        start = shuffled(self.held_out + position, self.total, seed, "split") * length
-        return self.tokens[start : start + length + 1]
+    def _count_targets(self, read: Callable[[int], Words], positions: range) -> int:
+        """Every rank counts for itself, which takes no collective."""
+        if self.is_all_targets:
+            return len(positions) * self.job.data.sequence_length
+        return sum(int(np.count_nonzero(read(at)[1:] < words.NO_TARGET)) for at in positions)
 
-    def _share(self, positions: range, step: int) -> Iterator[MicroBatch]:
+    def _share(
+        self, read: Callable[[int], Words], positions: range, targets: int, step: int
+    ) -> Iterator[MicroBatch]:
         count = len(positions)
         parts = self.dp_size * count_micro_batches(self.job, count, self.dp_size)
         for part in range(self.dp_rank, parts, self.dp_size):
             ours = positions[part * count // parts : (part + 1) * count // parts]
             # A rank with nothing left still joins the collectives, with a weight of zero.
-            rows = np.stack([self._sequence(position) for position in ours or positions[:1]])
-            tokens = torch.from_numpy(rows.astype(np.int64)).to(self.device_type)
+            rows = np.stack([read(position) for position in ours or positions[:1]])
+            weight = self.dp_size / targets if ours and targets else 0.0
             seed = (self.job.train.seed, step, ours.start)
-            yield MicroBatch(tokens, len(ours) * self.dp_size / count, seed)
+            yield MicroBatch(*self._tensors(rows), weight, seed, self.is_packed)
+
+    def _tensors(self, rows: Words) -> tuple[Tensor, Tensor, Tensor]:
+        ids = (rows & words.ID).astype(np.int64)
+        labels = np.where(rows & words.NO_TARGET, words.IGNORE, ids)
+        columns = np.arange(rows.shape[1] - 1)
+        last_start = np.maximum.accumulate(np.where(rows[:, :-1] & words.STARTS, columns, 0), 1)
+        inputs, targets, positions = (
+            torch.from_numpy(np.ascontiguousarray(array)).to(self.device_type)
+            for array in (ids[:, :-1], labels[:, 1:], columns - last_start)
+        )
+        return inputs, targets, positions

@@ -1,125 +1,177 @@
-"""Tokenizes a job's data once, into one file that every rank memory-maps."""
+"""A job's data as tokens: checks its files, finds them in the cache, and tokenizes the rest."""
 
-import hashlib
-import json
+import bisect
+import itertools
 import os
 import sys
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import fsspec
 import numpy as np
-import numpy.typing as npt
-from filelock import FileLock
-from rich.console import Console
-from rich.progress import Progress
 
-from fp8dist.launch.data import documents
-from fp8dist.launch.data.documents import Piece
-from fp8dist.launch.files import replace_text, replacing
+from fp8dist.launch.data import documents, findings, formats, sources, tokenizing, words
+from fp8dist.launch.data.cache import Cache, Shard, name_of
+from fp8dist.launch.data.conversations import Conversation
+from fp8dist.launch.data.encoding import Encoder
+from fp8dist.launch.data.sources import Source
+from fp8dist.launch.data.tokenizing import Settings, Task
+from fp8dist.launch.data.words import Words
 from fp8dist.launch.job import Job
+from fp8dist.launch.model import hub
 
-_FORMAT = 1
-_BATCH = 4 * documents.PIECE
-_DTYPE = np.dtype("<u4")
+
+@dataclass
+class Tokens:
+    """The shards of one source, read as if they stood end to end."""
+
+    source: Source
+    packing: str
+    shards: list[Shard]
+
+    def __post_init__(self) -> None:
+        self.starts = [0, *itertools.accumulate(shard.length for shard in self.shards)]
+        self.length = self.starts[-1]
+        self.targets = sum(shard.targets for shard in self.shards)
+
+    def sequences(self, length: int) -> int:
+        """In a stream, the last token of a sequence needs one after it as its target."""
+        return max(0, self.length - (self.packing == "stream")) // length
+
+    def read(self, start: int, count: int) -> Words:
+        """`count` words from `start` on. What lies past the end is no target."""
+        found = np.full(count, words.NO_TARGET, words.DTYPE)
+        at, stop = start, min(start + count, self.length)
+        while at < stop:
+            index = bisect.bisect_right(self.starts, at) - 1
+            part = found[at - start : min(stop, self.starts[index + 1]) - start]
+            with self.shards[index].path.open("rb") as file:
+                file.seek((at - self.starts[index]) * words.DTYPE.itemsize)
+                if file.readinto(part.data) != part.nbytes:
+                    raise OSError(f"{file.name} was cut short. Run the same command again.")
+            at += len(part)
+        return found
 
 
 class Corpus(NamedTuple):
-    """A file of token ids, with the documents end to end."""
-
-    path: str
-    length: int
+    training: list[Tokens]
+    validation: Tokens | None
     top_token: int
     sha256: str
+    """Stands for all that the job will see, wherever its files lie."""
+    notes: list[str]
+    cached: list[str]
+    """The names that it uses in the cache."""
 
-    def tokens(self) -> npt.NDArray[np.uint32]:
-        return np.memmap(self.path, _DTYPE, "r") if self.length else np.empty(0, _DTYPE)
+    @property
+    def parts(self) -> list[Tokens]:
+        return [*self.training, *filter(None, [self.validation])]
+
+
+def load_tokenizer(job: Job) -> Any:
+    """The job's tokenizer with the job's chat template, so that an export has both."""
+    tokenizer = hub.load_tokenizer(job)
+    if job.data.chat_template is not None:
+        tokenizer = hub.byte_tokenizer() if tokenizer is None else tokenizer
+        tokenizer.chat_template = "".join(formats.text(job.data.chat_template))
+    return tokenizer
 
 
 def prepare(job: Job, tokenizer: Any) -> Corpus:
     """Finds the job's tokens in the cache, or makes them. A `tokenizer` of `None` takes bytes."""
-    assert job.data.cache_dir
-    job.data.cache_dir.mkdir(parents=True, exist_ok=True)
-    path = job.data.cache_dir / f"{_cache_key(job, tokenizer)}.tokens"
-    summary = path.with_suffix(".json")
-    with FileLock(path.with_suffix(".lock")):  # jobs may share a cache
-        if summary.exists() and path.exists():
-            corpus = Corpus(str(path), *json.loads(summary.read_text()))
-            if path.stat().st_size == corpus.length * _DTYPE.itemsize:
-                return corpus
-        summary.unlink(missing_ok=True)
-        with Progress(console=Console(stderr=True)) as progress:
-            corpus = _write(path, _encode(_pieces(job, progress), tokenizer))
-        replace_text(summary, json.dumps(corpus[1:]))
-        return corpus
+    training, validation, notes = sources.find(job)
+    chosen = [*training, *filter(None, [validation])]
+    cache, encoder = Cache(job), Encoder(tokenizer)
+    for path in (path for source in chosen for path in source.files if "://" not in path):
+        formats.check(path, job.data.token_dtype, headers=job.data.check_files)
+    tasks = [_tasks(job, source, encoder, cache) for source in chosen]
+    shards = _shards([task for group in tasks for task in group], encoder, cache, notes)
+
+    parts, hashes, cached = [], [], list(shards)
+    for source, group in zip(chosen, tasks, strict=True):
+        tokens = Tokens(source, group[0].settings.packing, [shards[task.name] for task in group])
+        notes += findings.report({task.path: shards[task.name].findings for task in group})
+        cached.append(name_of([shard.sha256 for shard in tokens.shards]))
+        hashes.append(cache.joint_sha256(cached[-1], tokens.shards))
+        parts.append(tokens)
+    shares = [source.weight / sum(one.weight for one in training) for source in training]
+    return Corpus(
+        training=parts[: len(training)],
+        validation=parts[-1] if validation else None,
+        top_token=max(shard.top_token for shard in shards.values()),
+        sha256=name_of(hashes, shares) if hashes[1:] else hashes[0],
+        notes=notes,
+        cached=cached,
+    )
 
 
-def _cache_key(job: Job, tokenizer: Any) -> str:
-    stats = [(path, os.stat(path)) for path in job.data.files or []]
-    files = [(path, stat.st_size, stat.st_mtime_ns) for path, stat in stats] or sys.version
-    rules = None
-    if tokenizer is not None:
-        backend = getattr(tokenizer, "backend_tokenizer", None)
-        rules = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
-    key = [_FORMAT, files, job.data.field, job.data.token_dtype, rules, _frame(tokenizer)]
-    return hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]
+def drop_stale(job: Job, corpus: Corpus) -> None:
+    """For a job that has been accepted. A mistyped one must not cost a run its tokens."""
+    Cache(job).keep_only(corpus.cached)
 
 
-def _pieces(job: Job, progress: Progress) -> Iterator[Piece]:
-    paths, done = job.data.files or [], 0
-    total = sum(map(os.path.getsize, paths)) or 1
-    task = progress.add_task("Tokenizing", total=total)
-    if not paths:
-        yield from documents.built_in()
-    for path in paths:
-        for piece, position in documents.read(path, job.data):
-            progress.update(task, completed=done + position)
-            yield piece
-        done += os.path.getsize(path)
-    progress.update(task, completed=total)
-
-
-def _frame(tokenizer: Any) -> tuple[list[int], list[int]]:
-    """The tokens before and after each document."""
-    if tokenizer is None:
-        return [], [0]
-    adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
-    eos = tokenizer.eos_token_id
-    return [tokenizer.bos_token_id] if adds_bos else [], [] if eos is None else [eos]
-
-
-def _encode(pieces: Iterable[Piece], tokenizer: Any) -> Iterator[npt.NDArray[Any]]:
-    before, after = _frame(tokenizer)
-    for batch in _batched(pieces):
-        texts = [piece.content for piece in batch if isinstance(piece.content, str)]
-        if tokenizer is None or not texts:
-            encoded = iter([list(text.encode()) for text in texts])
+def _tasks(job: Job, source: Source, encoder: Encoder, cache: Cache) -> list[Task]:
+    settings, tasks = _settings(job, source, encoder.tokenizer), []
+    for path in source.files:
+        identity: Any
+        if path == formats.BUILT_IN:
+            size, identity = 0, sys.version
+        elif "://" in path:
+            size, identity = fsspec.url_to_fs(path)[0].size(path), path
         else:
-            encoded = iter(tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"])
-        for content, starts, ends in batch:
-            if isinstance(content, str):
-                content = np.array(before * starts + next(encoded) + after * ends, _DTYPE)
-            yield content
+            stat = os.stat(path)
+            size, identity = stat.st_size, (cache.relative(path), stat.st_mtime_ns)
+        name = name_of(identity, size, settings, encoder.fingerprint)
+        tasks.append(Task(path, size, settings, name))
+    return tasks
 
 
-def _batched(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    """Groups small documents, which a tokenizer then spreads over its threads."""
-    batch, size = [], 0
-    for piece in pieces:
-        batch.append(piece)
-        size += len(piece.content)
-        if size >= _BATCH:
-            yield batch
-            batch, size = [], 0
-    yield batch
+def _settings(job: Job, source: Source, tokenizer: Any) -> Settings:
+    """A source holds conversations if its first document is one."""
+    data = job.data
+    fields = documents.Fields(source.field, data.labels, data.token_dtype)
+    firsts = (_first(path, fields) for path in source.files)
+    first = next(filter(None, firsts), None)
+    is_chat = first is not None and isinstance(first.content, Conversation)
+    if is_chat and not getattr(tokenizer, "chat_template", None):
+        raise job.error(
+            "data.field",
+            f"{source.files[0]} holds conversations, and the tokenizer has no chat template. Name "
+            "a Jinja file in data.chat_template, or an instruct model in data.tokenizer.",
+        )
+    if is_chat and not hasattr(tokenizer, "backend_tokenizer"):
+        raise job.error("data.tokenizer", "conversations need a tokenizer with a tokenizer.json.")
+    packing = data.packing if data.packing != "auto" else "whole" if is_chat else "stream"
+    if is_chat and packing == "stream":
+        raise job.error("data.packing", "conversations are not cut. Use whole or single.")
+    if packing == "stream":
+        return Settings(fields, is_chat, packing, None)
+    for path in source.files:
+        if formats.kind(path) in ("npy", "bin"):
+            raise job.error("data.packing", f"{path} does not mark its documents. Use stream.")
+    return Settings(fields, is_chat, packing, data.sequence_length)
 
 
-def _write(path: Path, chunks: Iterable[npt.NDArray[Any]]) -> Corpus:
-    length, top, digest = 0, 0, hashlib.sha256()
-    with replacing(path) as file:
-        for chunk in chunks:
-            raw = chunk.astype(_DTYPE).tobytes()
-            file.write(raw)
-            digest.update(raw)
-            length, top = length + len(chunk), max(top, int(chunk.max(initial=0)))
-    return Corpus(str(path), length, top, digest.hexdigest())
+def _first(path: str, fields: documents.Fields) -> documents.Piece | None:
+    return next(documents.read(path, fields, findings.Findings()), None)
+
+
+def _shards(
+    tasks: Sequence[Task], encoder: Encoder, cache: Cache, notes: list[str]
+) -> dict[str, Shard]:
+    by_name = {task.name: task for task in tasks}
+    cache.claim(by_name)
+    with ThreadPoolExecutor(tokenizing.cores()) as pool:
+        loaded = zip(by_name, pool.map(cache.load, by_name), strict=True)
+        shards = {name: shard for name, shard in loaded if shard is not None}
+    if missing := [task for name, task in by_name.items() if name not in shards]:
+        for task in missing:  # a wrong field in the last file should not wait for all the others
+            if "://" not in task.path:
+                _first(task.path, task.settings.fields)
+        if damaged := [task.path for task in missing if cache.has_trace_of(task.name)]:
+            more = f" and {len(damaged) - 1:,} more files" if damaged[1:] else ""
+            notes.append(f"The cached tokens of {damaged[0]}{more} were damaged, and are rebuilt.")
+        shards |= tokenizing.tokenize(missing, encoder, cache)
+    return shards

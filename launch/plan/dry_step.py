@@ -1,5 +1,6 @@
 """Takes a job's own step on fake tensors, as the first rank of a world that does not exist."""
 
+import functools
 import math
 import sys
 from collections import Counter
@@ -49,14 +50,15 @@ def dry_step(job: Job, model: nn.Module, mesh: DeviceMesh) -> Figures:
     with compat.fake_tensors(), _unpacked_sequences(), Probe() as probe:
         model.to_empty(device="cpu")
         optimizer = build_optimizer(job, model)
-        tokens = torch.zeros(sequences, job.data.sequence_length + 1, dtype=torch.int64)
+        tokens = torch.zeros(sequences, job.data.sequence_length, dtype=torch.int64)
+        batch = functools.partial(MicroBatch, tokens, tokens, tokens, 1.0, (0,))
         # FSDP sets itself up in the first step, and delayed scaling has no history yet.
-        _step(job, model, optimizer, [MicroBatch(tokens, 1.0, (0,))])
+        _step(job, model, optimizer, [batch()])
         probe.counts.clear()
         # All micro-batches but the last are alike, so one stands for them.
         weights = [count - 1, 1] if count > 1 else [1]
         mark_phases(model, optimizer, probe, iter(weights))
-        _step(job, model, optimizer, [MicroBatch(tokens, 1.0, (0,)) for _ in weights])
+        _step(job, model, optimizer, [batch() for _ in weights])
     memory = {
         "parameters": local_bytes(model.parameters()),
         "gradients": local_bytes(parameter.grad for parameter in model.parameters()),

@@ -25,15 +25,20 @@ _OURS = (METRICS, numerics.FILE, CHECKPOINTS, MODEL, TENSORBOARD)
 
 MAY_CHANGE = (
     *("output_dir", "parallel.", "checkpoint.", "log.", "validation.every"),
-    *("train.steps", "train.micro_batch_size", "train.max_skipped_steps"),
+    *("train.steps", "train.epochs", "train.micro_batch_size", "train.max_skipped_steps"),
     *("train.activation_checkpointing", "train.compile"),
     *("model.plan", "model.trust_remote_code", "data.cache_dir"),
     # These are compared by their content instead, so files can move.
     *("data.files", "data.tokenizer", "float8.recipe"),
+    *("data.dataset", "data.subset", "data.split", "data.mixture", "data.chat_template"),
+    *("validation.files", "validation.split"),
 )
 """The keys that can differ when a job resumes. A change to any other makes it another job."""
 
-FORMER_DEFAULTS: dict[str, Any] = {}
+FORMER_DEFAULTS: dict[str, Any] = {
+    "data.check_files": False,
+    "data.labels": None,
+}
 """What runs did before a key existed, for each key whose default is something else.
 
 A record that lacks such a key has this value, and a job that leaves it unset resumes with its

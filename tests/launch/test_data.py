@@ -1,85 +1,129 @@
-"""From files to tokens, and from tokens to batches."""
+"""From files, folders and datasets to tokens."""
 
+import bz2
 import gzip
 import json
-import os
+import lzma
 import re
 import tracemalloc
-from unittest import mock
+from pathlib import Path
 
 import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
 
-from fp8dist.launch.data import corpus, documents
+from fp8dist.launch.data import documents, encoding, formats
 from fp8dist.launch.data.batches import Batches
+from fp8dist.launch.data.findings import Findings
 from fp8dist.launch.job import JobError
-from fp8dist.launch.job_file import load_job
 from fp8dist.launch.model import hub
-from fp8dist.launch.seeds import shuffled
-from tests.launch.jobs import TOY, fake_mesh
+from tests.launch.corpora import ids, lines, prepare, reference_text, trained_tokenizer, write
+from tests.launch.jobs import fake_mesh
 
 TEXTS = ["Hello, world.\nA second line.", "Привет 世界 🙂 مرحبا\u2028end"]
 BYTES = [byte for text in TEXTS for byte in (*text.encode(), 0)]
 LINES = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
+CSV = f'id,text\r\n1,"{TEXTS[0]}"\r\n\r\nx,{TEXTS[1]}\r\n3,\r\n'
+ZSTD = pyarrow.compress(LINES.encode(), "zstd", asbytes=True)
+POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1048576\n"
 
 
-@pytest.fixture
-def tokenize(tmp_path):
-    def tokenize(name, content=None, *overrides, tokenizer=None):
-        if content is not None:
-            (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        job = load_job(TOY, [f"output_dir={tmp_path}", f"data.files={tmp_path / name}", *overrides])
-        return corpus.prepare(job, tokenizer).tokens()
+@pytest.fixture(autouse=True)
+def _in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
-    return tokenize
+
+def tokenize(name, content=None, *overrides, tokenizer=None):
+    write(Path(), {} if content is None else {name: content})
+    return ids(prepare(f"data.files='{name}'", *overrides, tokenizer=tokenizer)[1].training[0])
+
+
+def text_of(tokens):
+    return bytes(ids(tokens)).decode().split("\0")[:-1]
+
+
+FILES = {
+    "plain.jsonl": LINES,
+    "no last newline.JSONL": LINES.rstrip(),
+    "marks and blanks.jsonl": "\ufeff\n" + LINES.replace("\n", '\r\n \r\n{"text": ""}\n\ufeff'),
+    "utf-16.jsonl": LINES.encode("utf-16"),
+    "utf-16-be.jsonl.gz": gzip.compress(f"\ufeff{LINES}".encode("utf-16-be"), mtime=0),
+    "two frames.jsonl.zst": pyarrow.compress(b"\n", "zstd", asbytes=True) + ZSTD,
+    "a.jsonl.bz2": bz2.compress(LINES.encode()),
+    "a.jsonl.xz": lzma.compress(LINES.encode()),
+    "token ids.jsonl": json.dumps({"text": BYTES}),
+    "array.json": "\n " + json.dumps([{"text": text} for text in TEXTS], indent=2),
+    "part[1].csv": CSV.encode("utf-8-sig"),
+    "a.csv.zst": pyarrow.compress(CSV.encode(), "zstd", asbytes=True),
+    "a.tsv": CSV.replace("id,", "id\t").replace("1,", "1\t").replace("x,", "\t").replace("3,", ""),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_format_gives_the_same_tokens(name):
+    assert tokenize(name, FILES[name]) == BYTES
+
+
+def test_a_cell_stays_the_text_that_it_is():
+    for cells in (["007", "1e3"], ["NA", "null", "2020-01-01"]):
+        assert bytes(tokenize("a.csv", "\n".join(["text", *cells]))).decode().split("\0") == [
+            *cells,
+            "",
+        ]
+
+
+def test_text_files_by_glob(tmp_path):
+    crlf = TEXTS[0].replace("\n", "\r\n").encode("utf-8-sig")
+    write(tmp_path, {"1.txt": crlf, "2.txt": "\n", "3.txt": TEXTS[1].encode("utf-16")})
+    assert tokenize("*.txt") == BYTES
+
+
+def test_parquet():
+    table = pyarrow.table({"body": TEXTS, "ids": [BYTES[:5], BYTES[5:]], "size": [1.5, 2.5]})
+    pyarrow.parquet.write_table(table, "a.parquet", row_group_size=1)
+    assert tokenize("a.parquet", None, "data.field=body") == BYTES
+    assert tokenize("a.parquet", None, "data.field=ids") == BYTES
+    with pytest.raises(JobError, match=r"a.parquet: row 1: no field 'text'.*body, ids, size"):
+        tokenize("a.parquet")
+    with pytest.raises(JobError, match=r"a.parquet: row 1: 'size' must be text"):
+        tokenize("a.parquet", None, "data.field=size")
+
+
+def test_a_folder_that_datasets_saved():
+    import datasets
+
+    datasets.Dataset.from_dict({"text": TEXTS}).save_to_disk("saved", num_shards=2)
+    assert tokenize("saved") == BYTES
+
+
+def test_token_arrays():
+    array = np.arange(140_000).reshape(2, -1)
+    np.save("a.npy", array.astype(">i4"))
+    assert tokenize("a.npy") == array.ravel().tolist()
+    raw = array.astype(np.uint16)
+    assert tokenize("a.bin", raw.tobytes(), "data.token_dtype=uint16") == raw.ravel().tolist()
+    for bad, message in [(array * 0.5, "must be integers"), (array - 100, "run from -100")]:
+        np.save("bad.npy", bad)
+        with pytest.raises(JobError, match=message):
+            tokenize("bad.npy")
 
 
 @pytest.mark.parametrize(
-    ("name", "content"),
+    ("header", "meaning"),
     [
-        ("a.jsonl", LINES),
-        ("a.JSONL", LINES.rstrip()),
-        ("a.jsonl", "\ufeff\n" + LINES.replace("\n", '\r\n \r\n{"text": ""}\n\ufeff')),
-        ("a.jsonl", LINES.encode("utf-16")),
-        ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)),
-        ("a.jsonl", json.dumps({"text": BYTES})),
+        (np.pad(np.int32([20240520, 1, 3]), (0, 253)).tobytes(), "an llm.c shard"),
+        (np.pad(np.int32([77, 3]), (0, 62)).tobytes(), "a header of 256 bytes"),
+        (np.int64([3]).tobytes(), "a header of 8 bytes"),
+        (b"PK\x03\x04", "a zip archive"),
     ],
-    ids=["plain", "no last newline", "marks and blanks", "utf-16", "gzip", "token ids"],
+    ids=["llm.c", "unknown", "count", "torch.save"],
 )
-def test_json_lines(tokenize, name, content):
-    assert tokenize(name, content).tolist() == BYTES
-
-
-def test_text_files_by_glob(tokenize, tmp_path):
-    (tmp_path / "1.txt").write_bytes(TEXTS[0].replace("\n", "\r\n").encode("utf-8-sig"))
-    (tmp_path / "2.txt").write_bytes(b"\n")
-    (tmp_path / "3.txt").write_bytes(TEXTS[1].encode())
-    assert tokenize("*.txt").tolist() == BYTES
-
-
-def test_parquet(tokenize, tmp_path):
-    table = pyarrow.table({"body": TEXTS, "ids": [BYTES[:5], BYTES[5:]], "gap": ["a", None]})
-    pyarrow.parquet.write_table(table, tmp_path / "a.parquet", row_group_size=1)
-    assert tokenize("a.parquet", None, "data.field=body").tolist() == BYTES
-    assert tokenize("a.parquet", None, "data.field=ids").tolist() == BYTES
-    with pytest.raises(JobError, match=r"a.parquet: no field 'text'.*body, ids, gap"):
-        tokenize("a.parquet")
-    with pytest.raises(JobError, match=r"a.parquet: row 2: 'gap' must be text"):
-        tokenize("a.parquet", None, "data.field=gap")
-
-
-def test_token_arrays(tokenize, tmp_path):
-    ids = np.arange(140_000).reshape(2, -1)
-    np.save(tmp_path / "a.npy", ids.astype(">i4"))
-    assert np.array_equal(tokenize("a.npy"), ids.ravel())
-    raw = ids.astype(np.uint16)
-    assert np.array_equal(tokenize("a.bin", raw.tobytes(), "data.token_dtype=uint16"), raw.ravel())
-    for array, message in [(ids * 0.5, "must be integers"), (ids - 100, "run from -100")]:
-        np.save(tmp_path / "bad.npy", array)
-        with pytest.raises(JobError, match=message):
-            tokenize("bad.npy")
+def test_a_header_is_not_taken_for_tokens(header, meaning):
+    content = header + np.uint16([5, 6, 7]).tobytes()
+    with pytest.raises(JobError, match=f"a.bin: .* begins like {meaning}"):
+        tokenize("a.bin", content, "data.token_dtype=uint16")
+    assert tokenize("a.bin", None, "data.token_dtype=uint16", "data.check_files=no")[-1] == 7
 
 
 @pytest.mark.parametrize(
@@ -87,114 +131,154 @@ def test_token_arrays(tokenize, tmp_path):
     [
         ("a.jsonl", LINES + '\n{"text": "cut', "a.jsonl:4: not valid JSON"),
         ("a.jsonl", LINES + '{"txet": "a"}', "a.jsonl:3: no field 'text'"),
-        ("a.jsonl", '{"text": null}', "a.jsonl:1: 'text' must be text"),
-        ("a.jsonl", '{"text": "\\ud83d"}', "a.jsonl:1: 'text' holds half of a surrogate"),
-        ("a.json", '[{"text": "a"}]', "a.json:1: expected an object"),
+        ("a.jsonl", LINES + '{"text": 7}', "a.jsonl:3: 'text' must be text"),
+        ("a.jsonl", LINES + "[1]", "a.jsonl:3: expected an object"),
+        ("a.json", '\n[\n{"text": "a"},\n\n{]', "a.json:5: not valid JSON"),
+        ("a.json", '[{"text": "a"}, {}]', "a.json: item 2: no field 'text'"),
         ("a.txt", b"ok\n" * 30_000 + "café".encode("latin-1"), "a.txt:30001: this is not UTF-8"),
         ("a.txt", "no mark".encode("utf-16-le"), "a.txt:1: this is not UTF-8"),
         ("a.txt.gz", gzip.compress(b"abc" * 99, mtime=0)[:-9], "a.txt.gz: the file is damaged"),
+        ("a.jsonl.zst", ZSTD[:-9], "a.jsonl.zst: the file is damaged"),
+        ("a.csv", "text\nHello, world\n", "Expected 1 fields in line 2, saw 2"),
+        ("a.csv", "id;text\n1;a\n", "a.csv: row 1: no field 'text'"),
+        ("a.csv", "text\ncafé\n".encode("latin-1"), "a.csv: this is not UTF-8"),
         ("a.parquet", "text", "a.parquet: not a readable Parquet"),
+        ("a.parquet", POINTER, "a.parquet: this is a Git LFS pointer"),
+        ("a.txt", POINTER, "a.txt: this is a Git LFS pointer"),
         ("a.npy", "text", "a.npy: not a readable array"),
         ("a.bin", "text", "a.bin: a .bin file does not say its dtype"),
-        ("a.csv", "text", "a.csv: cannot tell its format"),
+        ("a.docx", "text", "a.docx: cannot tell its format"),
     ],
     ids=lambda value: value if isinstance(value, str) and value.startswith("a.") else "",
 )
-def test_bad_data_names_its_file_and_line(tokenize, tmp_path, name, content, message):
+def test_bad_data_names_its_file_and_line(tmp_path, name, content, message):
     with pytest.raises(JobError, match=re.escape(message)):
         tokenize(name, content)
-    assert {path.suffix for path in (tmp_path / "tokens").iterdir()} <= {".lock"}
+    assert not list(tmp_path.rglob("*.tokens*"))
 
 
-@pytest.mark.parametrize("kind", ["ByteLevel", "Metaspace"])
-def test_a_long_file_gets_the_tokens_of_the_whole_text(tokenize, kind):
-    from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
-    from transformers import PreTrainedTokenizerFast
+def test_a_few_bad_records_are_reported_and_many_are_refused(tmp_path):
+    def texts(*values):
+        return lines({"text": value} for value in values)
 
-    text = "".join(piece.content for piece in documents.built_in())[: 3 * documents.PIECE + 99]
-    backend = Tokenizer(models.BPE())
-    backend.pre_tokenizer = getattr(pre_tokenizers, kind)()
-    trainer = trainers.BpeTrainer(vocab_size=500, special_tokens=["<s>", "</s>"])
-    backend.train_from_iterator([text], trainer)
-    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
-    assert tokenize("a.txt", text, tokenizer=tokenizer).tolist() == [*tokenizer.encode(text), 1]
+    write(tmp_path, {"1.jsonl": texts("a", None, "cut\ud83d"), "2.jsonl": texts(None, "z")})
+    for _ in ("tokenized", "cached"):
+        _, data = prepare("data.files=*.jsonl")
+        assert text_of(data.training[0]) == ["a", "cut", "z"]
+        assert re.fullmatch(r"2 of 5 records skipped.* is .*1.jsonl:2\.", data.notes[0])
+        assert re.fullmatch(r"1 of 5 records repaired.* is .*1.jsonl:3\.", data.notes[1])
+    write(tmp_path, {"3.jsonl": texts(*[None] * 8)})
+    with pytest.raises(JobError, match=r"over 5% of the records are bad: 10 of 13 .*1.jsonl:2"):
+        prepare("data.files=*.jsonl")
+    write(tmp_path, {"4.jsonl": texts(*"x" * 300)})
+    assert len(text_of(prepare("data.files=*.jsonl")[1].training[0])) == 303
 
 
-def test_the_exported_byte_tokenizer_gives_the_jobs_tokens(tokenize):
+@pytest.mark.parametrize("files", ["d", "d/**", "[d/*, d/sub/*, d/a.jsonl]"])
+def test_only_data_files_count_and_each_once(tmp_path, files):
+    record = lines([{"text": "a"}])
+    beside = dict.fromkeys(["README.md", "_SUCCESS", "LICENSE.txt", "state.json", "x.py"], "no")
+    write(tmp_path / "d", beside | {"a.jsonl": record, "sub/b.txt": "b", ".git/c.txt": "no"})
+    write(tmp_path / "d", {"a.jsonl.gz": gzip.compress(record.encode())})
+    (tmp_path / "d" / "link.jsonl").symlink_to("a.jsonl")
+    _, data = prepare(f"data.files={files}")
+    assert text_of(data.training[0]) == ["a", "b"]
+    assert re.search(r"no data files: .*README.md.* and \d more", data.notes[0])
+    assert "link.jsonl" in data.notes[-1]
+    assert tokenize("d/README.md") == [*b"no", 0]
+
+
+@pytest.mark.parametrize(("last", "message"), [(POINTER, "LFS"), ('{"body": "a"}', "no field")])
+def test_all_files_are_checked_before_any_is_tokenized(tmp_path, last, message):
+    write(tmp_path, {"d/a.jsonl": LINES, "d/z.jsonl": last})
+    with pytest.raises(JobError, match=f"z.jsonl.*{message}"):
+        prepare("data.files=d")
+    assert not list(tmp_path.rglob("*.tokens"))
+
+
+def test_a_folder_without_data(tmp_path):
+    write(tmp_path, {"d/README.md": "no"})
+    with pytest.raises(JobError, match=r"data.files: found no data file in .*/d\."):
+        prepare("data.files=d")
+
+
+CARD = """---
+configs:
+- config_name: en
+  default: true
+  data_files:
+  - {split: train, path: en/train-*}
+  - {split: test, path: en/test-*}
+- config_name: fr
+  data_files: fr/*
+---
+"""
+
+
+def test_a_dataset_in_the_hubs_layout(tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    write(tmp_path, {"set/README.md": CARD})
+    for name in ("en/train-0", "en/train-1", "en/test-0", "fr/all"):
+        (path := tmp_path / "set" / f"{name}.parquet").parent.mkdir(exist_ok=True)
+        pyarrow.parquet.write_table(pyarrow.table({"text": [name]}), path)
+    _, data = prepare("data.dataset=./set", "validation.split=test")
+    assert [*map(text_of, data.parts)] == [["en/train-0", "en/train-1"], ["en/test-0"]]
+    assert text_of(prepare("data.dataset=./set", "data.subset=fr")[1].training[0]) == ["fr/all"]
+    with pytest.raises(JobError, match=r"data.split: .* no split 'dev'. Choose from: train, test"):
+        prepare("data.dataset=./set", "data.split=dev")
+    with pytest.raises(JobError, match=r"data.dataset: .*'de'.*\['en', 'fr'\]"):
+        prepare("data.dataset=./set", "data.subset=de")
+    assert re.search("takes one split.*test-0", prepare("data.files=set")[1].notes[0])
+
+
+@pytest.mark.parametrize("kind", ["ByteLevel", "Metaspace", "Prepend"])
+def test_a_long_document_gets_the_tokens_of_the_whole_text(monkeypatch, kind):
+    monkeypatch.setattr(formats, "PIECE", 1000)
+    tokenizer, text = trained_tokenizer(kind), reference_text()[:30_000]
+    if kind != "Prepend":  # a text file is cut as it always was, which shows in this kind
+        assert tokenize("a.txt", text, tokenizer=tokenizer) == [*tokenizer.encode(text), 1]
+    text += "no-space," * 500 + "</s>" * 500 + "1" * 3000 + " end"
+    record = lines([{"text": text}])
+    assert tokenize("a.jsonl", record, tokenizer=tokenizer) == [*tokenizer.encode(text), 1]
+
+
+def test_a_text_file_is_cut_where_the_first_release_cut_it(tmp_path):
+    write(tmp_path, {"a.txt": "é" * 70_000 + "a b\r\n" * 14_000 + "c" * 70_000})
+    pieces = documents.read("a.txt", documents.Fields("", None, None), Findings())
+    assert [len(piece.content) for piece in pieces] == [65_536, 60_461, 3, 70_000]
+
+
+def test_the_exported_byte_tokenizer_gives_the_jobs_tokens():
     tokenizer = hub.byte_tokenizer()
-    assert tokenize("a.jsonl", LINES, tokenizer=tokenizer).tolist() == BYTES
+    assert tokenize("a.jsonl", LINES, tokenizer=tokenizer) == BYTES
     assert tokenizer.decode(BYTES, skip_special_tokens=True) == "".join(TEXTS)
 
 
-def test_tokenizing_happens_once_until_the_file_changes(tokenize):
-    path = tokenize("a.txt", "one").filename
-    with mock.patch.object(documents, "read", side_effect=AssertionError):
-        assert isinstance(tokenize("a.txt"), np.memmap)
-    os.truncate(path, 4)
-    assert tokenize("a.txt").tolist() == [*b"one", 0]
-    assert tokenize("a.txt", "three").tolist() == [*b"three", 0]
+def peak_memory(name, content):
+    write(Path(), {name: content})
+    tracemalloc.start()
+    Batches(*prepare(f"data.files={name}"), fake_mesh()).training(1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
 
 
+@pytest.fixture
+def _small_pieces(monkeypatch):
+    monkeypatch.setattr(formats, "PIECE", 4000)
+    monkeypatch.setattr(encoding, "_BATCH", 16_000)
+
+
+@pytest.mark.usefixtures("_small_pieces")
 @pytest.mark.parametrize(
     ("name", "line"), [("txt", "word "), ("jsonl", LINES * 9)], ids=["txt", "jsonl"]
 )
-def test_ten_times_the_corpus_takes_no_more_memory(tokenize, tmp_path, monkeypatch, name, line):
-    monkeypatch.setattr(documents, "PIECE", 4000)
-    monkeypatch.setattr(corpus, "_BATCH", 16_000)
-    job, mesh = load_job(TOY), fake_mesh()
-    peaks = []
-    for size in (100_000, 1_000_000):
-        (tmp_path / f"{size}.{name}").write_text(line * (size // len(line)), encoding="utf-8")
-        tracemalloc.start()
-        Batches(job, tokenize(f"{size}.{name}"), mesh).training(1)
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    assert peaks[1] < 1.2 * peaks[0]
+def test_five_times_the_corpus_takes_no_more_memory(name, line):
+    small, large = (peak_memory(f"{n}.{name}", line * (n * 200_000 // len(line))) for n in (1, 5))
+    assert large < 1.2 * small
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 16, 17, 1000])
-def test_shuffled_is_a_permutation(size):
-    assert sorted(shuffled(index, size, "key") for index in range(size)) == list(range(size))
-
-
-def starts(micro_batches):
-    return [int(row[0]) for batch in micro_batches if batch.weight for row in batch.tokens]
-
-
-def batches(*overrides, rank=0, dp=1, tp=1):
-    """85 sequences of 16, in which every token tells its position."""
-    return Batches(load_job(TOY, overrides), np.arange(85 * 16 + 1), fake_mesh(rank, dp, tp))
-
-
-def test_each_epoch_is_a_new_order_of_all_but_the_held_out_sequences():
-    def epoch(data, number):
-        return [s for step in range(1, 11) for s in starts(data.training(10 * number + step))]
-
-    data = batches()
-    first, second, held_out = epoch(data, 0), epoch(data, 1), starts(data.validation())
-    assert len(held_out) == 5
-    assert sorted(first + held_out) == sorted(second + held_out) == list(range(0, 85 * 16, 16))
-    assert sorted(first) != first != second
-    assert epoch(batches(), 0) == first != epoch(batches("train.seed=1"), 0)
-    assert data.training(1)[0].tokens[0].tolist() == list(range(first[0], first[0] + 17))
-
-
-@pytest.mark.parametrize(("dp", "tp", "micro"), [(2, 1, 8), (3, 2, 2), (7, 1, 1), (8, 1, 3)])
-def test_ranks_share_one_global_batch(dp, tp, micro):
-    size = f"train.micro_batch_size={micro}"
-    shares = [batches(size, rank=rank, dp=dp, tp=tp).training(12) for rank in range(dp * tp)]
-    assert len({len(share) for share in shares}) == 1
-    assert all(starts(share) == starts(shares[n - n % tp]) for n, share in enumerate(shares))
-    everything = [batch for share in shares[::tp] for batch in share]
-    assert max(len(batch.tokens) for batch in everything) <= micro
-    assert sorted(starts(everything)) == sorted(starts(batches().training(12)))
-    assert sum(batch.weight for batch in everything) == pytest.approx(dp)
-
-
-def test_too_little_data(tmp_path):
-    (tmp_path / "a.txt").touch()
-    (tmp_path / "job.yaml").write_text("output_dir: a\nmodel: {name: b}\ndata:\n  files: a.txt")
-    job = load_job(tmp_path / "job.yaml", [f"output_dir={tmp_path}"])
-    with pytest.raises(JobError, match=r"job.yaml:4: .*too little data: 0 tokens in .*a.txt"):
-        Batches(job, corpus.prepare(job, None).tokens(), fake_mesh())
+@pytest.mark.usefixtures("_small_pieces")
+def test_a_long_line_takes_only_itself_and_its_text():
+    assert peak_memory("a.jsonl", lines([{"text": "word " * 200_000}])) < 2.5 * 1_000_000

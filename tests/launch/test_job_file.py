@@ -10,6 +10,7 @@ import pytest
 
 from fp8dist import yaml_file
 from fp8dist.launch import cli
+from fp8dist.launch.data import sources
 from fp8dist.launch.job import Job, JobError
 from fp8dist.launch.job_file import load_job
 from fp8dist.launch.run import record
@@ -91,7 +92,7 @@ def test_overrides(load, tmp_path):
     job = load(HEAD, *overrides)
     assert (job.optimizer.betas, job.optimizer.max_grad_norm) == ((0.8, 0.9), None)
     assert (job.model.config, job.float8.recipe) == ({"n": 2}, "none")
-    assert (job.output_dir, job.data.files) == (tmp_path / "007", [str(tmp_path / "a.txt")])
+    assert (job.output_dir, job.data.files) == (tmp_path / "007", [str(tmp_path / "*.txt")])
 
 
 def test_paths(load, tmp_path, monkeypatch):
@@ -102,7 +103,7 @@ def test_paths(load, tmp_path, monkeypatch):
         Path(name).touch()
     files = "data:\n  files: [b.txt, here.txt, ~/c.txt, 'd/**/*.txt', '[x].txt']\n"
     job = load(HEAD + files + "float8:\n  recipe: mine.yaml\n")
-    assert job.data.files == [str(tmp_path / name) for name in names]
+    assert sources.find(job).training[0].files == [str(tmp_path / name) for name in names]
     assert job.float8.recipe == str(tmp_path / "jobs/mine.yaml")
     assert job.output_dir == tmp_path / "run"
     assert load(HEAD, "output_dir=~/run").output_dir == tmp_path / "home/run"
@@ -135,7 +136,6 @@ BOMB = "a0: &a0 [x, x, x]\n" + "".join(
         ("optimizer:\n  lr: .nan\n", r":5: optimizer.lr: should be a finite number"),
         ("optimizer:\n  lr: 0,001\n", r":5: optimizer.lr: should be a valid number"),
         ("data:\n  files:\n    - gone.txt\n", r":6: data.files.0: found no 'gone.txt' in "),
-        ("data:\n  files: ../jobs\n", r":5: .*is a folder"),
         ("float8:\n  recipe: gone.yaml\n", r":5: float8.recipe: found no 'gone.yaml'"),
         ("  factory: make\n", r":4: model.factory: name a function as"),
         ("log: !!python/object/apply:os.getcwd []\n", r":4: could not determine a constructor"),

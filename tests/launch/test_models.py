@@ -35,9 +35,10 @@ def job(tmp_path):
 def first_loss(model, path, *overrides, tokenizer=None):
     """What transformers itself makes of the job's first batch."""
     job = load_job(path, overrides)
-    data = Batches(job, corpus.prepare(job, tokenizer).tokens(), jobs.fake_mesh())
+    data = Batches(job, corpus.prepare(job, tokenizer), jobs.fake_mesh())
     (batch,) = data.training(1)
-    return model.eval()(batch.tokens, labels=batch.tokens).loss.item()
+    tokens = torch.cat([batch.inputs[:, :1], batch.targets], dim=1)
+    return model.eval()(tokens, labels=tokens).loss.item()
 
 
 @pytest.mark.parametrize(("kind", "tied"), [("qwen2", False), ("gemma3_text", True)])
@@ -225,7 +226,7 @@ def test_smollm2_refuses_two_tensor_parallel_ranks(smollm2, tmp_path):
 def test_smollm2_trains_on_three_and_exports_around_its_ragged_blocks(smollm2, tmp_path):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    (tmp_path / "a.txt").write_text((ROOT / "docs" / "jobs.md").read_text())
+    (tmp_path / "a.txt").write_text("A scale maps the largest value to the top of the range. " * 99)
     overrides = (*ONE_STEP, f"data.files={tmp_path}/a.txt", "model.config.num_hidden_layers=2")
     run = tmp_path / "run"
     (record,) = train(3, smollm2, run, *overrides, "parallel.tp=3", "float8.recipe=blockwise")

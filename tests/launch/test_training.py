@@ -64,7 +64,7 @@ def test_the_job_equals_a_plain_pytorch_loop(tmp_path):
     records = train(2, TOY, tmp_path, *overrides)
 
     job = load_job(TOY, [f"output_dir={tmp_path}"])
-    data = batches.Batches(job, corpus.prepare(job, None).tokens(), jobs.fake_mesh())
+    data = batches.Batches(job, corpus.prepare(job, None), jobs.fake_mesh())
     seed_everything(0, "weights", 0)
     model = toy.Toy()
     matrices, vectors = ([p for p in model.parameters() if p.ndim == n] for n in (2, 1))
@@ -72,7 +72,7 @@ def test_the_job_equals_a_plain_pytorch_loop(tmp_path):
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95))
 
     def loss_of(batch):
-        return F.cross_entropy(model(batch.tokens[:, :-1]).transpose(1, 2), batch.tokens[:, 1:])
+        return F.cross_entropy(model(batch.inputs).transpose(1, 2), batch.targets)
 
     cosine = [0.1 + 0.45 * (1 + math.cos(math.pi * n / 6)) for n in range(1, 7)]
     for record, factor in zip(records, [0.5, 1, *cosine], strict=True):

@@ -1,0 +1,258 @@
+"""Streams the text, the records or the token ids of one file.
+
+`datasets` reads the tables. JSON goes through the standard library, because the reader of
+`datasets` names no line in its errors, and gives up on a whole file for one cut emoji.
+"""
+
+import glob
+import io
+import json
+import lzma
+import os
+import re
+import sys
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import IO, Any, NamedTuple
+
+import fsspec
+import numpy as np
+import numpy.typing as npt
+import webencodings
+
+from fp8dist.launch.job import JobError
+
+if sys.version_info >= (3, 14):
+    from compression.zstd import ZstdError
+else:
+    from backports.zstd import ZstdError
+
+BUILT_IN = "the built-in text"
+"""Stands for a file: the Python language reference, which every Python carries."""
+PIECE = 1 << 16
+"""About how many bytes, characters or tokens are handled at once, so that no file is held whole."""
+SURROGATE = re.compile("[\ud800-\udfff]")
+# NUL is valid UTF-8, but in a text file it means UTF-16 without its mark, or binary data.
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+
+_KINDS = {
+    **dict.fromkeys([".txt", ".text", ".md"], "text"),
+    **dict.fromkeys([".jsonl", ".ndjson", ".json"], "json"),
+    **{f".{name}": name for name in ("csv", "tsv", "parquet", "arrow", "npy", "bin")},
+}
+KNOWN = f"Data files end in {', '.join(_KINDS)}."
+_COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
+_DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, ZstdError)
+_HEADERS = {
+    b"PK\x03\x04": "a zip archive, such as torch.save writes",
+    b"\x93NUMPY": "a NumPy array, whose name should end in .npy",
+    b"MMIDIDX\0": "a Megatron index",
+    b"LITPKDS": "a packed LitGPT dataset",
+    b"GGUF": "a GGUF model",
+    **{magic.to_bytes(4, "little"): "an llm.c shard" for magic in (20240520, 20240801)},
+}
+
+
+class Record(NamedTuple):
+    place: str
+    """What follows the file's name in a message, such as `:12` or `: row 12`."""
+    fields: Any
+
+
+def kind(path: str) -> str | None:
+    """The format that the file's name stands for."""
+    if path == BUILT_IN:
+        return "built-in"
+    return _KINDS.get(os.path.splitext(unpacked_name(path))[1].lower())
+
+
+def unpacked_name(path: str) -> str:
+    return os.path.splitext(path)[0] if _compression(path) else path
+
+
+def check(path: str, token_dtype: str | None, *, headers: bool) -> None:
+    """Refuses a file for what its name and its first bytes show."""
+    if kind(path) is None:
+        raise JobError(f"{path}: cannot tell its format. {KNOWN}")
+    if _compression(path) and kind(path) not in ("text", "json", "csv", "tsv"):
+        raise JobError(f"{path}: only text, JSON and CSV may be compressed. Unpack it.")
+    if path == BUILT_IN:
+        return
+    with _open_raw(path) as file:
+        head, size = file.read(4096), file.seek(0, os.SEEK_END)
+    if headers and head.startswith(b"version https://git-lfs."):
+        raise JobError(f"{path}: this is a Git LFS pointer, not the data. Run git lfs pull.")
+    if kind(path) != "bin":
+        return
+    if token_dtype is None:
+        raise JobError(f"{path}: a .bin file does not say its dtype. Set data.token_dtype.")
+    if headers and (header := _header(head, size, np.dtype(token_dtype).itemsize)):
+        raise JobError(
+            f"{path}: a .bin file must hold token ids only, and this begins like {header}. Save "
+            "the ids alone, or set data.check_files=false if these bytes really are tokens."
+        )
+
+
+def _header(head: bytes, size: int, itemsize: int) -> str | None:
+    for magic, meaning in _HEADERS.items():
+        if head.startswith(magic):
+            return meaning
+    # Any other header gives itself away if it counts the tokens after it, and ends in zeros.
+    numbers = np.frombuffer(head[:64].ljust(64, b"\0"), "<u4")
+    for length in (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096):
+        is_padded = size > length and not any(head[length - 4 : length])
+        if is_padded and (size - length) / itemsize in numbers[: length // 4]:
+            return f"a header of {length} bytes"
+    return None
+
+
+def text(path: str) -> Iterator[str]:
+    """The text in chunks, with a line feed for every kind of line end."""
+    newlines, line = io.IncrementalNewlineDecoder(None, translate=True), 1
+    with _open(path) as file:
+        blocks = iter(lambda: file.read(PIECE), b"")
+        # Bad bytes become surrogates, so that the message can name their line.
+        for chunk in webencodings.iter_decode(blocks, "utf-8", "surrogateescape")[0]:
+            chunk = newlines.decode(chunk)
+            if bad := _NOT_TEXT.search(chunk):
+                line += chunk.count("\n", 0, bad.start())
+                raise JobError(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8.")
+            line += chunk.count("\n")
+            yield chunk
+    yield newlines.decode("", final=True)
+
+
+def records(path: str, wanted: list[str]) -> Iterator[Record]:
+    """The records of a JSON file or a table. A table that has `wanted[0]` reads only `wanted`."""
+    return _json(path) if kind(path) == "json" else _table(path, wanted)
+
+
+def token_ids(path: str, token_dtype: str | None) -> Iterator[npt.NDArray[Any]]:
+    """The content of a `.npy` or `.bin` file, in chunks."""
+    dtype, offset = np.dtype(token_dtype), 0
+    if kind(path) == "npy":
+        try:
+            array = np.load(path, mmap_mode="r")  # reads the header only, and never unpickles
+        except (ValueError, EOFError) as error:
+            raise JobError(f"{path}: not a readable array of tokens ({error}).") from None
+        if array.dtype.kind not in "iu" or not array.flags.c_contiguous:
+            raise JobError(f"{path}: tokens must be integers in C order, not {array.dtype}.")
+        dtype, offset = array.dtype, array.offset
+    with _open(path) as file:
+        file.seek(offset)
+        while chunk := file.read(PIECE * dtype.itemsize):
+            if len(chunk) % dtype.itemsize:
+                raise JobError(f"{path}: its size is not a whole number of {dtype} tokens.")
+            yield np.frombuffer(chunk, dtype)
+
+
+def _json(path: str) -> Iterator[Record]:
+    lines, number, is_first = _lines(path), 0, True
+    for line in lines:
+        number += 1  # `enumerate` would keep a long line alive
+        # Files that were joined with `cat` have a byte-order mark at each seam.
+        if not (line := line.lstrip("\ufeff").strip()):
+            continue
+        if is_first and line.startswith("["):
+            array = _parse("\n".join([line, *lines]), path, number, "")
+            yield from (Record(f": item {n}", item) for n, item in enumerate(array, 1))
+            return
+        fields = _parse(line, path, number, " Each line must be one whole object.")
+        del line
+        is_first = False
+        yield Record(f":{number}", fields)
+
+
+def _lines(path: str) -> Iterator[str]:
+    parts: list[str] = []
+
+    def whole_line() -> str:
+        line = "".join(parts)
+        parts.clear()
+        return line
+
+    for chunk in text(path):
+        *ends, rest = chunk.split("\n")
+        for end in ends:
+            parts.append(end)
+            yield whole_line()
+        parts.append(rest)
+    yield whole_line()
+
+
+def _parse(source: str, path: str, first_line: int, advice: str) -> Any:
+    try:
+        return json.loads(source)
+    except (ValueError, RecursionError) as error:
+        line = first_line + getattr(error, "lineno", 1) - 1
+        reason = getattr(error, "msg", "too large")
+        raise JobError(f"{path}:{line}: not valid JSON ({reason}).{advice}") from None
+
+
+def _table(path: str, wanted: list[str]) -> Iterator[Record]:
+    import datasets
+    import pyarrow
+
+    datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # it logs each error that it raises
+    name = {"parquet": "Parquet", "arrow": "Arrow"}.get(kind(path) or "", "CSV")
+    try:
+        # Streaming stores nothing, but leaves a lock file for every table in the cache.
+        with tempfile.TemporaryDirectory() as scratch:
+            table = _stream(path, wanted, scratch)
+        batches = table.with_format("arrow").iter(64)
+        rows = (row for batch in batches for row in batch.to_pylist())
+        yield from (Record(f": row {number}", row) for number, row in enumerate(rows, 1))
+    except UnicodeError:
+        raise JobError(f"{path}: this is not UTF-8 text. Save the file as UTF-8.") from None
+    except (pyarrow.ArrowException, ValueError, *_DAMAGE) as error:
+        raise JobError(f"{path}: not a readable {name} file ({str(error).strip()})") from None
+
+
+def _stream(path: str, wanted: list[str], scratch: str) -> Any:
+    from datasets import Features, Value
+    from datasets.packaged_modules.arrow.arrow import Arrow
+    from datasets.packaged_modules.csv.csv import Csv
+    from datasets.packaged_modules.parquet.parquet import Parquet
+    from pyarrow.dataset import ParquetFragmentScanOptions
+
+    def stream(builder: Any, **options: Any) -> Any:
+        built = builder(data_files=glob.escape(path), cache_dir=scratch, **options)
+        return built.as_streaming_dataset(split="train")
+
+    if kind(path) == "arrow":
+        return stream(Arrow)
+    if kind(path) == "parquet":
+        names = stream(Parquet).column_names
+        columns = [name for name in names if name in wanted] if wanted[0] in names else None
+        by_page = ParquetFragmentScanOptions(use_buffered_stream=True, pre_buffer=False)
+        return stream(Parquet, columns=columns, batch_size=64, fragment_scan_options=by_page)
+    # Every cell stays the text that it is, also "007" and "NA". With the header read as a row, a
+    # longer row is an error. Otherwise its first cells would pass for an index.
+    as_typed = {"sep": "\t" if kind(path) == "tsv" else ",", "na_filter": False}
+    names = [
+        str(name) for name in next(iter(stream(Csv, nrows=1, header=None, **as_typed))).values()
+    ]
+    features = Features({name: Value("string") for name in names})
+    return stream(Csv, header=None, names=names, features=features, **as_typed).skip(1)
+
+
+def _compression(path: str) -> str | None:
+    return _COMPRESSIONS.get(os.path.splitext(path)[1].lower())
+
+
+def _open_raw(path: str) -> IO[bytes]:
+    return open(path, "rb") if "://" not in path else fsspec.open(path).open()
+
+
+@contextmanager
+def _open(path: str) -> Iterator[IO[bytes]]:
+    with ExitStack() as stack:
+        file = stack.enter_context(_open_raw(path))
+        if compression := _compression(path):
+            file = stack.enter_context(fsspec.compression.compr[compression](file, mode="rb"))
+        try:
+            yield file
+        except (UnicodeError, *_DAMAGE) as error:
+            raise JobError(f"{path}: the file is damaged ({error}).") from None

@@ -1,0 +1,37 @@
+"""Finds out whether a model keeps packed documents apart, since one that does not never says so."""
+
+import torch
+from torch import nn
+
+from fp8dist.launch.data.batches import MicroBatch
+from fp8dist.launch.job import Job
+from fp8dist.launch.step import evaluating, logits_of
+
+_LENGTH = 16
+_ROUNDING = 1e-3
+
+
+def check_isolation(job: Job, model: nn.Module, top_token: int, device: torch.device) -> None:
+    """Changes the first of two packed documents, and refuses the model if the second notices.
+
+    The change is a swap between two sequences, so float8's scales stay as they were.
+    """
+    half = min(_LENGTH, job.data.sequence_length) // 2
+    if not half:
+        return
+    generator = torch.Generator().manual_seed(0)
+    inputs = torch.randint(top_token + 1, (2, 2 * half), generator=generator).to(device)
+    inputs[1, half:] = inputs[0, half:]
+    positions = torch.arange(half, device=device).repeat(2, 2)
+    with evaluating(model), torch.compiler.set_stance("force_eager"):
+        before, after = (
+            logits_of(model, MicroBatch(rows, rows, positions, 0.0, (0,), is_packed=True)).float()
+            for rows in (inputs, inputs.flip(0))
+        )
+    changed, kept = (after - before).abs().chunk(2, dim=1)
+    if kept.mean() > _ROUNDING * changed.mean():
+        raise job.error(
+            "data.packing",
+            "in this model, packed documents would see each other, because it does not separate "
+            "them by position_ids. Set data.packing=single to give each a sequence of its own.",
+        )

@@ -1,0 +1,74 @@
+"""What a job says about its data, and the `fp8dist tokenize` command."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from fp8dist.launch.data import corpus, words
+from fp8dist.launch.data.corpus import Corpus, Tokens
+from fp8dist.launch.data.order import Order
+from fp8dist.launch.data.words import Words
+from fp8dist.launch.job import Job
+from fp8dist.launch.run import record
+from fp8dist.text import printable
+
+_SAMPLE_CHARACTERS = 400
+
+
+def tokenize_job(job: Job) -> str:
+    """Fills the job's cache. Returns what it holds, with a sample."""
+    record.check_same(job, {})
+    tokenizer = corpus.load_tokenizer(job)
+    data = corpus.prepare(job, tokenizer)
+    order = Order(job, data)
+    record.check_same(job, {"data": data.sha256})
+    corpus.drop_stale(job, data)
+    return (
+        f"{describe(job, order)}\nThe tokens are in {printable(str(job.data.cache_dir))}.\n"
+        f"A sample, with the targets in «»:\n{_sample(order.training(0), tokenizer)}"
+    )
+
+
+def describe(job: Job, order: Order) -> str:
+    """The notes, a line for each source, and the length of an epoch."""
+    data: Corpus = order.corpus
+    lines = [*data.notes, *(_source(tokens, order.length) for tokens in data.parts)]
+    steps = order.epoch / job.train.global_batch_size
+    lines.append(
+        f"An epoch is {order.epoch:,} sequences, or {steps:,.1f} steps. "
+        f"Validation has {order.held_out:,}."
+    )
+    return "\n".join(map(printable, lines))
+
+
+def _source(tokens: Tokens, length: int) -> str:
+    padding = sum(shard.findings.counts["padding"] for shard in tokens.shards)
+    real, files = tokens.length - padding, len(tokens.shards)
+    line = f"{tokens.source.key}: {real:,} tokens from {files:,} file{'s' * (files > 1)}"
+    if tokens.targets < real:
+        line += f", of which {tokens.targets:,} are targets"
+    if tokens.packing != "stream":
+        line += (
+            f", in {tokens.sequences(length):,} sequences that are {real / tokens.length:.1%} full"
+        )
+    return f"{line}."
+
+
+def _sample(sequence: Words, tokenizer: Any) -> str:
+    """The first document of a sequence."""
+    (starts,) = np.nonzero(sequence[1:] & words.STARTS)
+    document = sequence[: starts[0] + 1] if len(starts) else sequence[:-1]
+    sample = ""
+    for is_target, run in itertools.groupby(document, lambda word: word < words.NO_TARGET):
+        text = _decode([int(word & words.ID) for word in run], tokenizer)
+        if len(text) > _SAMPLE_CHARACTERS:
+            text = f"{text[: _SAMPLE_CHARACTERS // 2]} … {text[-_SAMPLE_CHARACTERS // 2 :]}"
+        sample += f"«{text}»" if is_target else text
+    return printable(sample, keep="\n")
+
+
+def _decode(ids: list[int], tokenizer: Any) -> str:
+    if tokenizer is not None:
+        return str(tokenizer.decode(ids))
+    return bytes(ids).decode(errors="replace") if max(ids) < 256 else str(ids)
