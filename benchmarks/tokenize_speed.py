@@ -64,7 +64,7 @@ def speed(args, name, document_size, folder):
 
 
 def memory(args, path):
-    """Megabytes by which this process's peak rises above its size after a small file. Linux only."""
+    """Megabytes by which this process grows beyond its size after a small file. Linux only."""
 
     def megabytes(kind):
         return int(Path("/proc/self/status").read_text().split(f"{kind}:")[1].split()[0]) / 1e3

@@ -120,7 +120,8 @@ class _Chooser:
 
     def _once(self, key: str, files: list[str]) -> list[str]:
         """Links lead to the same file, and so do a packed and an unpacked copy."""
-        chosen, repeated = [], []
+        chosen: list[str] = []
+        repeated: list[str] = []
         for path in files:
             identity = formats.unpacked_name(path if "://" in path else os.path.realpath(path))
             (repeated if identity in self.taken else chosen).append(path)

@@ -75,7 +75,8 @@ def each(body):
         (  # As Qwen3: only the last answer keeps its thought.
             PLAIN.replace(
                 "m.content",
-                "'(' + m.content if loop.last and m.role == 'assistant' else m.content.split(')')[-1]",
+                "'(' + m.content if loop.last and m.role == 'assistant' "
+                "else m.content.split(')')[-1]",
             ),
             turns("a", "hm)b", "c", "oh)d"),
             "<b>user\na<e>\n<b>assistant\n«b<e>»\n<b>user\nc<e>\n<b>assistant\n«(oh)d<e>»\n",
