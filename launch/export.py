@@ -89,7 +89,7 @@ def _first_whole(run: Path, candidates: list[Path]) -> Path:
 
 def _as_stored(job: Job, run: Path) -> Job:
     """The job, with the run's own copies of its config, tokenizer and recipe."""
-    stored = run / record.MODEL
+    stored, job.output_dir = run / record.MODEL, run
     job.data.tokenizer = str(stored) if (stored / "tokenizer_config.json").exists() else "bytes"
     if job.float8.recipe != "none":
         job.float8.recipe = str(stored / record.RECIPE)

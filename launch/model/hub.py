@@ -15,6 +15,7 @@ from torch import nn
 
 from fp8dist.export.config import without_quantization
 from fp8dist.launch.job import Job, JobError
+from fp8dist.launch.run import record
 from fp8dist.text import suggest
 
 # Keys of published config.json files that transformers accepts and stores under another name.
@@ -46,13 +47,18 @@ def load_config(job: Job) -> Any:
         base = AutoConfig.for_model(kind)
     # transformers would keep a misspelt key, and build the default size.
     for key in settings:
-        if not hasattr(base, key) and key not in _RENAMED:
+        if not (hasattr(base, key) or hasattr(base.get_text_config(), key) or key in _RENAMED):
             hint = suggest(key, base.to_dict())
             raise job.error(f"model.config.{key}", f"a {base.model_type} has no such key. {hint}")
     config = base
     if settings or not job.model.name:
         with _explained(job, "model.config"):
-            config = type(base)(**(base.to_dict() if job.model.name else {}) | settings)
+            published = base.to_dict() if job.model.name else {}
+            # A run of format 1 passed the settings on as they were, and must keep its model.
+            is_old = record.first_format(job) == 1
+            config = type(base)(
+                **published | settings if is_old else _applied(base, published, settings)
+            )
     # transformers fetches a model's code from here, and would otherwise take the main branch's.
     has_code = job.model.name and job.model.trust_remote_code
     config.name_or_path = str(local_folder(job, "*.py")) if has_code else base.name_or_path
@@ -152,6 +158,30 @@ def local_folder(job: Job, *patterns: str) -> Path:
         return Path(name)
     with _explained(job, "model.name"):
         return Path(snapshot_download(name, revision=revision, allow_patterns=[*patterns]))
+
+
+def _applied(base: Any, published: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """The values of a config with `settings` applied, each where the model reads it."""
+    settings = dict(settings)
+    if (text := getattr(base, "text_config", None)) is not None:
+        for_text = {k: v for k, v in settings.items() if hasattr(text, k) or k in _RENAMED}
+        settings["text_config"] = for_text | settings.get("text_config", {})
+        settings = {
+            k: v for k, v in settings.items() if hasattr(base, k) or k == "attn_implementation"
+        }
+    for key in base.sub_configs:
+        if isinstance(settings.get(key), dict) and getattr(base, key) is not None:
+            settings[key] = _applied(getattr(base, key), published.get(key, {}), settings[key])
+    # transformers would ignore a new `rope_theta`, and lose the old one to a new `rope_scaling`.
+    if rope := published.get("rope_parameters"):
+        rope = rope.get("full_attention", rope)
+        if "rope_scaling" in settings:
+            for key in rope.keys() - {"rope_theta", "partial_rotary_factor"}:
+                del rope[key]
+            rope |= settings.pop("rope_scaling") or {}
+        if "rope_theta" in settings:
+            rope["rope_theta"] = settings.pop("rope_theta")
+    return published | settings
 
 
 def _published_config(job: Job) -> Any:

@@ -79,6 +79,14 @@ def read(folder: Path) -> Record | None:
     raise JobError(f"{path} has format {version}. Use the fp8dist that wrote it.")
 
 
+def first_format(job: Job) -> int:
+    """The format in which the job's run began. A new run begins in the current one."""
+    with suppress(JobError, OSError):  # `check_same` reports these, to the commands that care
+        if (record := read(job.output_dir)) is not None:
+            return record.first_format
+    return FORMAT
+
+
 def keep_defaults(job: Job) -> None:
     """Gives a job that resumes a run the defaults that the run began with."""
     with suppress(JobError, OSError):  # `check_same` reports these, to the commands that care

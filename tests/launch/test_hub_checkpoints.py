@@ -11,11 +11,13 @@ from safetensors.torch import save_file
 from fp8dist import export_model
 from fp8dist.launch.export import export_run
 from fp8dist.launch.job import Job, JobError
+from fp8dist.launch.model import hub
 from fp8dist.launch.model import stored as stored_tensors
 from fp8dist.launch.model.build import constructor
-from tests.architectures import load, stored, tiny
+from tests.architectures import FAMILIES, load, stored, tiny
 from tests.launch.jobs import refusal, train
 from tests.launch.test_models import ONE_STEP, edit_config, edit_weights, first_loss, job
+from tests.test_released import RELEASED
 
 __all__ = ["job"]
 EXHAUSTIVE = pytest.mark.exhaustive
@@ -91,6 +93,32 @@ def test_a_vision_tower_stays_out_of_float8_and_keeps_its_published_keys(job, tm
     assert all("language_model" in name for name in report.as_trained)
     assert {key for key in stored(tmp_path / "out") if not key.endswith("_scale")} == keys
     load(tmp_path / "out")
+
+
+LINEAR = {"rope_type": "linear", "factor": 2.0}
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5"])
+def test_settings_reach_the_language_model_and_leave_the_rest_as_published(tmp_path, family):
+    from transformers import AutoConfig
+
+    text = FAMILIES[family].get("text_config", FAMILIES[family]) | {"rope_theta": 5e5}
+    settings = text if family == "llama" else FAMILIES[family] | {"text_config": text}
+    AutoConfig.for_model(family, **settings).save_pretrained(tmp_path)
+
+    def configured(output_dir="unused", **settings):
+        job = Job(output_dir=output_dir, model={"name": str(tmp_path), "config": settings})
+        config = hub.load_config(job).get_text_config()
+        assert config.hidden_size == 32
+        return config, config.rope_parameters.get("full_attention", config.rope_parameters)
+
+    assert configured(max_position_embeddings=77)[0].max_position_embeddings == 77
+    assert configured(rope_theta=7e5)[1]["rope_theta"] == 7e5
+    assert (LINEAR | {"rope_theta": 5e5}).items() <= configured(rope_scaling=LINEAR)[1].items()
+    if family == "llama":  # a run of format 1 ignored this setting, and goes on as it began
+        assert configured(RELEASED / "format-1/run", rope_theta=7e5)[1]["rope_theta"] == 5e5
+    else:
+        assert configured(text_config={"rms_norm_eps": 0.5})[0].rms_norm_eps == 0.5
 
 
 def test_a_rank_reads_only_its_own_experts(tmp_path):
