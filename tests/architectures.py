@@ -20,6 +20,7 @@ FAMILIES = {
     "llama": TEXT,
     "gpt2": TEXT | {"n_positions": 64, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
     "gpt_neox": TEXT,
+    "phi3": TEXT,
     "mixtral": TEXT | EXPERTS,
     "qwen3_moe": TEXT | EXPERTS | {"moe_intermediate_size": 16},
     "granitemoe": TEXT | EXPERTS,

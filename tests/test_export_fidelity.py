@@ -158,6 +158,7 @@ def test_a_server_finds_the_experts_and_routers_left_out_under_the_hubs_names(tm
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3["original_max_position_embeddings"] = 64
 LINEAR = {"rope_type": "linear", "factor": 8.0}
+LONGROPE = {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
 GEMMA3 = {"rope_theta": 5e5, "rope_local_base_freq": 2e4, "rope_scaling": LINEAR}
 
 
@@ -168,6 +169,7 @@ GEMMA3 = {"rope_theta": 5e5, "rope_local_base_freq": 2e4, "rope_scaling": LINEAR
         ("llama", {"rope_theta": 5e5, "rope_scaling": LLAMA3}),
         ("gpt_neox", {"rotary_emb_base": 5e5, "rotary_pct": 0.5, "rope_scaling": LINEAR}),
         ("gemma3", GEMMA3),
+        ("phi3", {"rope_theta": 5e5, "rope_scaling": LONGROPE}),
     ],
 )
 def test_rotary_settings_are_also_where_transformers_4_reads_them(tmp_path, family, published):

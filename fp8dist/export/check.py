@@ -30,7 +30,8 @@ def model_to_load(plain: PlainModel) -> Any:
 
 def check_tensors(model: Any, stored: Mapping[str, Tensor]) -> None:
     """Loads the meta tensors `stored` as transformers would, and raises unless they fit `model`."""
-    expected, loaded = model.state_dict(), {}
+    expected = model.state_dict()
+    loaded: dict[str, Tensor] = {}
     for conversion in hub_keys.from_hub(model, stored):
         loaded |= conversion.apply(stored.__getitem__)
     tied = {key for tie in tied_parameters(model) if loaded.keys() & tie for key in tie}

@@ -69,10 +69,10 @@ def _old_rope_keys(config: dict[str, Any]) -> dict[str, Any]:
     """transformers 4 ignores `rope_parameters`, and would use its default base in silence."""
     rope, keys = config.get("rope_parameters") or {}, {}
     if "full_attention" in rope:  # settings for each kind of layer, as in Gemma 3
-        if local_base := (rope.get("sliding_attention") or {}).get("rope_theta"):
-            keys["rope_local_base_freq"] = local_base
         if not config["model_type"].startswith(("gemma3", "olmo3")):
-            return {}  # later ones would take a top-level `rope_scaling` for all of their layers
+            return {}  # later families would apply a top-level `rope_scaling` to all layers
+        if config["model_type"].startswith("gemma3"):
+            keys["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
         rope = rope["full_attention"]
     if "rope_theta" not in rope:
         return {}
@@ -80,6 +80,8 @@ def _old_rope_keys(config: dict[str, Any]) -> dict[str, Any]:
     keys |= {
         key: scaling.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope
     }
+    if config["model_type"] == "phi3" and "long_factor" in rope:  # it refuses any other key
+        scaling = {"type": "longrope"} | {key: rope[key] for key in ("short_factor", "long_factor")}
     keys["rope_scaling"] = None if scaling == {"rope_type": "default"} else scaling
     aliases = _ROPE_ALIASES.get(config["model_type"], {})
     return keys | {old: keys[new] for old, new in aliases.items() if new in keys}

@@ -66,9 +66,9 @@ class PlainModel:
         if (name := self._adapter_around(key)) is None:
             tensor = self._read(self._keys[key])
             return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-        merged = _merge(self._copy(self.adapters[name], name))
-        tensor: Tensor = merged.state_dict()[key.removeprefix(f"{name}.")]
-        return tensor
+        merged: nn.Module = _merge(self._copy(self.adapters[name], name))
+        state: dict[str, Tensor] = merged.state_dict()
+        return state[key.removeprefix(f"{name}.")]
 
     def _adapter_around(self, key: str) -> str | None:
         while key := key.rpartition(".")[0]:
