@@ -21,35 +21,36 @@ from fp8dist.config import recipe_names
 LAYERS, WIDTH = 4, 512
 PLAIN_WIDTH = 16
 """So narrow that the CPU's arithmetic is nothing, and only the host's work is left."""
-ROUNDS, STEPS = 60, 5
+ROUNDS = 200
 
 
-def stepper(recipe: str | None, tokens: int, width: int, dtype: torch.dtype) -> Callable[[], None]:
-    """A function that runs one forward and backward of a stack of layers."""
-    layers = (nn.Linear(width, width, bias=False, dtype=dtype) for _ in range(LAYERS))
-    model = nn.Sequential(*layers)
+def stepper(recipe: str | None, tokens: int, width: int) -> Callable[[], float]:
+    """A function that runs a forward and backward of a stack of layers, and returns its seconds."""
+    model = nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(LAYERS))).bfloat16()
     if recipe is not None:
         convert_to_float8_training(model, config=recipe)
-    x = torch.randn(tokens, width, dtype=dtype, requires_grad=True)
-    inputs, grad = [x, *model.parameters()], torch.randn_like(x)
-
-    def step() -> None:
-        torch.autograd.grad(model(x), inputs, grad)
-
     # Delayed scaling is dynamic until its histories have an entry, and here no kernel writes one.
     state = model.state_dict()
-    model.load_state_dict(
-        {k: torch.ones_like(v) if "history" in k else v for k, v in state.items()}
-    )
+    model.load_state_dict(state | {k: torch.ones_like(state[k]) for k in state if "history" in k})
+    x = torch.randn(tokens, width, dtype=torch.bfloat16)
+
+    def step() -> float:
+        model.zero_grad()
+        start = time.thread_time()
+        model(x.detach().requires_grad_()).backward(x)
+        return time.thread_time() - start
+
     step()
     return step
 
 
-def seconds(step: Callable[[], None]) -> float:
-    start = time.thread_time()
-    for _ in range(STEPS):
-        step()
-    return (time.thread_time() - start) / STEPS
+def ratio(ours: Callable[[], float], plain: Callable[[], float], run: int) -> float:
+    """Of the median steps, when the two take turns of `run` steps on the same machine."""
+    times: tuple[list[float], list[float]] = [], []
+    for _ in range(ROUNDS // run):
+        for step, series in zip((ours, plain), times, strict=True):
+            series += [step() for _ in range(run)]
+    return statistics.median(times[0]) / statistics.median(times[1])
 
 
 def main() -> None:
@@ -62,26 +63,25 @@ def main() -> None:
     # One recipe leaves a matmul in bf16, which a GPU would run too. Plain layers do not call this.
     torch.mm = lambda a, b: torch.empty(a.shape[0], b.shape[1], dtype=a.dtype)
     if args.profile:
-        step = stepper(args.profile, args.tokens, WIDTH, torch.bfloat16)
+        step = stepper(args.profile, args.tokens, WIDTH)
         with cProfile.Profile() as profile:
-            for _ in range(ROUNDS * STEPS):
+            for _ in range(ROUNDS):
                 step()
         profile.print_stats("tottime")
         return
 
-    plain = stepper(None, PLAIN_WIDTH, PLAIN_WIDTH, torch.bfloat16)
+    plain = stepper(None, PLAIN_WIDTH, PLAIN_WIDTH)
     print(f"{LAYERS} layers, {WIDTH} wide, {args.tokens} tokens, bf16, forward and backward\n")
-    print("| recipe | Triton launches | µs | plain µs | times the plain layers |")
-    print("|---|---|---|---|---|")
+    print("| recipe | Triton launches | times the plain layers | the same, in runs of 10 steps |")
+    print("|---|---|---|---|")
     for recipe in recipe_names():
-        step = stepper(recipe, args.tokens, WIDTH, torch.bfloat16)
+        step = stepper(recipe, args.tokens, WIDTH)
         before = launches.value
-        # They take turns, so that both see the same machine.
-        rounds = [(seconds(step), seconds(plain)) for _ in range(ROUNDS)]
-        count = (launches.value - before) // (ROUNDS * STEPS)
-        ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-        times = f"{ours * 1e6:.0f} | {theirs * 1e6:.0f} | {ours / theirs:.1f}"
-        print(f"| `{recipe}` | {count} | {times} |")
+        step()
+        count = launches.value - before
+        # In a run, the plain layers' code stays in the processor's caches, which makes them faster.
+        ratios = " | ".join(f"{ratio(step, plain, run):.1f}" for run in (1, 10))
+        print(f"| `{recipe}` | {count} | {ratios} |")
 
 
 if __name__ == "__main__":

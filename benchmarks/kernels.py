@@ -77,7 +77,7 @@ def recording():
         mock.patch.object(backend, "uses_triton", return_value=True),
         mock.patch.object(Launch, "__call__", launch),
         # Or the clearing of a buffer would hide from the recorder, as it does from checkpointing.
-        mock.patch.object(compat, "current_dispatch_mode", return_value=None),
+        mock.patch.object(compat, "count_dispatch_modes", return_value=0),
         mock.patch.object(zeros, "_spares", {}),  # no kernel runs to clear these
         Recorder(),
     ):

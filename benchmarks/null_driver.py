@@ -55,6 +55,7 @@ def install(allocate: Callable[..., torch.Tensor] = torch.empty) -> ctypes.c_lon
     """
     launches = _load_library()
     _activate_triton()
+    _keep_freed_memory()
 
     def scaled_mm(a, b, scale_a, scale_b, bias, out_dtype, fast_accum):
         return allocate(a.shape[0], b.shape[1], dtype=out_dtype)
@@ -80,6 +81,13 @@ def _load_library() -> ctypes.c_long:
     os.environ["TRITON_LIBCUDA_PATH"] = _folder.name
     # Whoever asks for a library of this name from now on gets the one that is loaded.
     return ctypes.c_long.in_dll(ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL), "launches")
+
+
+def _keep_freed_memory() -> None:
+    """Like a GPU's caching allocator. glibc would go to the system for each large tensor."""
+    trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+    for option in (trim_threshold, mmap_threshold):
+        ctypes.CDLL(None).mallopt(option, 32 << 20)
 
 
 def _activate_triton() -> None:

@@ -63,6 +63,7 @@ from fp8dist.compat.tensors import (
     TRACING_TENSORS,
     DispatchMode,
     assert_async,
+    count_dispatch_modes,
     current_dispatch_mode,
     foreach_copy_,
     foreach_zero_,

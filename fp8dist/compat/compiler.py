@@ -8,6 +8,9 @@ from torch import Tensor, nn
 
 T = TypeVar("T")
 BEFORE_2_13 = torch.__version__ < "2.13"
+_PLAIN = (Tensor, nn.Parameter)
+_MODES = torch._C._TorchDispatchModeKey
+_count_modes = torch._C._len_torch_dispatch_stack  # much faster to ask than for one of them
 
 
 def is_exporting() -> bool:
@@ -17,17 +20,14 @@ def is_exporting() -> bool:
 
 def is_tracing() -> bool:
     """Whether ops are being recorded into a graph, by Dynamo or beneath it."""
-    return torch.compiler.is_compiling() or _is_active(torch._C._TorchDispatchModeKey.PROXY)
+    return torch.compiler.is_compiling() or (_count_modes() > 0 and _is_active(_MODES.PROXY))
 
 
 def has_memory(x: Tensor) -> bool:
     """Whether `x` is real and eager, so that code may bypass the dispatcher to reach its bytes."""
-    return (
-        not is_tracing()
-        and type(x) in (Tensor, nn.Parameter)
-        and not x.is_meta
-        and not _is_active(torch._C._TorchDispatchModeKey.FAKE)
-    )
+    if torch.compiler.is_compiling() or type(x) not in _PLAIN or x.is_meta:
+        return False
+    return _count_modes() == 0 or not (_is_active(_MODES.PROXY) or _is_active(_MODES.FAKE))
 
 
 def _is_active(mode: torch._C._TorchDispatchModeKey) -> bool:

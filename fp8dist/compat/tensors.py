@@ -14,6 +14,7 @@ TRACING_TENSORS = (FakeTensor, FunctionalTensor)
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
 current_dispatch_mode = _get_current_dispatch_mode
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
 without_dispatch_modes = torch.utils._python_dispatch._disable_current_modes
 tree_leaves = torch.utils._pytree.tree_leaves
 assert_async = torch._assert_async

@@ -22,7 +22,7 @@ from fp8dist.kernels.quantized import Quantized, Target
 
 def amax(x: Tensor | Quantized, block: Block, offset: tuple[int, ...]) -> Tensor:
     """The float32 amax of each block of a matrix that starts `offset` into its first block."""
-    if _triton_reads(x):
+    if uses_triton(x.data if isinstance(x, Quantized) else x):
         from fp8dist.kernels.launchers import amax
 
         if (found := amax(x, block, offset)) is not None:
@@ -35,7 +35,8 @@ def amax_many(requests: Sequence[tuple[Tensor, Block, tuple[int, ...]]]) -> list
     groups: dict[tuple[torch.dtype, Block], list[int]] = {}
     found: dict[int, Tensor] = {}
     for index, (x, block, offset) in enumerate(requests):
-        if _triton_reads(x) and x.stride(1) == 1 and tiling.shift([(block, offset)]):
+        is_matrix = uses_triton(x) and x.ndim == 2 and x.numel() > 0
+        if is_matrix and x.stride(1) == 1 and tiling.shift([(block, offset)]):
             groups.setdefault((x.dtype, block), []).append(index)
         else:
             found[index] = amax(x, block, offset)
@@ -51,7 +52,7 @@ def quantize(
     x: Tensor | Quantized, targets: Sequence[Target], start: tuple[int, ...] = (0, 0)
 ) -> list[Quantized]:
     """Casts a matrix, which begins at `start` in the global one, once for each target."""
-    if _triton_reads(x, targets):
+    if uses_triton(x.data if isinstance(x, Quantized) else x):
         from fp8dist.kernels.launchers import quantize as launch
 
         if len(targets) > 2:
@@ -88,31 +89,15 @@ def dense(data: Tensor, rows: int, cols: int, before: int = 0) -> Tensor:
 
 def uses_triton(x: Tensor, dtypes: Sequence[torch.dtype] = ()) -> bool:
     """Whether kernels that read `x` and convert to or from these float8 `dtypes` are Triton's."""
-    if torch.compiler.is_compiling():
+    if not compat.has_memory(x):
         return False
-    choice = os.environ.get("FP8DIST_BACKEND")
-    return (
-        _prefers_triton(choice, x.device, *dtypes)
-        and compat.has_memory(x)
-        and (choice == "triton" or _triton_works())
-    )
-
-
-@functools.cache
-def _prefers_triton(choice: str | None, device: torch.device, *dtypes: torch.dtype) -> bool:
-    if choice not in (None, "", "triton", "reference"):
-        raise ValueError(f"FP8DIST_BACKEND is {choice!r}. Set it to 'triton' or 'reference'.")
-    if choice:
+    if choice := os.environ.get("FP8DIST_BACKEND"):
+        if choice not in ("triton", "reference"):
+            raise ValueError(f"FP8DIST_BACKEND is {choice!r}. Set it to 'triton' or 'reference'.")
         return choice == "triton"
-    return device.type == "cuda" and set(dtypes) <= set(hardware.support(device).dtypes)
-
-
-def _triton_reads(x: Tensor | Quantized, targets: Sequence[Target] = ()) -> bool:
-    dtypes = [target.format.dtype for target in targets]
-    if isinstance(x, Quantized):
-        x = x.data
-        dtypes.append(x.dtype)
-    return uses_triton(x, dtypes) and x.ndim == 2 and x.numel() > 0
+    if not x.is_cuda or (dtypes and not set(dtypes) <= set(hardware.support(x.device).dtypes)):
+        return False
+    return _triton_works()
 
 
 @functools.cache

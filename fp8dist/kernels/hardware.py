@@ -28,6 +28,16 @@ class Support(NamedTuple):
     bf16_outputs: tuple[torch.dtype, ...] = ()
     """What a matmul of bfloat16 operands can write, if the device has tensor cores for them."""
 
+    def multiplies(self, kind: Kind | None, a: torch.dtype, b: torch.dtype) -> bool:
+        """Whether there is a native matmul for this kind of scales and these float8 dtypes."""
+        return (
+            kind in self.kinds
+            and a in self.dtypes
+            and b in self.dtypes
+            and (a in OCP_DTYPES) == (b in OCP_DTYPES)
+            and (a in E4M3_DTYPES or b in E4M3_DTYPES)
+        )
+
 
 _BF16, _FP16, _FP32 = torch.bfloat16, torch.float16, torch.float32
 # Stands for every GPU at once, so that PyTorch checks the operands of each kind.

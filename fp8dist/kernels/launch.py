@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import triton
 from torch import Tensor
+from triton import knobs
 
 _ON_AMD = torch.version.hip is not None
 
@@ -37,22 +38,22 @@ class Launch:
         self._stand_ins = _replace_varying(fixed, lambda n: 3 if abs(n) < 2**31 else 2**31 + 3)
         self._runners: dict[tuple[object, ...], Callable[..., None]] = {}
 
-    def __call__(self, first: Tensor, *others: Tensor | None) -> None:
-        """Runs on the current stream of the tensors' device."""
-        device = first.get_device()
+    def __call__(self, *tensors: Tensor | None) -> None:
+        """Runs on the current stream of the device of the first tensor, which is not `None`."""
+        device = tensors[0].get_device()  # type: ignore[union-attr]
         if device >= 0 and device != torch.cuda.current_device():
             with torch.cuda.device(device):  # Triton launches on the current one
-                return self(first, *others)
-        tensors = (first, *others)
+                return self(*tensors)
         # All that Triton's choice of a build takes from a tensor.
-        key: tuple[object, ...] = tuple(
-            [x if x is None else (x.dtype, x.data_ptr() % 16 == 0) for x in tensors]
-        )
+        traits: list[object] = [
+            x if x is None else (x.dtype, not x.data_ptr() % 16) for x in tensors
+        ]
         if _ON_AMD:
-            key += tuple([x is None or x.untyped_storage().nbytes() < 2**31 for x in tensors])
-        run = self._runners.get((device, key))
+            traits += [x is None or x.untyped_storage().nbytes() < 2**31 for x in tensors]
+        key = (device, *traits)
+        run = self._runners.get(key)
         if run is None:
-            run = self._runners[device, key] = self.build(*tensors)[self.programs, 1, 1]
+            run = self._runners[key] = _runner(self.build(*tensors), self.programs, device)
         run(*tensors, *self.fixed)
 
     def build(self, *tensors: Tensor | None) -> Any:
@@ -60,6 +61,24 @@ class Launch:
         if not isinstance(self.kernel, triton.JITFunction):
             return self.kernel  # the interpreter has nothing to build
         return self.kernel.warmup(*tensors, *self._stand_ins, grid=(1,), num_warps=self.warps)
+
+
+def _runner(kernel: Any, programs: int, device: int) -> Callable[..., None]:
+    """`kernel[grid]`, less what it prepares for Triton's profiler while none is listening."""
+    usual: Callable[..., None] = kernel[programs, 1, 1]
+    if not isinstance(kernel, triton.compiler.CompiledKernel):
+        return usual
+    launcher, function, metadata = kernel.run, kernel.function, kernel.packed_metadata
+    current_stream, runtime = triton.runtime.driver.active.get_current_stream, knobs.runtime
+
+    def run(*arguments: object) -> None:
+        hook = runtime.launch_enter_hook
+        if getattr(hook, "calls", hook):  # a chain of hooks, or one that a user has put there
+            return usual(*arguments)
+        stream = current_stream(device)
+        launcher(programs, 1, 1, stream, function, metadata, None, None, None, *arguments)
+
+    return run
 
 
 def _replace_varying(value: Any, replace: Callable[[int], int]) -> Any:

@@ -6,18 +6,21 @@ This runs for every cast of every step. Whatever follows from shapes alone belon
 import functools
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fp8dist.kernels import hardware, layout, plans, zeros
+from fp8dist.kernels import layout, plans, zeros
 from fp8dist.kernels.grid import Block, grid_shape
 from fp8dist.kernels.layout import ALIGNMENT
 from fp8dist.kernels.plans import Pair
 from fp8dist.kernels.quantized import Quantized, Swizzled, Target
 from fp8dist.kernels.tiling import SQUARE
 
-_NO_OUTPUT = (None,) * 4
+_Tensors = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
+"""The data, scales, amaxes and swizzled scales of a cast, as the kernel takes them."""
+_NO_OUTPUT: Any = (None,) * 4
 
 
 def quantize(
@@ -25,45 +28,55 @@ def quantize(
 ) -> list[Quantized] | None:
     """One launch for up to two targets, after one for the amax of blocks that outgrow a tile.
 
-    `None` if the kernels cannot tile these blocks.
+    `None` if the kernels cannot make these casts.
     """
     data, data_scale, source = _source(x)
     device = data.device
-    requests = [
-        (t.format, t.dim, None if t.amax is None else (t.amax.shape, t.amax.stride()))
-        for t in targets
-    ]
-    plan = plans.quantize(source, tuple(requests), start, hardware.support(device).swizzles_mx)
+    requests: tuple[plans.Request, ...] = ()
+    for format, dim, given, _ in targets:
+        requests += ((format, dim, None if given is None else (given.shape, given.stride())),)
+    plan = plans.quantize(source, requests, start, device)
     if plan is None:
         return None
     found = plan.amax and zeros.launch_with(plan.amax.launch, plan.amax.length, data, data_scale)
+    first = _allocate(plan.casts[0], targets[0].amax, found, device)
+    second = _NO_OUTPUT
+    if len(targets) == 2:
+        second = _allocate(plan.casts[1], targets[1].amax, found, device)
+    seen = None
+    if plan.observes:
+        seen = zeros.launch_with(plan.launch, 1, data, data_scale, *first, *second)
+    else:
+        plan.launch(data, data_scale, *first, *second, None, None)
+    if len(targets) == 1:
+        return [_result(plan.casts[0], first, seen)]
+    return [_result(plan.casts[0], first, seen), _result(plan.casts[1], second, seen)]
 
-    results, tensors = [], [data_scale]
-    for target, cast in zip(targets, plan.casts, strict=True):
-        out = layout.allocate(cast.shape, cast.padded, cast.strides, cast.format.dtype, device)
-        scale = torch.empty_strided(
-            cast.scale_shape, cast.scale_strides, dtype=cast.scale_dtype, device=device
-        )
-        tiles = swizzled = None
-        if cast.swizzled_size:
-            tiles = scale.new_empty(cast.swizzled_size)
-            swizzled = Swizzled(scale, tiles)
-        results.append(Quantized(out, scale, cast.format.block, cast.offset, False, None, swizzled))
-        tensors += out, scale, found if cast.reads_found else target.amax, tiles
-    if len(results) == 1:
-        tensors += _NO_OUTPUT
-    if not plan.observes:
-        plan.launch(data, *tensors, None, None)
-        return results
-    seen = zeros.launch_with(plan.launch, 1, data, *tensors)
-    pairs = zip(results, targets, strict=True)
-    return [q._replace(amax=seen) if target.format.observe else q for q, target in pairs]
+
+def _allocate(
+    cast: plans.CastPlan, given: Tensor | None, found: Tensor | None, device: torch.device
+) -> _Tensors:
+    data = torch.empty_strided(cast.padded, cast.strides, dtype=cast.format.dtype, device=device)
+    if cast.shape != cast.padded:
+        data = layout.corner(data, cast.shape)
+    scale = torch.empty_strided(
+        cast.scale_shape, cast.scale_strides, dtype=cast.scale_dtype, device=device
+    )
+    tiles = scale.new_empty(cast.swizzled_size) if cast.swizzled_size else None
+    return data, scale, found if cast.reads_found else given, tiles
+
+
+def _result(cast: plans.CastPlan, tensors: _Tensors, seen: Tensor | None) -> Quantized:
+    data, scale, _, tiles = tensors
+    format, swizzled = cast.format, None if tiles is None else Swizzled(scale, tiles)
+    amax = seen if format.observe else None
+    return Quantized(data, scale, format.block, cast.offset, False, amax, swizzled)
 
 
 def amax(x: Tensor | Quantized, block: Block, offset: Pair) -> Tensor | None:
-    """The amax of each block, or `None` if the kernels cannot tile them."""
+    """The amax of each block, or `None` if the kernels cannot find it."""
     data, scale, source = _source(x)
-    plan = plans.amax(source, block, offset)
+    plan = plans.amax(source, block, offset, data.device)
     if plan is None:
         return None
     shape, start = plan.grids[block]
@@ -108,7 +121,7 @@ def dense(data: Tensor, rows: int, cols: int, before: int) -> Tensor:
 
 def _source(x: Tensor | Quantized) -> tuple[Tensor, Tensor | None, plans.Source]:
     if isinstance(x, Quantized):
-        scales = x.scale.stride(), x.block, x.offset
+        scales = x.scale.stride(), x.block, x.offset, x.data.dtype
         return x.data, x.scale, (x.data.shape, x.data.stride(), scales)
     return x, None, (x.shape, x.stride(), None)
 

@@ -14,17 +14,9 @@ _PADDED: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[tuple[int, ...], 
 _PADDED = weakref.WeakKeyDictionary()
 
 
-def allocate(
-    shape: tuple[int, ...],
-    padded: tuple[int, ...],
-    strides: tuple[int, ...],
-    dtype: torch.dtype,
-    device: torch.device,
-) -> Tensor:
-    """A matrix in the corner of a dense buffer, whose rest the caller must fill with zeros."""
-    buffer = torch.empty_strided(padded, strides, dtype=dtype, device=device)
-    if shape == padded:
-        return buffer
+def corner(buffer: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """A matrix in the corner of a new, dense buffer, whose rest the caller must fill with zeros."""
+    padded, strides = tuple(buffer.shape), buffer.stride()
     sizes = (shape, padded) if strides[1] == 1 else (shape[::-1], padded[::-1])
     _PADDED[buffer.untyped_storage()] = sizes
     return buffer.as_strided(shape, strides)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from fp8dist import compat
-from fp8dist.kernels import emulation, hardware, native
-from fp8dist.kernels.hardware import E4M3_DTYPES, OCP_DTYPES, Kind
+from fp8dist.kernels import direct, emulation, hardware, native
+from fp8dist.kernels.hardware import Kind
 from fp8dist.kernels.quantized import Quantized
 
 
@@ -25,14 +25,18 @@ def scaled_mm(
     The result is a new contiguous tensor, never a view. The bias is rounded to `out_dtype` first,
     as under autocast. The caller turns autocast off.
     """
+    if bias is not None and bias.dtype != out_dtype:
+        bias = bias.to(out_dtype)
+    if not emulate and not compat.is_tracing():
+        out = direct.scaled_mm(a, b, out_dtype, bias, fast_accum)
+        if out is not None:
+            return out
     (m, k), (n, k_of_b) = a.data.shape, b.data.shape
     if k != k_of_b:
         raise RuntimeError(
             f"Matrices of shapes {tuple(a.data.shape)} and {tuple(b.data.shape[::-1])} "
             "cannot be multiplied."
         )
-    if bias is not None and bias.dtype != out_dtype:
-        bias = bias.to(out_dtype)
     device = a.data.device
     if emulate or not _is_accelerator(device) or m == 0 or n == 0 or k == 0:
         return emulation.scaled_mm(a, b, out_dtype, bias, in_bf16=False)
@@ -59,14 +63,8 @@ def is_native(
 ) -> bool:
     """Whether `device` has a matmul for this kind of scales and these dtypes."""
     support = hardware.support(device)
-    return (
-        kind in support.kinds
-        and a in support.dtypes
-        and b in support.dtypes
-        and (a in OCP_DTYPES) == (b in OCP_DTYPES)
-        and (a in E4M3_DTYPES or b in E4M3_DTYPES)
-        and (kind != "mx" or out_dtype.itemsize == 2 or support.mx_writes_float32)
-    )
+    writes = kind != "mx" or out_dtype.itemsize == 2 or support.mx_writes_float32
+    return writes and support.multiplies(kind, a, b)
 
 
 def cost_of_emulation(device: torch.device, out_dtype: torch.dtype = torch.bfloat16) -> str:

@@ -141,10 +141,8 @@ def _column_major(q: Quantized, rows: int, blocks: int) -> Tensor:
 
 
 def _mx_scales(q: Quantized, blocks: int) -> Tensor:
-    if q.swizzled is not None and q.block == (1, 32) and q.scale.shape[1] == blocks:
-        source, tiles = q.swizzled
-        if source.data_ptr() == q.scale.data_ptr() and source.numel() == q.scale.numel():
-            return tiles.view(torch.float8_e8m0fnu)
+    if (ready := q.swizzled_scale()) is not None and q.scale.shape[1] == blocks:
+        return ready
     scale = _per_row(q, blocks)
     if _swizzles(scale.device):
         return swizzle(scale)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
-from fp8dist.kernels import tiling, zeros
+from fp8dist.kernels import hardware, tiling, zeros
 from fp8dist.kernels import triton_kernels as kernels
 from fp8dist.kernels.grid import Block, block_offset, grid_shape, round_up
 from fp8dist.kernels.launch import Launch, Varying
@@ -29,8 +29,8 @@ Pair = tuple[int, ...]
 """One number for the rows and one for the columns."""
 
 # The keys of the caches are plain tuples, which are several times faster to make than named ones.
-Scales = tuple[Pair, Block, Pair]
-"""The strides, block and offset of the scales of a float8 source."""
+Scales = tuple[Pair, Block, Pair, torch.dtype]
+"""The strides, block and offset of the scales of a float8 source, and the dtype of its data."""
 Source = tuple[Pair, Pair, Scales | None]
 """The shape and strides of a matrix to read, and its scales if it is float8."""
 Request = tuple[Format, int, tuple[Pair, Pair] | None]
@@ -72,11 +72,13 @@ class QuantizePlan(NamedTuple):
 
 @functools.lru_cache(MAX_PLANS)
 def quantize(
-    source: Source, requests: tuple[Request, ...], start: Pair, swizzles: bool
+    source: Source, requests: tuple[Request, ...], start: Pair, device: torch.device
 ) -> QuantizePlan | None:
-    """For one or two casts. `None` if no tiling fits their blocks."""
+    """For one or two casts. `None` if they are left to the reference."""
     shape, strides, scales = source
     blocks = [format.block for format, _, _ in requests]
+    if not _is_supported(source, [format.dtype for format, _, _ in requests], device):
+        return None
     shift = _shift(scales, [(block, block_offset(start, block)) for block in blocks])
     if shift is None:
         return None
@@ -89,7 +91,7 @@ def quantize(
     large = [b for b in dict.fromkeys(dynamic) if not tiling.holds_blocks(tile, b, shape[1], shift)]
     found = _amax(source, large, shift) if large else None
 
-    casts, outputs = [], []
+    casts, outputs, swizzles = [], [], hardware.support(device).swizzles_mx
     for request in requests:
         casts.append(_cast(request, shape, shift, large, swizzles))
         outputs.append(_output(casts[-1], request, found))
@@ -112,8 +114,10 @@ def quantize(
 
 
 @functools.lru_cache(MAX_PLANS)
-def amax(source: Source, block: Block, offset: Pair) -> AmaxPlan | None:
-    """`None` if no tiling fits the blocks."""
+def amax(source: Source, block: Block, offset: Pair, device: torch.device) -> AmaxPlan | None:
+    """`None` if it is left to the reference."""
+    if not _is_supported(source, [], device):
+        return None
     shift = _shift(source[2], [(block, offset)])
     return None if shift is None else _amax(source, [block], shift)
 
@@ -132,6 +136,14 @@ def copy(shape: Pair, strides: Pair, rows: int, cols: int, before: int) -> Launc
 
 
 RECORD = Launch(kernels.record, 1, warps=1)
+
+
+def _is_supported(source: Source, written: list[torch.dtype], device: torch.device) -> bool:
+    """Whether this is a matrix with elements, and a GPU converts its float8 dtypes in hardware."""
+    shape, _, scales = source
+    dtypes = written if scales is None else [*written, scales[3]]
+    converts = device.type != "cuda" or set(dtypes) <= set(hardware.support(device).dtypes)
+    return converts and len(shape) == 2 and 0 not in shape
 
 
 def _amax(source: Source, blocks: Sequence[Block], shift: Pair) -> AmaxPlan:
@@ -216,7 +228,7 @@ def _broadcast(shape: Pair, strides: Pair, wanted: Pair) -> Pair:
 
 
 def _shift(scales: Scales | None, grids: list[tuple[Block, Pair]]) -> Pair | None:
-    return tiling.shift(grids if scales is None else [*grids, scales[1:]])
+    return tiling.shift(grids if scales is None else [*grids, scales[1:3]])
 
 
 def matrix(shape: Pair, strides: Pair) -> Matrix:

@@ -48,6 +48,16 @@ class Quantized(NamedTuple):
         scale = scale if block == (None, None) else scale.t()
         return Quantized(data.t(), scale, block[::-1], offset[::-1], straddles, amax, swizzled)
 
+    def swizzled_scale(self) -> Tensor | None:
+        """The scales for an MX matmul that contracts dim 1, if the cast has written them."""
+        if self.swizzled is None or self.block != (1, 32):
+            return None
+        source, tiles = self.swizzled
+        scale = self.scale
+        # The same memory and size, so a transpose at most.
+        same = source.data_ptr() == scale.data_ptr() and source.numel() == scale.numel()
+        return tiles.view(torch.float8_e8m0fnu) if same else None
+
 
 class Format(NamedTuple):
     """How a matrix is cast. Two casts of equal format give equal bytes and scales."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fp8dist import compat
 
-_spares: dict[tuple[object, ...], Tensor] = {}
+_spares: dict[object, Tensor] = {}
 
 
 def capacity(size: int) -> int:
@@ -27,27 +27,27 @@ def launch_with(
 
     Both are float32 columns of `length`, which is a `capacity`.
     """
-    device, stream = x.device, 0
-    if x.is_cuda:
-        if torch.cuda.is_current_stream_capturing():
-            # Every replay must clear its own buffer, and may run on any stream.
-            zeros, spare = _buffers(None, length, device)
-            launch(x, *others, zeros, spare)
-            return zeros
-        stream = compat.raw_stream(device.index)
-    # Autograd refuses to save a tensor that was made in inference mode.
-    key = (device, stream, length, torch.is_inference_mode_enabled())
-    zeros, spare = _buffers(_spares.pop(key, None), length, device)
+    device, key = x.device, None
+    on_gpu = x.is_cuda
+    # Each replay of a CUDA graph must clear its own buffer, and may run on any stream.
+    if not (on_gpu and torch.cuda.is_current_stream_capturing()):
+        stream = compat.raw_stream(device.index) if on_gpu else 0
+        # Autograd refuses to save a tensor that was made in inference mode.
+        key = (device, stream, length, torch.is_inference_mode_enabled())
+    zeros = _spares.pop(key, None)
+    if compat.count_dispatch_modes():
+        # Selective checkpointing could hand out a buffer twice, and expects the same ops each time.
+        with compat.without_dispatch_modes():
+            zeros, spare = _buffers(zeros, length, device)
+    else:
+        zeros, spare = _buffers(zeros, length, device)
     launch(x, *others, zeros, spare)
-    _spares[key] = spare
+    if key is not None:
+        _spares[key] = spare
     return zeros
 
 
 def _buffers(zeros: Tensor | None, length: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    if compat.current_dispatch_mode() is not None:
-        # Selective checkpointing could hand out a buffer twice, and expects the same ops each time.
-        with compat.without_dispatch_modes():
-            return _buffers(zeros, length, device)
     if zeros is None:
         zeros = torch.zeros(length, 1, dtype=torch.float32, device=device)
     return zeros, torch.empty_like(zeros)

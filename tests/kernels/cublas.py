@@ -4,6 +4,7 @@ The rules are those of PyTorch's `ScaledBlas.cpp` and of cuBLAS, taking the stri
 """
 
 import contextlib
+import sys
 from unittest import mock
 
 import torch
@@ -106,4 +107,12 @@ def checking(gpu=ANY_GPU):
         mock.patch.object(compat, "scaled_mm", scaled_mm),
         mock.patch.object(hardware, "support", return_value=gpu),
     ):
+        _forget_plans()
         yield calls
+    _forget_plans()
+
+
+def _forget_plans():
+    """They depend on what the device supports."""
+    if plans := sys.modules.get("fp8dist.kernels.plans"):
+        plans.quantize.cache_clear()

@@ -1,6 +1,7 @@
 """What each recipe's layer asks of the kernels."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ from torch import nn
 
 from fp8dist import convert_to_float8_training, sync_float8_amax_and_scale_history
 from fp8dist.config import recipe_names
-from tests.kernels import cublas
+from fp8dist.kernels import direct, native
+from tests.kernels import cublas, interpreter
 from tests.kernels.cases import assert_same
 from tests.kernels.interpreter import on_triton
 
@@ -53,6 +55,31 @@ def test_each_recipe_gets_its_own_kernel_with_the_bias_fused(recipe, kinds):
     with cublas.checking() as calls:
         step(*make(recipe, 256, 512, 1024, device="meta", dtype=torch.bfloat16))
     assert calls == [(kind, index == 0) for index, kind in enumerate(kinds)]
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [pytest.param(r, marks=[pytest.mark.exhaustive] * (r == "blockwise")) for r in recipe_names()],
+)
+def test_aligned_casts_reach_the_matmul_as_they_are(recipe):
+    pytest.importorskip("triton", reason="Triton exists only for Linux")
+    interpreter.run(both_ways_to_the_matmul, recipe=recipe)
+
+
+def both_ways_to_the_matmul(recipe):
+    sizes = (256, 512, 512) if recipe == "blockwise" else (64, 64, 96)
+    layer, x, grad = make(recipe, *sizes, dtype=torch.bfloat16)
+    with cublas.checking() as calls:
+        with mock.patch.object(native, "scaled_mm", wraps=native.scaled_mm) as long_way:
+            results = step(layer, x, grad)
+        short_calls = calls[:]
+        with mock.patch.object(direct, "scaled_mm", return_value=None):
+            expected = step(layer, x, grad)
+    # This recipe's tensorwise scale is repeated for each row.
+    assert long_way.call_count == (recipe == "rowwise_with_gw_hp")
+    assert calls == short_calls * 2
+    for actual, wanted in zip(results, expected, strict=True):
+        assert_same(actual, wanted)
 
 
 @on_triton
@@ -120,3 +147,13 @@ def test_no_pass_over_memory_is_wasted(recipe):
     assert least <= sum(size for _, size in launches) <= 1.2 * least
     # A ragged token count is padded as it is cast, not by another copy.
     assert "copy" not in dict(traffic.measure(recipe, 4093, 1024, 2048))
+
+
+@each_recipe
+def test_a_block_needs_few_launches_of_pytorchs(recipe):
+    pytest.importorskip("triton", reason="Triton exists only for Linux")
+    from benchmarks import kernels as traffic
+
+    added = traffic.measure_block(recipe)
+    others = sum(count for name, count in added.items() if name.startswith("aten."))
+    assert others == (7 if recipe == "rowwise_with_gw_hp" else 0)

@@ -71,7 +71,8 @@ def test_values(pair, out_dtype):
         bias = torch.randn(sizes[1] * 2 + 1)[1::2].to(out_dtype) if with_bias else None
         with cublas.checking():
             out = native.scaled_mm(a, b, native.kind_of(a, b), out_dtype, bias, True)
-        for result in (out, kernels.scaled_mm(a, b, out_dtype, bias=bias)):
+            chosen = kernels.scaled_mm(a, b, out_dtype, bias=bias)  # which may be the short way
+        for result in (out, chosen, kernels.scaled_mm(a, b, out_dtype, bias=bias)):
             assert result.dtype == out_dtype
             assert_product(result, a, b, bias)
 

@@ -150,7 +150,7 @@ def test_without_a_launcher_casts_warn_once_and_use_the_reference(missing, monke
         driver = mock.Mock()
         driver.get_current_target.side_effect = subprocess.CalledProcessError(1, "gcc")
         monkeypatch.setattr(triton.runtime.driver, "_active", driver)
-    monkeypatch.setattr(backend, "_prefers_triton", lambda *_: True)  # as on a GPU
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     monkeypatch.setattr(
         backend, "_triton_works", functools.cache(backend._triton_works.__wrapped__)
     )
