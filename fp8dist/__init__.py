@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from fp8dist.diagnostics.monitor import monitor_numerics
     from fp8dist.export import export_model
     from fp8dist.inventory import conversion_report
-    from fp8dist.linear import Float8Linear
-    from fp8dist.linear.stepping import (
+    from fp8dist.layers import Float8Linear
+    from fp8dist.stepping import (
         precompute_float8_dynamic_scale_for_fsdp,
         sync_float8_amax_and_scale_history,
     )
@@ -55,9 +55,10 @@ __all__ = [
 _HOMES = (
     "config",
     "tensor",
+    "layers",
     "convert",
     "inventory",
-    "linear.stepping",
+    "stepping",
     "diagnostics.monitor",
     "export",
 )
@@ -66,6 +67,7 @@ _HOMES = (
 def __getattr__(name: str) -> Any:
     # Names load on first use, so that the command line can answer without importing torch.
     if name in __all__:
+        importlib.import_module(f"{__name__}.runtime.hooks")  # which patches DTensor
         for home in _HOMES:
             module = importlib.import_module(f"{__name__}.{home}")
             if hasattr(module, name):

@@ -6,24 +6,20 @@ from dataclasses import replace
 from typing import TypeVar
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from fp8dist.config import Float8LinearConfig, Recipe, load_recipe
-from fp8dist.linear import rounds
-from fp8dist.linear.layer import HISTORY_KEYS, Float8Linear, adopt, plain_class
-from fp8dist.linear.setup_checks import check_not_sharded, check_same_recipes
-from fp8dist.linear.state import Cohort, tied_states
-from fp8dist.names import linears, matches
+from fp8dist.config import SECOND_CASTS, Float8LinearConfig, Recipe, load_recipe
+from fp8dist.layers import Float8Conv1D, Float8Layer, Float8Linear
+from fp8dist.layers.base import HISTORY_SUFFIX, convert_layer, restore_layer
+from fp8dist.names import matches
+from fp8dist.runtime import checks, hooks, weights_of
+from fp8dist.runtime.model import ensure_state, remove_state, weights_under
 from fp8dist.scaling.spans import group_cut
 from fp8dist.text import suggest
 
 M = TypeVar("M", bound=nn.Module)
 T = TypeVar("T")
-
-LEFT_OUT = "_float8_left_out"
-"""The attribute that says why a conversion passed a layer over."""
-_WAS_NESTED = "_float8_was_nested"
 
 
 def convert_to_float8_training(
@@ -32,6 +28,7 @@ def convert_to_float8_training(
     module_filter_fn: Callable[[nn.Module, str], bool] | None = None,
     config: Recipe | None = None,
     data_parallel_group: dist.ProcessGroup | None = None,
+    conv1d: bool = False,
 ) -> M:
     """Converts the linear layers of `module` in place, and returns it.
 
@@ -43,68 +40,66 @@ def convert_to_float8_training(
         config: a recipe name, the path of a recipe file or a `Float8LinearConfig`. The default
             is `tensorwise`, and layers that are float8 already then keep their recipe.
         data_parallel_group: under DDP, the ranks that share amaxes. FSDP's are known without it.
+        conv1d: also convert transformers' `Conv1D`, the linear layer of GPT-2. The filter then
+            sees those too.
     """
     recipe = load_recipe(Float8LinearConfig() if config is None else config)
-    layers = linears(module)
+    kinds = {name: _float8_kind(layer, conv1d=conv1d) for name, layer in module.named_modules()}
+    layers = {name: module.get_submodule(name) for name, kind in kinds.items() if kind}
     _check_patterns(recipe, list(layers))
     unused = {m.out_proj for m in module.modules() if _never_calls_its_projection(m)}
-    decisions: dict[nn.Linear, Float8LinearConfig | str] = {}
+    changes: dict[str, Float8LinearConfig] = {}
+    reasons: dict[str, str] = {}
     for name, layer in layers.items():
-        if layer in unused:
-            decisions[layer] = "nn.MultiheadAttention reads its weight and never calls it"
-        elif module_filter_fn is not None and not module_filter_fn(layer, name):
-            decisions[layer] = "module_filter_fn left it out"
-        else:
-            decisions[layer] = _obstacle(layer) or _recipe_for(name, recipe)
-    changes = {
-        layer: decision
-        for layer, decision in decisions.items()
-        if not isinstance(decision, str)
-        and not (isinstance(layer, Float8Linear) and (config is None or layer.config == decision))
-    }
-    check_not_sharded(list(changes), "convert_to_float8_training")
-    for name, layer in layers.items():
-        if isinstance(layer, Float8Linear) and isinstance(_recipe_for(name, recipe), str):
+        decision = _recipe_for(name, recipe)
+        if isinstance(layer, Float8Layer) and isinstance(decision, str):
             raise ValueError(
                 f"The recipe leaves '{name}' out, but it is float8 already. "
                 "Call convert_from_float8_training first."
             )
+        if layer in unused:
+            decision = "nn.MultiheadAttention reads its weight and never calls it"
+        elif module_filter_fn is not None and not module_filter_fn(layer, name):
+            decision = "module_filter_fn left it out"
+        else:
+            decision = _obstacle(layer) or decision
+        if isinstance(decision, str):
+            reasons[name] = decision
+        elif not isinstance(layer, Float8Layer) or not (config is None or _has(layer, decision)):
+            changes[name] = decision
+    checks.check_not_sharded([layers[name] for name in changes], "convert_to_float8_training")
 
-    cohort = Cohort()
-    for layer, decision in decisions.items():
-        if layer in changes:
-            adopt(layer, changes[layer], cohort).__dict__.pop(LEFT_OUT, None)
-        elif not isinstance(layer, Float8Linear):
-            setattr(layer, LEFT_OUT, decision)
-    cohort.unite(module)
+    for name, decision in changes.items():
+        convert_layer(layers[name], kinds[name], decision)  # type: ignore[arg-type]
+    for name, reason in reasons.items():
+        leave_out(layers[name], reason)
     if data_parallel_group is not None:
-        check_same_recipes(layers.values(), data_parallel_group)
-        cohort.data_parallel = group_cut(data_parallel_group.group_name)
-    for state in tied_states([module]):
-        state.tied = True
-    if not any(isinstance(layer, Float8Linear) for layer in layers.values()):
-        reasons = "; ".join(sorted({str(reason) for reason in decisions.values()}))
+        recipes = [weights_of(layer).values() for layer in layers.values()]
+        checks.compare_recipes(recipes, data_parallel_group)
+    if not any(weights_under(module.modules())):
+        why = "; ".join(sorted(set(reasons.values()))) or "the module has no nn.Linear"
         warnings.warn(
-            f"No layer was converted to float8: {reasons or 'the module has no nn.Linear'}. "
+            f"No layer was converted to float8: {why}. "
             "fp8dist.conversion_report(module) has the details.",
             stacklevel=2,
         )
         return module
-    # Any hook also turns off the encoder layer's fused inference path, which skips its linears.
-    for root in module.modules():
-        if root is module or isinstance(root, nn.TransformerEncoderLayer):
-            rounds.add_hooks(root)
-        if isinstance(root, nn.TransformerEncoder) and root.use_nested_tensor:
+    model = hooks.attach(module)
+    checks.compare_new_recipes(model.weights())  # where parallel styles came first
+    if data_parallel_group is not None:
+        model.data_parallel = group_cut(data_parallel_group.group_name)
+    for encoder in module.modules():
+        if isinstance(encoder, nn.TransformerEncoder) and encoder.use_nested_tensor:
             # In evaluation it would hand its layers a nested tensor.
-            root.use_nested_tensor, vars(root)[_WAS_NESTED] = False, True
+            encoder.use_nested_tensor, ensure_state(encoder).used_nested_tensors = False, True
     return module
 
 
 def convert_from_float8_training(module: M) -> M:
     """Turns the float8 layers of `module` back into what they were, in place, and returns it."""
-    layers = [layer for layer in module.modules() if isinstance(layer, Float8Linear)]
-    check_not_sharded(layers, "convert_from_float8_training")
-    if any(layer._float8.mesh is not None for layer in layers):
+    layers = [layer for layer in module.modules() if isinstance(layer, Float8Layer)]
+    checks.check_not_sharded(layers, "convert_from_float8_training")
+    if any(weight.mesh is not None for weight in weights_under(layers)):
         raise ValueError(
             "Call convert_from_float8_training before parallelize_module, or load the "
             "state_dict() into a plain model."
@@ -112,37 +107,63 @@ def convert_from_float8_training(module: M) -> M:
     if any(parametrize.is_parametrized(layer) for layer in layers):
         raise ValueError("Remove parametrizations before calling convert_from_float8_training.")
     for layer in layers:
-        plain = plain_class(type(layer))
-        del layer._float8
-        layer.__class__ = nn.Linear if issubclass(plain, Float8Linear) else plain  # type: ignore[assignment]
+        restore_layer(layer)
     for submodule in module.modules():
-        submodule.__dict__.pop(LEFT_OUT, None)
-        if submodule.__dict__.pop(_WAS_NESTED, False):
+        hooks.detach(submodule)
+        if (state := remove_state(submodule)) and state.used_nested_tensors:
             submodule.use_nested_tensor = True  # type: ignore[assignment]
-        rounds.remove_hooks(submodule)
     return module
 
 
 def strip_float8_state(state_dict: Mapping[str, T]) -> dict[str, T]:
     """A copy of `state_dict` without delayed scaling's histories, for an unconverted model."""
-    return {k: v for k, v in state_dict.items() if k.rpartition(".")[2] not in HISTORY_KEYS}
+    endings = tuple(f"{tensor}{HISTORY_SUFFIX}" for tensor in SECOND_CASTS)
+    return {key: value for key, value in state_dict.items() if not key.endswith(endings)}
+
+
+def leave_out(layer: nn.Module, reason: str) -> None:
+    """Notes why a layer stays in high precision, for the report and the parallel styles."""
+    if not isinstance(layer, Float8Layer):
+        ensure_state(layer).left_out = reason
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    """Whether this is transformers' `Conv1D`, which is told by name so as not to import it."""
+    return any(
+        kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
+        for kind in type(module).__mro__
+    )
+
+
+def _float8_kind(module: nn.Module, *, conv1d: bool) -> type[Float8Layer] | None:
+    if isinstance(module, nn.Linear):
+        return Float8Linear
+    return Float8Conv1D if conv1d and is_conv1d(module) else None
+
+
+def _has(layer: Float8Layer, config: Float8LinearConfig) -> bool:
+    return all(weight.config == config for weight in weights_of(layer).values())
 
 
 def _never_calls_its_projection(module: nn.Module) -> bool:
     return type(module).forward is nn.MultiheadAttention.forward
 
 
-def _obstacle(layer: nn.Linear) -> str | None:
-    if type(layer).forward is not nn.Linear.forward and not isinstance(layer, Float8Linear):
+def _obstacle(layer: nn.Module) -> str | None:
+    author = next(kind for kind in type(layer).__mro__ if "forward" in vars(kind))
+    is_standard = author is nn.Linear or author.__name__ == "Conv1D"
+    if not is_standard and not isinstance(layer, Float8Layer):
         return f"{type(layer).__name__} has its own forward"
     if "forward" in vars(layer):
         return "its forward was replaced"
     if parametrize.is_parametrized(layer):
         return "it is parametrized"
-    if nn.parameter.is_lazy(layer.weight):
+    weight = layer.weight
+    assert isinstance(weight, Tensor)
+    if nn.parameter.is_lazy(weight):
         return "it is lazy; run the model once before converting it"
-    if not layer.weight.dtype.is_floating_point or layer.weight.dtype.itemsize == 1:
-        return f"its weight is {layer.weight.dtype}"
+    if not weight.dtype.is_floating_point or weight.dtype.itemsize == 1:
+        return f"its weight is {weight.dtype}"
     return None
 
 

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from fp8dist.config import recipe_name, travels_as_float8
-from fp8dist.convert import LEFT_OUT
-from fp8dist.linear import Float8Linear
-from fp8dist.linear.state import tied_states
+from fp8dist.convert import is_conv1d
+from fp8dist.layers import readers
+from fp8dist.runtime import state_of, weights_of
+from fp8dist.runtime.model import tied_weights
 from fp8dist.text import layer_table
+from fp8dist.weights import WeightState
 
 
 @dataclass(frozen=True)
@@ -52,21 +54,22 @@ class ConversionReport:
 
 def conversion_report(module: nn.Module) -> ConversionReport:
     """Describes `module` as it is now, so it also reflects styles and sharding."""
-    tied = tied_states([module])
+    tied = tied_weights([module])
     inputs = {
-        layer: note
+        layer: f"its input is gathered in high precision, since {reason}"
         for parent in module.modules()
-        for layer, note in getattr(parent, "_float8_input_notes", dict)().items()
+        if (state := state_of(parent)) and state.casts_its_inputs
+        for layer, reason in readers.high_precision_inputs(parent).items()
     }
     layers, weights = [], {}
     for name, layer in module.named_modules():
-        if isinstance(layer, Float8Linear):
-            weights[id(layer.weight)] = _count(layer.weight)
-            notes = _notes(layer, layer._float8 in tied) + (
-                [inputs[layer]] if layer in inputs else []
-            )
-            recipe = recipe_name(layer.config)
-            layers.append(LayerReport(name, _count(layer.weight), recipe, tuple(notes)))
+        if states := weights_of(layer):
+            counts = {id(w): _count(w) for w in (getattr(layer, key) for key in states)}
+            weights.update(counts)
+            notes = [note for w in states.values() for note in _notes(w, w in tied)]
+            notes += [inputs[layer]] if layer in inputs else []
+            recipe = recipe_name(next(iter(states.values())).config)
+            layers.append(LayerReport(name, sum(counts.values()), recipe, (*dict.fromkeys(notes),)))
         elif (reason := _why_left(layer)) is not None:
             own = [layer.weight] if isinstance(layer, nn.Linear) else layer.parameters(False)
             matrices = sum(_count(p) for p in own if nn.parameter.is_lazy(p) or p.ndim > 1)
@@ -80,8 +83,12 @@ def _count(parameter: Tensor) -> int:
 
 
 def _why_left(layer: nn.Module) -> str | None:
+    if (state := state_of(layer)) and state.left_out:
+        return state.left_out
     if isinstance(layer, nn.Linear):
-        return getattr(layer, LEFT_OUT, "it was not part of a conversion")
+        return "it was not part of a conversion"
+    if is_conv1d(layer):
+        return "Conv1D is no nn.Linear; conv1d=True converts it"
     if isinstance(layer, nn.MultiheadAttention):
         return "nn.MultiheadAttention multiplies by its weights without an nn.Linear"
     if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
@@ -91,9 +98,9 @@ def _why_left(layer: nn.Module) -> str | None:
     return None
 
 
-def _notes(layer: Float8Linear, tied: bool) -> list[str]:
-    config, notes = layer.config, []
-    if tied or layer._float8.tied:
+def _notes(weight: WeightState, tied: bool) -> list[str]:
+    config, notes = weight.config, []
+    if tied or weight.tied:
         notes.append("its weight is tied, so FSDP gathers it in high precision")
     elif not travels_as_float8(config, "weight"):
         notes.append("the recipe needs its weight in high precision, so FSDP gathers that")

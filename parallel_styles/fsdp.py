@@ -6,10 +6,9 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from fp8dist import compat
-from fp8dist.linear import Float8Linear, rounds
-from fp8dist.linear.setup_checks import all_agree, check_not_sharded, check_same_recipes
-from fp8dist.linear.state import Cohort, tied_states
 from fp8dist.parallel_styles.reduction import reduce_in_float8
+from fp8dist.runtime import checks, hooks, weights_of
+from fp8dist.runtime.model import tied_weights, weights_under
 
 M = TypeVar("M", nn.Module, list[nn.Module])
 
@@ -24,25 +23,30 @@ def fully_shard_float8(module: M, *, float8_reduce: bool = False, **kwargs: Any)
             FSDP's arguments, it applies to the parameters that this call shards.
     """
     roots = [module] if isinstance(module, nn.Module) else list(module)
-    check_not_sharded(roots, "the sharding of inner modules")
-    linears = [m for root in roots for m in root.modules() if isinstance(m, nn.Linear)]
-    linears = [layer for layer in linears if not compat.is_fsdp_managed(layer)]
-    if kwargs.get("mesh") is not None and linears:
-        check_same_recipes(linears, kwargs["mesh"])
+    checks.check_not_sharded(roots, "the sharding of inner modules")
+    modules = [m for root in roots for m in root.modules() if not compat.is_fsdp_managed(m)]
+    if kwargs.get("mesh") is not None:
+        checks.compare_recipes([weights_of(m).values() for m in modules], kwargs["mesh"])
     ignored = kwargs.get("ignored_params") or ()
-    layers = [m for m in linears if isinstance(m, Float8Linear) and m.weight not in ignored]
-    if layers and not isinstance(kwargs.get("reshard_after_forward"), bool | None):
-        raise ValueError(rounds.NO_PARTIAL_RESHARD)
-    tied = tied_states(roots)
-    for layer in layers:
-        layer._float8.wants_float8_gather, layer._float8.tied = True, layer._float8 in tied
+    weights = [
+        weight
+        for layer in modules
+        for name, weight in weights_of(layer).items()
+        if getattr(layer, name) not in ignored
+    ]
+    if weights and not isinstance(kwargs.get("reshard_after_forward"), bool | None):
+        raise ValueError(checks.NO_PARTIAL_RESHARD)
+    tied = tied_weights(roots)
+    for weight in weights:
+        weight.request_float8_gather(tied=weight in tied)
     fully_shard(module, **kwargs)
-    if not all(all_agree(bool(float8_reduce), mesh) for mesh in compat.fsdp_meshes(roots[0])):
-        raise ValueError("float8_reduce is on for some ranks only. Pass the same on all.")
+    checks.compare_new_recipes(weights)
+    for mesh in compat.fsdp_meshes(roots[0]):
+        if not checks.all_agree(bool(float8_reduce), mesh):
+            raise ValueError("float8_reduce is on for some ranks only. Pass the same on all.")
     if float8_reduce:
         reduce_in_float8(roots[0])  # the modules of a list share their groups
     for root in roots:
-        if any(isinstance(layer, Float8Linear) for layer in root.modules()):
-            rounds.add_fsdp_hooks(root)
-            Cohort().unite(root)
+        if any(weights_under(root.modules())):
+            hooks.attach_before_fsdp(root)
     return module

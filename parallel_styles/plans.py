@@ -20,7 +20,7 @@ from torch.distributed.tensor.parallel import (
 )
 
 from fp8dist import compat
-from fp8dist.linear import Float8Linear
+from fp8dist.layers import Float8Linear
 from fp8dist.names import tied_parameters
 from fp8dist.parallel_styles.tensor_parallel import (
     Float8ColwiseParallel,

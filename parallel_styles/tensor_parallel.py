@@ -10,14 +10,12 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, PrepareModuleInput, RowwiseParallel
 
 from fp8dist import compat
-from fp8dist.config import travels_as_float8
-from fp8dist.convert import LEFT_OUT
-from fp8dist.kernels import Target
-from fp8dist.linear import Float8Linear
-from fp8dist.linear.setup_checks import check_not_sharded, check_same_recipes
-from fp8dist.linear.state import LayerState
+from fp8dist.layers import Float8Linear, readers
+from fp8dist.runtime import checks, state_of, weights_of
+from fp8dist.runtime.model import ensure_state
 from fp8dist.scaling.spans import axis_cut
 from fp8dist.tensor.casts import cast_and_redistribute, is_float8
+from fp8dist.text import suggest
 
 
 class Float8ColwiseParallel(ColwiseParallel):
@@ -44,7 +42,7 @@ class Float8RowwiseParallel(RowwiseParallel):
         if isinstance(module, Float8Linear) and isinstance(layout, Shard):
             # The layer scatters its own output, so that its backward has the gradient before
             # the cast: the bias needs that, and a second cast or gather may not be avoidable.
-            module._float8.scatter_dim = layout.dim
+            ensure_state(module).scatter_output(layout.dim)
         return super()._apply(module, device_mesh)
 
 
@@ -54,17 +52,60 @@ class PrepareFloat8ModuleInput(PrepareModuleInput):
     The module gets a `DTensor(Float8Tensor)`, so only its linear layers may read that input. They
     are taken to be those whose `in_features` match, other than the row-parallel ones. If one of
     them needs high precision, the input is prepared in high precision.
+
+    Args:
+        fwd_config_submodule_fqn: the name, within the module, of the layer whose recipe decides
+            the cast. The other layers then get that cast, whatever their own recipes say.
+        float8_dtype: for ported scripts. The recipe decides the dtype, and this must agree with it.
     """
+
+    def __init__(
+        self,
+        *,
+        float8_dtype: torch.dtype | None = None,
+        fwd_config_submodule_fqn: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.float8_dtype = float8_dtype
+        self.fwd_config_submodule_fqn = fwd_config_submodule_fqn
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         layers = [layer for layer in module.modules() if isinstance(layer, nn.Linear)]
-        check_same_recipes(layers, device_mesh)
+        checks.compare_recipes([weights_of(layer).values() for layer in layers], device_mesh)
         if layers and not any(isinstance(layer, Float8Linear) for layer in layers):
             _check_converted(self, layers[0])
+        self._check_arguments(module)
         hook = functools.partial(self._prepare_inputs, device_mesh)
         module.register_forward_pre_hook(hook, with_kwargs=True)
-        module._float8_input_notes = functools.partial(_notes, module)  # type: ignore[assignment]
+        if self.fwd_config_submodule_fqn is None:
+            ensure_state(module).cast_inputs_ahead()
         return module
+
+    def _check_arguments(self, module: nn.Module) -> None:
+        layers = {name: m for name, m in module.named_modules() if isinstance(m, Float8Linear)}
+        if (name := self.fwd_config_submodule_fqn) is not None:
+            if name not in layers:
+                raise ValueError(
+                    f"fwd_config_submodule_fqn is '{name}', which is no float8 layer of "
+                    f"{type(module).__name__}. {suggest(name, layers)}"
+                )
+            layers = {name: layers[name]}
+        # On MI300, the plain names stand for the forms that it computes in.
+        asked = str(self.float8_dtype).removesuffix("uz").removesuffix("fn")
+        for name, layer in layers.items() if self.float8_dtype is not None else ():
+            dtype = layer.config.cast_config_input.target_dtype
+            if not str(dtype).startswith(asked):
+                raise ValueError(
+                    f"float8_dtype is {self.float8_dtype}, but the recipe of '{name}' casts its "
+                    f"input to {dtype}. Leave float8_dtype out, or change cast_config_input."
+                )
+
+    def _readers(self, module: nn.Module, width: int) -> list[nn.Linear]:
+        layers = readers.readers_in(module, width)
+        if self.fwd_config_submodule_fqn is None or not layers:
+            return layers
+        return [module.get_submodule(self.fwd_config_submodule_fqn)]  # type: ignore[list-item]
 
     def _prepare_inputs(
         self, mesh: DeviceMesh, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -93,10 +134,11 @@ class PrepareFloat8ModuleInput(PrepareModuleInput):
             if x.ndim > 0 and x.dtype.is_floating_point and (key in moving or not moving)
         }
         for key, x in tensors.items():
-            readers = _readers(module, widths[key]) if key in widths else []
-            if readers and list(widths.values()).count(widths[key]) > 1 and _is_delayed(readers[0]):
-                readers = []  # nothing tells which reader's history is this input's
-            x = _prepare(x, readers, targets[key])
+            layers = self._readers(module, widths[key]) if key in widths else []
+            is_ambiguous = layers and list(widths.values()).count(widths[key]) > 1
+            if is_ambiguous and readers.is_delayed(layers[0]):
+                layers = []  # nothing tells which reader's history is this input's
+            x = _prepare(x, layers, targets[key])
             values[key] = x.to_local() if self.use_local_output else x
         return tuple(values[at] for at in range(len(args))), {key: values[key] for key in kwargs}
 
@@ -113,64 +155,15 @@ def _as_dtensor(x: Any, mesh: DeviceMesh, layout: Placement) -> DTensor:
     return DTensor.from_local(x, mesh, (layout,), run_check=False)
 
 
-def _prepare(x: DTensor, readers: list[nn.Linear], placement: Placement) -> DTensor:
-    if readers and not is_float8(x) and _why_high_precision(readers) is None:
-        states = [reader._float8 for reader in readers if isinstance(reader, Float8Linear)]
-        batches = states[0].data_parallel_cuts((axis_cut(x.device_mesh, 0),))
-        return cast_and_redistribute(x, _shared_cast(states), batches, placement)
+def _prepare(x: DTensor, layers: list[nn.Linear], placement: Placement) -> DTensor:
+    """Moves an input to `placement`, as float8 if the layers that read it allow that."""
+    if layers and not is_float8(x) and readers.why_high_precision(layers) is None:
+        batches = readers.batch_cuts(layers[0], axis_cut(x.device_mesh, 0))
+        return cast_and_redistribute(x, readers.wanted_cast(layers), batches, placement)
     if x.placements[0] == placement:
         return x
     x = x.redistribute(placements=(placement,), async_op=True)
     return compat.with_contiguous_local(x)
-
-
-def _shared_cast(states: list[LayerState]) -> Target:
-    """One cast of an input for all of its readers, whose formats are equal."""
-    targets = [t for t in [state.casts().input for state in states] if t is not None]
-    probes = tuple([probe for target in targets for probe in target.probes])
-    delayed = [target for target in targets if target.amax is not None]
-    if len(delayed) < 2:
-        return (delayed or targets)[0]._replace(probes=probes)
-    # Histories of one input are equal. If a layer reads another input after all, nothing clips.
-    amaxes = [target.amax for target in delayed if target.amax is not None]
-    return delayed[0]._replace(amax=torch.stack(amaxes).amax(0), probes=probes)
-
-
-def _readers(module: nn.Module, width: int) -> list[nn.Linear]:
-    """The layers that may read an input of this width."""
-    layers = [m for m in module.modules() if isinstance(m, nn.Linear) and m.in_features == width]
-    return [layer for layer in layers if not _is_row_parallel(layer)] or layers
-
-
-def _is_delayed(layer: nn.Linear) -> bool:
-    first = layer.config._casts.input if isinstance(layer, Float8Linear) else None
-    return first is not None and first.format.observe
-
-
-def _is_row_parallel(layer: nn.Linear) -> bool:
-    return isinstance(layer.weight, DTensor) and layer.weight.placements[-1].is_shard(1)
-
-
-def _why_high_precision(readers: list[nn.Linear]) -> str | None:
-    casts = []
-    for layer in readers:
-        if not isinstance(layer, Float8Linear):
-            return "a high-precision layer reads it too"
-        if not travels_as_float8(layer.config, "input", both_casts=layer.weight.requires_grad):
-            return "a recipe needs it so"
-        casts.append(layer.config._casts.input)
-    return None if all(cast == casts[0] for cast in casts) else "its readers cast it differently"
-
-
-def _notes(module: nn.Module) -> dict[nn.Module, str]:
-    """For the conversion report."""
-    notes: dict[nn.Module, str] = {}
-    for layer in module.modules():
-        if isinstance(layer, Float8Linear) and not _is_row_parallel(layer):
-            reason = _why_high_precision(_readers(module, layer.in_features))
-            if reason is not None:
-                notes[layer] = f"its input is gathered in high precision, since {reason}"
-    return notes
 
 
 def _check_layer(style: object, module: nn.Module, mesh: DeviceMesh) -> None:
@@ -180,14 +173,15 @@ def _check_layer(style: object, module: nn.Module, mesh: DeviceMesh) -> None:
             f"{name} is for linear layers, not for {type(module).__name__}. "
             f"Use PyTorch's {name.removeprefix('Float8')} here."
         )
-    check_not_sharded([module], "parallelize_module")
-    check_same_recipes([module], mesh)
+    checks.check_not_sharded([module], "parallelize_module")
+    checks.compare_recipes([weights_of(module).values()], mesh)
     _check_converted(style, module)
 
 
 def _check_converted(style: object, layer: nn.Linear) -> None:
     # A layer that the conversion left out is served as the plain style would serve it.
-    if not isinstance(layer, Float8Linear) and not hasattr(layer, LEFT_OUT):
+    state = state_of(layer)
+    if state is None or not (state.weights or state.left_out):
         raise ValueError(
             f"{type(style).__name__} found a layer that has not been converted: {layer}. "
             "Move convert_to_float8_training before parallelize_module."

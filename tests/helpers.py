@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import gc
 from typing import NamedTuple
 from unittest import mock
 
@@ -134,6 +135,12 @@ def saved_for_backward():
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         yield storages
+
+
+def live_float8_bytes():
+    gc.collect()
+    tensors = [o for o in gc.get_objects() if type(o) is torch.Tensor]
+    return sum(t.numel() for t in tensors if t.dtype in kernels.hardware.DTYPES)
 
 
 class Collective(NamedTuple):

@@ -109,6 +109,10 @@ class _Pool:
 def _serve(rank, world_size, store, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
     torch.set_num_threads(1)
+    if hasattr(os, "SCHED_BATCH"):
+        # With more ranks than cores, gloo's polling thread would wake, push aside the thread that
+        # holds its lock, and spin for a whole time slice.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     gc.freeze()  # or each collection walks all that was imported
     dist.distributed_c10d.default_pg_timeout = COLLECTIVE_TIMEOUT  # for the groups of meshes
     dist.init_process_group(

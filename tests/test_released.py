@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 import typer.main
 from safetensors.torch import load_file
 
@@ -36,7 +37,10 @@ def python_names(package):
         if isinstance(value, enum.EnumMeta):
             yield from (f"{path}.{member.name} = {member.value}" for member in value)
             continue
-        own = vars(value) if inspect.isclass(value) else {"__init__": value}
+        own = {"__init__": value}
+        if inspect.isclass(value):
+            ours = [base for base in value.__mro__ if base.__module__.startswith("fp8dist")]
+            own = {name: member for base in ours for name, member in vars(base).items()}
         is_built_by_users = "__init__" in own and value is not fp8dist.Float8Tensor
         yield path + (signature(value) if is_built_by_users else "")
         for member in own.keys() - getattr(value, "__dataclass_fields__", {}).keys():
@@ -54,7 +58,22 @@ def test_the_public_names_are_those_on_record():
         *(f"command {c} {p.opts[0]}" for c, command in commands.items() for p in command.params),
         *(f"job key {key}" for key in Job(output_dir="run", model={}).flat()),
     ]
-    assert sorted(names) == (RELEASED / "names.txt").read_text().splitlines()
+    recorded = (RELEASED / "names.txt").read_text().splitlines()
+    assert not set(names) - set(recorded)
+    assert not [old for old in recorded if not any(still_serves(old, name) for name in names)]
+
+
+def still_serves(old, new):
+    """Whether `new` is `old`, or its signature with more optional keywords."""
+    if "(" not in old:  # a class that took its base's arguments alone
+        return old == new.partition("(")[0]
+    if new.partition("(")[0] != old.partition("(")[0]:
+        return old == new
+    before, now = (line[:-1].partition("(")[2].split(", ") for line in (old, new))
+    added = [parameter for parameter in now if parameter not in before]
+    keywords = now[now.index("*") :] if "*" in now else []
+    is_optional_keyword = [p in keywords and p.endswith(("=", "*")) for p in added]
+    return [p for p in now if p in before] == before and all(is_optional_keyword)
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -72,3 +91,16 @@ def test_a_stored_run_exports_reports_and_resumes(tmp_path, name):
     assert "step-00000002" in outcome.output.partition("Resuming from")[2], outcome.output
     for now, then in zip(jobs.trajectory(jobs.metrics(run)), stored, strict=True):
         assert now == pytest.approx(then, rel=1e-5)
+
+
+def test_a_model_that_was_pickled_whole_opens_and_trains():
+    """Its layers are `delayed` with one step in their histories, `rowwise`, and left out."""
+    stored = torch.load(RELEASED / "whole-model.pt", weights_only=False)
+    model = stored["model"]
+    recipes = [layer.recipe for layer in fp8dist.conversion_report(model).layers]
+    assert recipes == ["delayed", "rowwise", None]
+    y = model(stored["x"])
+    torch.testing.assert_close(y, stored["y"])
+    y.sum().backward()
+    torch.optim.SGD(model.parameters()).step()
+    assert model[0].input_amax_history.count_nonzero() == 2

@@ -1,6 +1,12 @@
 """Every private PyTorch name that the library uses, and every difference between versions."""
 
-from fp8dist.compat.autograd import in_backward, may_be_checkpointed, version
+from fp8dist.compat.autograd import (
+    graph_is_retained,
+    in_backward,
+    may_be_checkpointed,
+    version,
+    wanted_gradients,
+)
 from fp8dist.compat.collectives import (
     ALL_GATHER_OP,
     ALL_TO_ALL_OP,
@@ -40,23 +46,23 @@ from fp8dist.compat.dtensor import (
 from fp8dist.compat.fake import (
     NEEDS_VALUES_ERRORS,
     fake_tensors,
-    in_pipeline_rehearsal,
-    in_pipeline_tracing,
     init_fake_world,
     is_inferring_shapes,
-    modules_being_called,
     real_tensors,
 )
 from fp8dist.compat.fsdp import (
     FsdpGradient,
+    around_fsdp_methods,
     fsdp_groups,
     fsdp_meshes,
     fsdp_reshards_partly,
     is_fsdp_managed,
     premul_factor,
+    running_fsdp_roots,
     set_reduce_scatter,
 )
-from fp8dist.compat.modules import WRAPPER_NAMES, has_hook, remove_hook
+from fp8dist.compat.modules import WRAPPER_NAMES, has_hook, parameter, remove_hook
+from fp8dist.compat.pipelining import after_pipeline_trial, before_pipeline_split
 from fp8dist.compat.tensors import (
     RESHAPE_OPS,
     TO_COPY_OP,
@@ -68,10 +74,13 @@ from fp8dist.compat.tensors import (
     foreach_copy_,
     foreach_zero_,
     no_torch_function,
+    plain_tensors,
     raw_stream,
     reshape_new,
     scaled_mm,
     tree_leaves,
+    tree_map,
     without_dispatch_modes,
     wrapper_subclass,
+    written_tensors,
 )

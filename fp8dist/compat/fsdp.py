@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed import _composable_state
 from torch.distributed.device_mesh import DeviceMesh
 
 FsdpGradient = tuple[nn.Module, str, Tensor, int]
@@ -26,6 +27,38 @@ def fsdp_groups(module: Any) -> list[Any]:
     state = module._get_fsdp_state()
     groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
     return [group for group in groups if group is not None]
+
+
+def running_fsdp_roots() -> list[nn.Module]:
+    """The outermost sharded modules that are in their forward now."""
+    states = [reference() for reference in _composable_state._module_state_mapping.values()]
+    return [
+        state._modules[0]  # type: ignore[union-attr]
+        for state in dict.fromkeys(states)
+        if getattr(getattr(state, "_state_ctx", None), "iter_forward_root", False) is state
+        and len(state._modules) == 1  # type: ignore[union-attr]
+    ]
+
+
+def around_fsdp_methods(
+    module: Any, before: Callable[[nn.Module], None], after: Callable[[nn.Module], None]
+) -> None:
+    """Calls back around the methods of `register_fsdp_forward_method`, which run no hooks."""
+    state = module._get_fsdp_state()
+    pre_forward, post_forward = state._pre_forward, state._post_forward
+
+    def begin(called: nn.Module, *args: Any) -> Any:
+        if called is module:
+            before(module)
+        return pre_forward(called, *args)
+
+    def end(called: nn.Module, *args: Any) -> Any:
+        if called is module:
+            after(module)
+        return post_forward(called, *args)
+
+    # FSDP's hooks hold the methods that were bound before, so only those other calls come here.
+    state._pre_forward, state._post_forward = begin, end
 
 
 def fsdp_meshes(module: nn.Module) -> list[DeviceMesh]:

@@ -21,3 +21,8 @@ def remove_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
         for key in [key for key, registered in hooks.items() if registered is hook]:
             del hooks[key]
             module._forward_hooks_always_called.pop(key, None)
+
+
+def parameter(module: nn.Module, name: str) -> nn.Parameter | None:
+    """The module's own parameter, and `None` where a parametrization has taken its place."""
+    return module._parameters.get(name)

@@ -1,6 +1,7 @@
 """Tensor subclasses, dispatch modes, and ATen ops that have no public name."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +21,7 @@ tree_leaves = torch.utils._pytree.tree_leaves
 assert_async = torch._assert_async
 foreach_copy_ = torch._foreach_copy_
 foreach_zero_ = torch._foreach_zero_
+tree_map = torch.utils._pytree.tree_map
 TO_COPY_OP = torch.ops.aten._to_copy.default
 RESHAPE_OPS = (torch.ops.aten._unsafe_view.default, torch.ops.aten._reshape_alias.default)
 
@@ -28,6 +30,23 @@ def wrapper_subclass(cls: type[T], like: Tensor, dtype: torch.dtype) -> T:
     """A tensor without storage that has the shape, strides and device of `like`."""
     make: Any = Tensor._make_wrapper_subclass
     return make(cls, like.shape, like.stride(), dtype=dtype, device=like.device)  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def plain_tensors() -> Iterator[None]:
+    """Makes ordinary tensors whatever mode the caller is in: neither fake nor inference tensors.
+
+    The library is imported on first use, so its constants need this too.
+    """
+    with without_dispatch_modes(), torch.inference_mode(False):
+        yield
+
+
+def written_tensors(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an ATen op writes to."""
+    given = {**dict(zip((a.name for a in op._schema.arguments), args, strict=False)), **kwargs}
+    written = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+    return tree_leaves([given.get(name) for name in written])
 
 
 def reshape_new(tensor: Tensor, shape: Sequence[int]) -> Tensor:

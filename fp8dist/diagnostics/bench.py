@@ -12,7 +12,7 @@ from torch import nn
 from fp8dist.config import load_recipe, recipe_names
 from fp8dist.convert import convert_to_float8_training
 from fp8dist.diagnostics.device import device_name, find_device, quiet_emulation, runs_natively
-from fp8dist.linear.stepping import sync_float8_amax_and_scale_history
+from fp8dist.stepping import sync_float8_amax_and_scale_history
 
 _LLAMA_8B = ("4096x4096", "4096x1024", "4096x14336", "14336x4096")
 _NOISE = 1.05

@@ -19,10 +19,12 @@ from fp8dist.diagnostics import numerics
 from fp8dist.diagnostics.numerics import CastFigures, NonFinite
 from fp8dist.diagnostics.tally import Tally, combine
 from fp8dist.kernels import Quantized
-from fp8dist.linear import Float8Linear
 from fp8dist.names import unwrapped
+from fp8dist.runtime import weights_of
+from fp8dist.runtime.model import weights_under
 from fp8dist.scaling.dynamic import Operand
 from fp8dist.scaling.spans import Spans
+from fp8dist.weights import WeightState
 
 _Key = tuple[str, str]
 """A layer's name and one of its operands."""
@@ -77,13 +79,13 @@ def monitor_numerics(
         probes = {op: functools.partial(watch.see, (name, op)) for op in _operands(layer)}
         if "grad_output" in probes:  # a layer whose input needs no gradient makes only this cast
             probes.setdefault("grad_output_for_grad_weight", probes["grad_output"])
-        layer._float8.probes.update(probes)
+        layer.probes.update(probes)
     try:
         yield found
     finally:
         watch.is_open = False
         for layer in layers.values():
-            layer._float8.probes.clear()
+            layer.probes.clear()
     group = group or (dist.group.WORLD if dist.is_initialized() else None)
     found.casts, found.first_non_finite = _conclude(watch, group)
     found._is_writer = group is None or group.rank() == 0
@@ -92,7 +94,7 @@ def monitor_numerics(
 class _Watch:
     """What this rank has seen."""
 
-    def __init__(self, layers: dict[str, Float8Linear]) -> None:
+    def __init__(self, layers: dict[str, WeightState]) -> None:
         self.layers = layers
         self.is_open = True
         self.tallies: dict[_Key, Tally] = {}
@@ -130,22 +132,20 @@ class _Summary(NamedTuple):
     """The turn and the key of the first cast whose source was not finite."""
 
 
-def _layers(model: nn.Module) -> dict[str, Float8Linear]:
+def _layers(model: nn.Module) -> dict[str, WeightState]:
     layers = {}
     for path, module in model.named_modules():
         name = unwrapped(path)
-        if compat.is_compiled(module) and any(
-            isinstance(inner, Float8Linear) for inner in module.modules()
-        ):
+        if compat.is_compiled(module) and any(weights_under(module.modules())):
             raise ValueError(f"{name or 'The model'} is compiled. {_NOT_COMPILED}")
-        if isinstance(module, Float8Linear):
-            if module._float8.probes:
+        for key, weight in weights_of(module).items():
+            if weight.probes:
                 raise ValueError("The model is being monitored already. Use one block at a time.")
-            layers[name] = module
+            layers[name if key == "weight" else f"{name}.{key}"] = weight
     return layers
 
 
-def _operands(layer: Float8Linear) -> list[str]:
+def _operands(layer: WeightState) -> list[str]:
     """The layer's casts, without those that only repeat a tensor's first."""
     casts = layer.config._casts
     formats = {name: target.format for name, target in casts._asdict().items() if target}

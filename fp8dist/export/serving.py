@@ -12,7 +12,7 @@ from fp8dist.export.hub_keys import Conversion
 from fp8dist.export.unwrap import PlainModel
 from fp8dist.kernels import Block, Format, Target, quantize
 from fp8dist.kernels.reference import float_scale
-from fp8dist.linear import Float8Linear
+from fp8dist.layers import Float8Linear
 from fp8dist.names import output_head
 from fp8dist.text import suggest
 

@@ -16,11 +16,12 @@ _MIN_AMAX = 1e-12
 _EXPONENT = 0x7F800000
 _MANTISSA = 0x007FFFFF
 _MAX = {dtype: torch.finfo(dtype).max for dtype in DTYPES}
-_NUMERATORS = {
-    value: torch.tensor(value, dtype=torch.float32, device="cpu")
-    for top in _MAX.values()
-    for value in (top, top / 2)
-}
+with compat.plain_tensors():
+    _NUMERATORS = {
+        value: torch.tensor(value, dtype=torch.float32, device="cpu")
+        for top in _MAX.values()
+        for value in (top, top / 2)
+    }
 _MAX_BITS: dict[torch.dtype, int] = {
     dtype: struct.unpack("i", struct.pack("f", top))[0] for dtype, top in _MAX.items()
 }
@@ -28,8 +29,9 @@ _MAX_BITS: dict[torch.dtype, int] = {
 # A CPU decodes float8 one value at a time, with branches. Looking up two bytes at once is several
 # times faster, once a tensor is large enough to pay for the extra ops.
 _LOOKUP_FROM = 4096
-_PAIRS = torch.arange(1 << 16, device="cpu").to(torch.uint16)
-_DECODED = {dtype: _PAIRS.view(dtype).float().view(torch.int64) for dtype in DTYPES}
+with compat.plain_tensors():
+    _PAIRS = torch.arange(1 << 16, device="cpu").to(torch.uint16)
+    _DECODED = {dtype: _PAIRS.view(dtype).float().view(torch.int64) for dtype in DTYPES}
 
 
 def amax(x: Tensor | Quantized, block: Block, offset: tuple[int, ...]) -> Tensor:

@@ -1,6 +1,7 @@
 """Delayed scaling: a scale from the amaxes of earlier optimizer steps."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,23 +20,46 @@ class AmaxHistory:
 
     def __init__(self, length: int, algo: str, device: torch.device) -> None:
         self.algo = algo
-        self.values = torch.zeros(length, dtype=torch.float32, device=device)
-        """One amax for each step, the newest first."""
-        self.amax = self.values.new_zeros(1, 1)
-        """What this step's scale is derived from. It changes only between steps."""
-        self.pending = self.values.new_zeros(1, 1)
-        """The largest finite amax that this rank has seen in this step."""
+        with torch.inference_mode(False):
+            self.values = torch.zeros(length, dtype=torch.float32, device=device)
+            """One amax for each step, the newest first. `state_dict()` hands out this tensor."""
+            self.amax = self.values.new_zeros(1, 1)
+            """What this step's scale is derived from. It changes only between steps."""
+            self.pending = self.values.new_zeros(1, 1)
+            """The largest finite amax that this rank has seen in this step."""
         self.ready = False
         """Whether `amax` is set. Kept on the host, since it decides on a collective."""
+        self._version = compat.version(self.values)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.notice_writes()
+        return vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._change_tensors(lambda tensor: tensor.clone() if tensor.is_inference() else tensor)
 
     def resolve(self, target: Target) -> Target:
         """`target` with its delayed amax. Until there is one, it is scaled dynamically."""
-        if self.ready:
+        is_eager = not torch.compiler.is_compiling()
+        if is_eager:
+            self.notice_writes()
+        if not self.ready:
+            return Target(target.format._replace(margin=0), target.dim)
+        if is_eager:
             return Target(target.format, target.dim, self.amax)
-        return Target(target.format._replace(margin=0), target.dim)
+        # A graph cannot notice a write, so it reads the history itself.
+        amax = _summarize(self.values[None], self.algo)
+        return Target(target.format, target.dim, torch.where(amax > 0, amax, self.amax))
 
-    def record(self, amax: Tensor) -> None:
-        record([(self, amax)])
+    def notice_writes(self) -> None:
+        """Takes a write to `values`, such as a `copy_` into `state_dict()`, as a load."""
+        if compat.version(self.values) != self._version:
+            with compat.plain_tensors():
+                self.load(self.values)
+
+    def discard_pending(self) -> None:
+        self.pending.zero_()
 
     def load(self, values: Tensor | None) -> None:
         """Takes a saved history of any length, or starts afresh."""
@@ -46,18 +70,25 @@ class AmaxHistory:
         self.values.copy_(reference.pad(values, 0, 0, length - len(values)))
         self.amax.copy_(_summarize(self.values[None], self.algo))
         self.pending.zero_()
-        self.ready = not self.amax.is_meta and bool(self.amax > 0)
+        self.ready = compat.has_memory(self.amax) and bool(self.amax > 0)
+        self._version = compat.version(self.values)
 
     def move(self, device: torch.device) -> None:
         """Follows the layer to another device. Leaving the meta device starts afresh."""
         if self.values.device == device:
             return
+        self.notice_writes()
         self.ready = self.ready and device.type != "meta"
+        self._change_tensors(
+            lambda old: torch.zeros_like(old, device=device) if old.is_meta else old.to(device)
+        )
+
+    def _change_tensors(self, change: Callable[[Tensor], Tensor]) -> None:
         with torch.inference_mode(False):
-            self.values, self.amax, self.pending = (
-                torch.zeros_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
-                for tensor in (self.values, self.amax, self.pending)
+            self.values, self.amax, self.pending = map(
+                change, (self.values, self.amax, self.pending)
             )
+        self._version = compat.version(self.values)
 
 
 def record(seen: Sequence[tuple[AmaxHistory, Tensor]]) -> None:
@@ -82,8 +113,8 @@ def advance(histories: Sequence[AmaxHistory], groups: Sequence[str]) -> None:
         new = seen if len(kinds) == 1 else torch.stack([seen[index] for index in indices])
         old = torch.stack([history.values for history in alike])
         values = torch.where(new > 0, torch.cat([new, old[:, :-1]], dim=1), old)
-        compat.foreach_copy_([history.values for history in alike], values.unbind())
-        # Through `.data`, since a graph that awaits its backward may have saved amax.
+        # Through `.data`, since a graph that awaits its backward may have saved these.
+        compat.foreach_copy_([history.values.data for history in alike], values.unbind())
         amaxes = [history.amax.data for history in alike]
         compat.foreach_copy_(amaxes, _summarize(values, algo).split(1))
     if not all(history.ready for history in histories):

@@ -30,7 +30,7 @@ class Job(NamedTuple):
 
 def cast_together(*jobs: Job) -> list[list[Operand]]:
     """Runs the casts. Amaxes that the same ranks must agree on share one all-reduce."""
-    split = [job for job in jobs if job.spans[0].cuts or job.spans[1].cuts]
+    split = [span for job in jobs for span in job.spans if span.cuts]
     agreed = _agree(jobs) if split else {}
     results = []
     for index, job in enumerate(jobs):
@@ -59,11 +59,10 @@ def _missing(job: Job) -> list[Target]:
 
 def cast_shard(source: Operand, targets: Sequence[Target], spans: Spans) -> list[Quantized]:
     """Casts a shard on the global grid of blocks, with whatever amaxes the targets bring."""
-    rows, columns = spans
-    if not rows.cuts and not columns.cuts:
-        return kernels.quantize(source, targets)
+    if not [span for span in spans if span.cuts]:
+        return kernels.quantize(source, targets, (0,) * len(spans))
     starts = [start(spans, target.format.block) for target in targets]
-    first = (max(at[0] for at in starts), max(at[1] for at in starts))
+    first = tuple([max([at[dim] for at in starts]) for dim in range(len(spans))])
     casts = kernels.quantize(source, targets, first)
     return [cast._replace(straddles=straddles(spans, cast.block)) for cast in casts]
 
@@ -106,12 +105,12 @@ def all_reduce_amax(amaxes: Sequence[Tensor], groups: Sequence[str]) -> list[Ten
 
 def splitting_groups(spans: Spans, block: Block) -> tuple[str, ...]:
     """The groups over which the amax of such blocks is reduced."""
-    rows = spans[0].groups() if spans[0].splits(block[0]) else ()
-    return rows + spans[1].groups() if spans[1].splits(block[1]) else rows
+    split = [span for dim, span in enumerate(spans) if span.splits(block[dim])]
+    return tuple([cut.group for span in split for cut in span.cuts])
 
 
-def start(spans: Spans, block: Block) -> tuple[int, int]:
-    return spans[0].start(block[0]), spans[1].start(block[1])
+def start(spans: Spans, block: Block) -> tuple[int, ...]:
+    return tuple([span.start(block[dim]) for dim, span in enumerate(spans)])
 
 
 def offset(spans: Spans, block: Block) -> tuple[int, ...]:
@@ -119,7 +118,7 @@ def offset(spans: Spans, block: Block) -> tuple[int, ...]:
 
 
 def straddles(spans: Spans, block: Block) -> bool:
-    return any(block[dim] is not None and spans[dim].splits(block[dim]) for dim in (0, 1))
+    return any(block[dim] and span.splits(block[dim]) for dim, span in enumerate(spans))
 
 
 def to_table(amax: Tensor, spans: Spans, block: Block, *, everywhere: bool) -> Tensor:
@@ -138,7 +137,7 @@ def to_table(amax: Tensor, spans: Spans, block: Block, *, everywhere: bool) -> T
 
 def window(table: Tensor, first: Sequence[int], shape: Sequence[int]) -> Tensor:
     """The part of a grid that begins at block `first`."""
-    for dim in (0, 1):
+    for dim in range(table.ndim):
         if table.shape[dim] != shape[dim]:
             table = table.narrow(dim, first[dim], shape[dim])
     return table

@@ -19,6 +19,19 @@ class Cut(NamedTuple):
     ranks: int
     rank: int
 
+    def is_among(self, groups: Sequence[str]) -> bool:
+        """Whether one of `groups` has the ranks of this axis.
+
+        Names cannot tell: equal meshes have groups of their own, and a DTensor may keep either's.
+        """
+        return any([_same_ranks(self.group, group) for group in groups])  # noqa: C419
+
+
+@compat.constant_result
+def _same_ranks(a: str, b: str) -> bool:
+    first, second = (dist.get_process_group_ranks(compat.group_named(name)) for name in (a, b))
+    return first == second
+
 
 class Span(NamedTuple):
     """One dim of a tensor and the axes that split it, in order.
@@ -63,10 +76,11 @@ class Span(NamedTuple):
 
     def without(self, group: str) -> "Span":
         """This dim after a gather over `group`."""
-        return Span(self.size, tuple(cut for cut in self.cuts if cut.group != group))
+        return Span(self.size, tuple(cut for cut in self.cuts if not cut.is_among([group])))
 
 
-Spans = tuple[Span, Span]
+Spans = tuple[Span, ...]
+"""One for each dim of a tensor."""
 UNSPLIT: Spans = (Span(), Span())
 
 
@@ -79,19 +93,25 @@ def group_cut(group: str) -> Cut:
     return Cut(group, found.size(), found.rank())
 
 
-def matrix_spans(mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]) -> Spans:
-    """The rows and columns of a DTensor, once all dims but the last are flattened into rows."""
-    cuts: tuple[list[Cut], list[Cut]] = ([], [])
+def tensor_spans(mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]) -> Spans:
+    """Each dim of a DTensor."""
+    cuts: list[list[Cut]] = [[] for _ in shape]
     # FSDP's strided split comes first on the mesh, but it is applied last.
     for strided in (False, True):
         for axis, placement in enumerate(placements):
             is_strided = compat.is_strided_shard(placement)
-            if (is_strided or isinstance(placement, Shard)) and is_strided == strided:
-                last = (placement.dim + 1) % len(shape) == 0  # type: ignore[attr-defined]
-                if mesh.size(axis) > 1:
-                    cuts[1 if last else 0].append(axis_cut(mesh, axis))
-    rows = shape[0] if len(shape) == 2 else None
-    return Span(rows, tuple(cuts[0])), Span(shape[-1] if shape else 1, tuple(cuts[1]))
+            splits = (is_strided or isinstance(placement, Shard)) and mesh.size(axis) > 1
+            if splits and is_strided == strided:
+                cuts[placement.dim].append(axis_cut(mesh, axis))  # type: ignore[attr-defined]
+    return tuple([Span(size, tuple(found)) for size, found in zip(shape, cuts, strict=True)])
+
+
+def matrix_spans(mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]) -> Spans:
+    """The rows and columns of a DTensor, once all dims but the last are flattened into rows."""
+    spans = tensor_spans(mesh, placements, shape) or (Span(1),)
+    if len(spans) == 2:
+        return spans
+    return Span(None, tuple([cut for span in spans[:-1] for cut in span.cuts])), spans[-1]
 
 
 def joint_groups(mesh: DeviceMesh, groups: Sequence[str]) -> tuple[str, ...]:
@@ -104,7 +124,7 @@ def joint_groups(mesh: DeviceMesh, groups: Sequence[str]) -> tuple[str, ...]:
     cuts = [axis_cut(mesh, axis) for axis in range(mesh.ndim)]
     backend = dist.get_backend(mesh.get_group(0))
     with compat.real_tensors():
-        own = mesh.mesh[tuple(slice(None) if cut.group in groups else cut.rank for cut in cuts)]
+        own = mesh.mesh[tuple(slice(None) if cut.is_among(groups) else cut.rank for cut in cuts)]
         candidates = [own.flatten().tolist()]
         if own.numel() < math.prod(mesh.shape):
             candidates.append(mesh.mesh.flatten().tolist())

@@ -16,8 +16,9 @@ from fp8dist.scaling.spans import UNSPLIT, Cut, Span, Spans, axis_cut, matrix_sp
 from fp8dist.tensor import blocks, collectives
 from fp8dist.tensor.float8_tensor import Float8Tensor, wrap
 
-_ONE = torch.ones((), device="cpu")
-_ANY_FLOAT8_TENSOR = wrap(Quantized(_ONE.to(torch.float8_e4m3fn), _ONE, (), ()), torch.float32)
+with compat.plain_tensors():
+    _ONE = torch.ones((), device="cpu")
+    _ANY_FLOAT8_TENSOR = wrap(Quantized(_ONE.to(torch.float8_e4m3fn), _ONE, (), ()), torch.float32)
 
 
 def to_float8(tensor: Tensor, cast: CastConfig = CastConfig()) -> Tensor:  # noqa: B008
@@ -153,14 +154,9 @@ class _CastGradient(torch.autograd.Function):
         return (grad if is_float8(grad) else _cast(summed(grad), ctx.target, (), None)), None
 
 
-def _dequantize_dtensor(tensor: DTensor) -> Tensor:
+def dequantize_dtensor(tensor: DTensor) -> Tensor:
     """The values of a `DTensor(Float8Tensor)` in high precision, in the same layout."""
     if not is_float8(tensor):
         return Tensor.dequantize(tensor)
     local = Float8Tensor.dequantize(tensor.to_local())  # type: ignore[arg-type]
     return compat.wrap_local(local, tensor.device_mesh, tensor.placements, tensor.shape)
-
-
-# DTensor inherits a `dequantize` that has neither a sharding rule nor a derivative, and it offers
-# the tensor inside no way to supply one.
-DTensor.dequantize = _dequantize_dtensor  # type: ignore[method-assign, assignment]

@@ -98,8 +98,7 @@ class Float8Tensor(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: tuple[type, ...], args: Any = (), kwargs: Any = None
     ) -> Any:
-        known = (Float8Tensor, compat.AsyncCollectiveTensor, *compat.TRACING_TENSORS)
-        if not all(kind is Tensor or issubclass(kind, known) for kind in types):
+        if not cls._can_meet(types):
             return NotImplemented
         if op in OPS:
             return OPS[op](op, *args, **(kwargs or {}))
@@ -107,6 +106,12 @@ class Float8Tensor(Tensor):
         if (result := op.decompose(*args, **(kwargs or {}))) is not NotImplemented:
             return result
         raise unsupported(op)
+
+    @classmethod
+    def _can_meet(cls, types: tuple[type, ...]) -> bool:
+        """Whether to handle an op on these types, or leave it to one of them."""
+        known = (compat.AsyncCollectiveTensor, *compat.TRACING_TENSORS)
+        return all(issubclass(cls, kind) or issubclass(kind, known) for kind in types)
 
 
 def unsupported(op: object, detail: str = "") -> NotImplementedError:

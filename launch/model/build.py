@@ -11,7 +11,7 @@ from torch import nn
 
 from fp8dist import Float8Linear, convert_to_float8_training, names
 from fp8dist.config import Float8LinearConfig, load_recipe
-from fp8dist.convert import LEFT_OUT
+from fp8dist.convert import leave_out
 from fp8dist.launch.job import Job
 from fp8dist.launch.model import hub
 from fp8dist.launch.model.user_code import load_function
@@ -67,7 +67,7 @@ def build_model(job: Job, construct: Constructor) -> nn.Module:
         except ValueError as error:
             raise job.error("float8.recipe", str(error)) from None
         for name, reason in skipped.items():
-            setattr(model.get_submodule(name), LEFT_OUT, reason)
+            leave_out(model.get_submodule(name), reason)
         if not any(isinstance(layer, Float8Linear) for layer in model.modules()):
             raise job.error(
                 "float8", "no layer of this model is left to convert. Set float8.recipe=none."

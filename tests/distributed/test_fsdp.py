@@ -289,9 +289,12 @@ def test_mistakes_are_refused_on_every_rank():
         convert_to_float8_training(mlp(4, 4), **options)
     with pytest.raises(ValueError, match="reshard_after_forward"):
         pair("rowwise", "float8", reshard_after_forward=2)
-    for gather in ("float8", "flag"):
+    with pytest.raises(ValueError, match="different float8 recipes"):
+        pair(RECIPES[dist.get_rank()], "float8")
+    for gather in ("flag", "high_precision"):  # FSDP only assigns the weights, which is local
+        model, _ = pair(RECIPES[dist.get_rank()], gather)
         with pytest.raises(ValueError, match="different float8 recipes"):
-            pair(RECIPES[dist.get_rank()], gather)
+            model(torch.randn(2, 16))
     with pytest.raises(ValueError, match="different float8 recipes"):
         shard(converted(mlp(4, 4, 4), "rowwise") if dist.get_rank() else mlp(4, 4, 4), "float8")
 

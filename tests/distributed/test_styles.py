@@ -204,3 +204,23 @@ def test_selective_checkpointing_around_the_root():
     wrapper = nn.Sequential(model)
     wrapper.forward = functools.partial(checkpoint, model, use_reentrant=False, context_fn=saving)
     assert_identical(step(wrapper, x), expected)
+
+
+@on_ranks(2)
+def test_torchaos_arguments_name_the_layer_whose_cast_serves_all():
+    def prepared(**options):
+        model = converted(SwiGLU(), Float8LinearConfig(layers={"up": load_recipe("rowwise")}))
+        layouts = {"input_layouts": Shard(1), "desired_input_layouts": Replicate()}
+        style = PrepareFloat8ModuleInput(**layouts, use_local_output=True, **options)
+        return parallelize_module(model, ranks.mesh(), style)
+
+    model = prepared(fwd_config_submodule_fqn="up", float8_dtype=torch.float8_e4m3fn)
+    seen = []
+    model.gate.register_forward_pre_hook(lambda _, args: seen.append(repr(args[0])))
+    with pytest.warns(UserWarning, match="input arrives as e4m3 with a scale for each row"):
+        model(torch.randn(2, 3, 32))
+    assert "block=(1, 1, None)" in seen[0]
+    with pytest.raises(ValueError, match="Did you mean 'gate'"):
+        prepared(fwd_config_submodule_fqn="gates")
+    with pytest.raises(ValueError, match="Leave float8_dtype out"):
+        prepared(float8_dtype=torch.float8_e5m2)

@@ -7,7 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from fp8dist import compat
-from fp8dist.linear.function import Scatter
+from fp8dist.layers.spec import Scatter
 from fp8dist.scaling.spans import Cut, Span, axis_cut, matrix_spans
 
 

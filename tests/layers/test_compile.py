@@ -10,7 +10,13 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
-from fp8dist import convert_to_float8_training, sync_float8_amax_and_scale_history
+from fp8dist import (
+    CastConfig,
+    Float8LinearConfig,
+    ScalingType,
+    convert_to_float8_training,
+    sync_float8_amax_and_scale_history,
+)
 from tests.helpers import (
     ALL_FLOAT8,
     RECIPES,
@@ -69,6 +75,21 @@ def test_lengths_steps_and_identical_blocks_share_graphs(recipe):
     assert counter.frame_count <= 2 + (recipe == "delayed")
 
 
+@pytest.mark.parametrize("recipe", sampled([*RECIPES, "static"], "delayed", "blockwise", "static"))
+def test_dynamic_shapes_from_the_start(recipe):
+    static = Float8LinearConfig(cast_config_input=CastConfig(ScalingType.STATIC, static_scale=3.0))
+    eager = convert_to_float8_training(
+        mlp(40, 136, 24), config=static if recipe == "static" else recipe
+    )
+    compiled = torch.compile(
+        copy.deepcopy(eager), backend="aot_eager", fullgraph=True, dynamic=True
+    )
+    for length in (19, 150):
+        x = torch.randn(2, length, 40)
+        assert_identical(step(compiled, x), step(eager, x))
+        torch.optim.SGD(eager.parameters(), lr=0).step()
+
+
 @pytest.mark.parametrize("recipe", ALL_FLOAT8)
 def test_back_ends_get_standard_ops_and_backward_gets_float8(recipe):
     recorder, tokens = Recorder(), 512
@@ -107,7 +128,11 @@ def test_a_frozen_layer_with_no_backward_feeds_its_history_when_compiled():
     assert model.state_dict()["inner.0.input_amax_history"][0] == x.abs().max()
 
 
-@pytest.mark.parametrize("wrap", [nn.Sequential, Checkpointed])
+def frozen_beside_an_adapter(layer):
+    return nn.Sequential(nn.LayerNorm(8), layer.requires_grad_(False))
+
+
+@pytest.mark.parametrize("wrap", [nn.Sequential, Checkpointed, frozen_beside_an_adapter])
 def test_another_optimizers_step_before_backward_leaves_histories_as_in_eager(wrap):
     def adversarial(prepare):
         torch.manual_seed(0)

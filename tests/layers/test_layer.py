@@ -1,7 +1,6 @@
 """Whatever nn.Linear allows, Float8Linear allows."""
 
 import copy
-import gc
 import itertools
 from unittest import mock
 
@@ -31,6 +30,7 @@ from tests.helpers import (
     SwiGLU,
     assert_identical,
     converted,
+    live_float8_bytes,
     matmuls,
     mlp,
     relative_error,
@@ -276,15 +276,9 @@ def test_keeping_recasting_and_reusing_the_weight_give_the_same_results(recipe):
 
 def test_nothing_outlives_backward():
     model = converted(SwiGLU(), "rowwise")
-
-    def float8_tensors():
-        gc.collect()
-        tensors = [o for o in gc.get_objects() if type(o) is torch.Tensor]
-        return sum(tensor.dtype == torch.float8_e4m3fn for tensor in tensors)
-
-    before = float8_tensors()
+    before = live_float8_bytes()
     step(model, torch.randn(4, 32))
-    assert float8_tensors() == before
+    assert live_float8_bytes() == before
 
 
 @pytest.mark.parametrize("dtype", FLOAT8_DTYPES.values(), ids=str)
@@ -318,6 +312,7 @@ def test_static_scaling_clips_and_a_disabled_matmul_is_exact():
 
 
 @every_recipe
+@pytest.mark.filterwarnings("ignore:A float8 layer's input arrives")
 def test_an_input_that_is_float8_already(recipe):
     plain, x = nn.Linear(32, 8), torch.randn(2, 3, 32)
     actual = step(nn.Sequential(Cast(), converted(plain, recipe)), x)

@@ -1,0 +1,268 @@
+"""The three matmuls of any float8 layer, as one autograd function on local tensors."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8dist import compat, kernels
+from fp8dist.config import Float8GemmConfig, travels_as_float8
+from fp8dist.kernels import Quantized, Target
+from fp8dist.layers import compiling
+from fp8dist.layers.operands import Saved, observed_amax, schedule, warn_if_cast_otherwise
+from fp8dist.layers.spec import MatmulSpec, Scatter, without_autocast
+from fp8dist.runtime.forward import BackwardCasts, SharedInput
+from fp8dist.scaling import delayed
+from fp8dist.scaling.dynamic import Job, Operand, cast_together
+from fp8dist.scaling.spans import Span
+from fp8dist.tensor import collectives
+from fp8dist.tensor.casts import as_matrix, cast_local, is_float8
+from fp8dist.tensor.float8_tensor import high_precision, unwrap
+
+_Observed = list[tuple[str, Tensor | None]]
+"""Amaxes for the histories, each with the name of its tensor."""
+
+
+class _ForwardCasts(NamedTuple):
+    x: Operand
+    weight: Operand
+    saved_x: Saved
+    saved_weight: Saved
+    x_amax: Tensor | None
+    weight_amax: Tensor | None
+    """What delayed casts have seen, for the histories."""
+
+
+def matmul(
+    x: Tensor, weight: Tensor, bias: Tensor | None, spec: MatmulSpec, shared: SharedInput | None
+) -> Tensor:
+    """`x @ weight.T + bias`. `shared` holds the casts of `x` that other layers have made."""
+    needs_db = bias is not None and bias.requires_grad and torch.is_grad_enabled()
+    if not (spec.needs_dx or spec.needs_dw or needs_db):
+        casts = _cast_for_forward(x, weight, spec, shared)
+        if spec.trains and spec.weight.histories:
+            _record(spec, [("input", casts.x_amax), ("weight", casts.weight_amax)])
+        return _output(casts.x, casts.weight, bias, x.shape, spec)
+    if not compat.may_be_checkpointed():
+        return _Matmul.apply(x, weight, bias, spec, shared, None)  # type: ignore[no-any-return]
+    # Recomputation stops once a region's last tensor is saved, and a function saves as it returns.
+    # Returning before the matmul spares a region's last layer that matmul and its scatter.
+    later: list[Callable[[], Tensor]] = []
+    stand_in = _Matmul.apply(x, weight, bias, spec, shared, later)
+    return _Finish.apply(stand_in, later[0])  # type: ignore[no-any-return]
+
+
+class _Finish(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, stand_in: Tensor, compute: Callable[[], Tensor]) -> Tensor:
+        return compute()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+class _Matmul(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        spec: MatmulSpec,
+        shared: SharedInput | None,
+        later: list[Callable[[], Tensor]] | None,
+    ) -> Tensor:
+        casts = _cast_for_forward(x, weight, spec, shared)
+        x_tensors, ctx.x_layout = casts.saved_x.split()
+        w_tensors, ctx.w_layout = casts.saved_weight.split()
+        ctx.save_for_backward(*x_tensors, *w_tensors, casts.x_amax, casts.weight_amax)
+        ctx.spec, ctx.x_shape, ctx.x_shared = spec, x.shape, None
+        if shared is not None and casts.saved_x.later:
+            source = None if is_float8(x) else spec.casts.input
+            ctx.x_shared = shared.backward.setdefault(source, BackwardCasts())
+            ctx.x_shared.readers += 1
+        if later is None:
+            return _output(casts.x, casts.weight, bias, x.shape, spec)
+        later.append(functools.partial(_output, casts.x, casts.weight, bias, x.shape, spec))
+        shape = [*x.shape[:-1], weight.shape[0]]
+        if spec.scatter is not None:
+            dim = spec.scatter.dim
+            shape[dim] = Span(shape[dim], (spec.scatter.cut,)).bounds()[1]
+        return torch.empty_strided(shape, [0] * len(shape), dtype=spec.dtype, device=x.device)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        is_eager = not torch.compiler.is_compiling()
+        if is_eager and torch.is_grad_enabled():
+            # At once, because `once_differentiable` can drop a second derivative in silence.
+            raise RuntimeError(
+                "Double backward (create_graph=True) through Float8Linear is not supported. Leave "
+                "the layers that need it out of the conversion, with module_filter_fn."
+            )
+        x_data, x_scale, w_data, w_scale, x_amax, w_amax = ctx.saved_tensors
+        spec: MatmulSpec = ctx.spec
+        wants_dx, wants_dw, wants_db = compat.wanted_gradients(ctx, 3)
+        x = weight = None
+        if wants_dw:
+            cache = None if ctx.x_shared is None else ctx.x_shared.take()
+            x = ctx.x_layout.join(x_data, x_scale, cache)
+        if wants_dx:
+            weight = ctx.w_layout.join(w_data, w_scale, spec.weight_cache)
+        with without_autocast(grad):
+            g = unwrap(grad)
+            db = _bias_gradient(g, spec) if wants_db else None
+            dx, dw, seen = _gradients(g, x, weight, ctx.x_shape, spec)
+        # Recorded here, so that evaluation leaves the histories alone.
+        if spec.weight.histories:
+            _record(spec, [("input", x_amax), ("weight", w_amax), *seen])
+        if is_eager and not compat.graph_is_retained():
+            # Autograd frees only saved tensors. A loss that is kept would hold casts and amaxes.
+            ctx.spec = ctx.x_layout = ctx.w_layout = ctx.x_shared = None
+        return dx, dw, db, None, None, None
+
+
+def _cast_for_forward(
+    x: Tensor, weight: Tensor, spec: MatmulSpec, shared: SharedInput | None
+) -> _ForwardCasts:
+    casts, requantize = spec.casts, spec.weight.config.requantize_for_backward
+    x_in, w_in = as_matrix(unwrap(x)), unwrap(weight)
+    if isinstance(x_in, Quantized):
+        warn_if_cast_otherwise(x_in, casts.input, "input", spec.weight)
+    if isinstance(w_in, Quantized):
+        warn_if_cast_otherwise(w_in, casts.weight, "weight", spec.weight)
+    x_plan = schedule(x_in, casts.input, casts.input_for_grad_weight, requantize=requantize)
+    w_plan = schedule(
+        w_in,
+        casts.weight,
+        casts.weight_for_grad_input,
+        requantize=requantize,
+        saves_cast=spec.keeps_weight_cast,
+    )
+    x_cache = None if shared is None else shared.forward
+    xs, ws = cast_together(
+        Job(x_in, x_plan.targets(saves=spec.needs_dw), (spec.tokens, spec.ins), x_cache),
+        Job(w_in, w_plan.targets(saves=spec.needs_dx), (spec.outs, spec.ins), spec.weight_cache),
+    )
+    is_delayed = bool(spec.weight.histories)
+    return _ForwardCasts(
+        x=xs[0],
+        weight=ws[0],
+        saved_x=Saved(xs[-1], x_plan.later) if spec.needs_dw else Saved(),
+        saved_weight=Saved(ws[-1], w_plan.later) if spec.needs_dx else Saved(),
+        x_amax=observed_amax(*xs) if is_delayed else None,
+        weight_amax=observed_amax(*ws) if is_delayed else None,
+    )
+
+
+def _output(
+    x: Operand, w: Operand, bias: Tensor | None, shape: torch.Size, spec: MatmulSpec
+) -> Tensor:
+    if bias is not None:
+        bias = compat.wait(bias).to(spec.dtype)
+        if spec.ins.cuts and spec.scatter is None:
+            # The ranks' outputs are summed later, and the sum must hold the bias once.
+            bias = bias * all(cut.rank == 0 for cut in spec.ins.cuts)
+    fused_bias = bias
+    if spec.scatter is not None:
+        x, fused_bias = compiling.show_flattening(x, shape), None
+    with without_autocast(w.data if isinstance(w, Quantized) else w):
+        options = spec.weight.config.gemm_config_output
+        y = _product(x, w, spec.casts.input, options, spec, fused_bias)
+    if len(shape) != 2:
+        y = compat.reshape_new(y, (*shape[:-1], y.shape[1]))
+    if spec.scatter is None:
+        return y
+    y = collectives.scatter_sum(y, spec.scatter.dim, spec.scatter.cut)
+    return y if bias is None else y + bias
+
+
+def _gradients(
+    g: Operand, x: Saved | None, weight: Saved | None, x_shape: torch.Size, spec: MatmulSpec
+) -> tuple[Tensor | None, Tensor | None, _Observed]:
+    """`dx` if given the weight, `dW` if given `x`, and what their delayed casts have seen."""
+    if x is None and weight is None:
+        return None, None, []
+    config = spec.weight.config
+    first, second = spec.casts.grad_output, spec.casts.grad_output_for_grad_weight
+    if isinstance(g, Quantized):
+        warn_if_cast_otherwise(as_matrix(g), first, "gradient", spec.weight)
+    if spec.scatter is not None:
+        g = _gather_gradient(g, x_shape[spec.scatter.dim], spec.scatter, spec)
+    g = as_matrix(g)
+    # A gradient is never requantized where it is at hand: small rows would lose all precision.
+    for_dx, for_dw = first, second
+    if isinstance(g, Quantized):
+        later = schedule(g, first, second, requantize=True).later
+        for_dx, for_dw = None, later[0] if later else None
+    g_targets = (None if weight is None else for_dx, None if x is None else for_dw)
+    jobs = [Job(g, g_targets, (spec.tokens, spec.outs))]
+    if weight is not None:
+        assert weight.operand is not None
+        w, spans = compiling.not_before(weight.operand, g), (spec.outs, spec.ins)
+        if len(weight.later) == 2:
+            ((w,),) = cast_together(Job(w, weight.later[:1], spans))
+        jobs.append(Job(w, weight.later[-1:] or (None,), spans, weight.cache))
+    if x is not None:
+        assert x.operand is not None
+        jobs.append(Job(x.operand, x.later or (None,), (spec.tokens, spec.ins), x.cache))
+    results = cast_together(*jobs)
+    (g_dx, g_dw), dx, dw = results[0], None, None
+    if weight is not None:
+        dx = _product(g_dx, results[1][0].t(), first, config.gemm_config_grad_input, spec)
+        dx = dx if len(x_shape) == 2 else compat.reshape_new(dx, x_shape)
+    if x is not None:
+        dw = _product(g_dw.t(), results[-1][0].t(), second, config.gemm_config_grad_weight, spec)
+    if not spec.weight.histories:
+        return dx, dw, []
+    names = ["grad_output"] + ["weight"] * (weight is not None) + ["input"] * (x is not None)
+    return dx, dw, [(name, observed_amax(*results[at])) for at, name in enumerate(names)]
+
+
+def _product(
+    a: Operand,
+    b: Operand,
+    cast: Target | None,
+    options: Float8GemmConfig,
+    spec: MatmulSpec,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """`a @ b.T + bias`, in high precision if the recipe has no `cast` for it."""
+    if cast is None:
+        a, b = high_precision(a, spec.dtype), high_precision(b, spec.dtype).t()
+        return torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
+    assert isinstance(a, Quantized) and isinstance(b, Quantized)  # noqa: PT018
+    fast, emulate = options.use_fast_accum, spec.weight.config.emulate
+    return kernels.scaled_mm(a, b, spec.dtype, bias=bias, fast_accum=fast, emulate=emulate)
+
+
+def _gather_gradient(g: Operand, size: int, scatter: Scatter, spec: MatmulSpec) -> Operand:
+    as_float8 = travels_as_float8(spec.weight.config, "grad_output", both_casts=spec.needs_dw)
+    if as_float8 and isinstance(g, Tensor):
+        assert spec.casts.grad_output is not None
+        tokens = Span(None, (*spec.tokens.cuts, scatter.cut))
+        g = cast_local(g, spec.casts.grad_output, (tokens, spec.outs))
+    if isinstance(g, Quantized):
+        return collectives.gather(g, scatter.dim, size, scatter.cut)
+    return collectives.gather_tensor(g, scatter.dim, size, scatter.cut)
+
+
+def _bias_gradient(g: Operand, spec: MatmulSpec) -> Tensor:
+    matrix = as_matrix(g)
+    db = (kernels.dequantize(matrix) if isinstance(matrix, Quantized) else matrix).sum(0)
+    return db if spec.scatter is None else compat.all_reduce(db, "sum", spec.scatter.cut.group)
+
+
+def _record(spec: MatmulSpec, observed: _Observed) -> None:
+    if not torch.compiler.is_compiling():
+        spec.model.ran_backward = True
+    histories = spec.weight.histories
+    delayed.record(
+        [
+            (histories[name], amax)
+            for name, amax in observed
+            if name in histories and amax is not None
+        ]
+    )

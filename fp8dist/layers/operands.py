@@ -1,0 +1,139 @@
+"""When each of a tensor's two casts is made, and what is saved in between."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8dist import compat
+from fp8dist.config import DTYPE_NAMES
+from fp8dist.kernels import Block, Quantized, Target
+from fp8dist.scaling.dynamic import Memo, Operand
+from fp8dist.weights import WeightState
+
+
+class Schedule(NamedTuple):
+    """The casts of one tensor. `None` stands for the tensor as it arrived."""
+
+    first: Target | None
+    """The operand of the first matmul."""
+    saved: Target | None
+    """What is kept for the second."""
+    later: tuple[Target, ...] = ()
+    """The casts that lead from what is kept to the operand of the second matmul, in order."""
+
+    def targets(self, *, saves: bool) -> tuple[Target | None, ...]:
+        """The casts to make at once. The last is the one to save."""
+        return (self.first, self.saved) if saves and self.saved is not self.first else (self.first,)
+
+
+def schedule(
+    operand: Operand,
+    first: Target | None,
+    second: Target | None,
+    *,
+    requantize: bool,
+    saves_cast: bool = True,
+) -> Schedule:
+    """Plans the way from `operand` to its two casts.
+
+    With `requantize`, the second derives from the first. Without `saves_cast`, the operand itself
+    is saved, and cast again later.
+    """
+    if second is None:
+        return Schedule(None if isinstance(operand, Quantized) else first, None)
+    if isinstance(operand, Quantized):
+        fits = first is not None and first.format == second.format
+        fits = fits and operand.block == second.format.block
+        return Schedule(None, None, later=() if fits else (second,))
+    if first is not None and requantize and first.format != second.format:
+        if saves_cast:
+            return Schedule(first, saved=first, later=(second,))
+        return Schedule(first, saved=None, later=(first, second))
+    return Schedule(first, saved=second) if saves_cast else Schedule(first, None, later=(second,))
+
+
+class Saved(NamedTuple):
+    """An operand on its way to backward."""
+
+    operand: Operand | None = None
+    later: tuple[Target, ...] = ()
+    cache: Memo | None = None
+
+    def split(self) -> tuple[tuple[Tensor | None, Tensor | None], "SavedLayout"]:
+        """The tensors for autograd to save, and the rest."""
+        q = self.operand
+        if isinstance(q, Quantized):
+            return (q.data, q.scale), SavedLayout(self.later, q.block, q.offset, q.straddles)
+        return (q, None), SavedLayout(self.later, None, (), False)
+
+
+class SavedLayout(NamedTuple):
+    """A `Saved` without its tensors. `block` is `None` for high precision."""
+
+    later: tuple[Target, ...]
+    block: Block | None
+    offset: tuple[int, ...]
+    straddles: bool
+
+    def join(self, data: Any, scale: Any, cache: Memo | None) -> Saved:
+        if self.block is None:
+            return Saved(data, self.later, cache)
+        q = Quantized(data, scale, self.block, self.offset, self.straddles)
+        return Saved(q, self.later, cache)
+
+
+def observed_amax(*operands: Operand) -> Tensor | None:
+    """The amax that a delayed cast among these has seen."""
+    for operand in operands:
+        if isinstance(operand, Quantized) and operand.amax is not None:
+            return operand.amax
+    return None
+
+
+def warn_if_cast_otherwise(q: Quantized, target: Target | None, name: str, of: WeightState) -> None:
+    """A tensor that arrives in float8 is used as it is, whatever the recipe says."""
+    if target is not None and _could_come_from(q, target):
+        return
+    if not torch.compiler.is_compiling():
+        if name in of.warnings:
+            return
+        of.warnings.add(name)
+    wanted = "high precision"
+    if target is not None:
+        wanted = _describe(target.format.dtype, target.format.block, target.format.rule == "e8m0")
+    _warn(name, _describe(q.data.dtype, q.block, q.scale.dtype == torch.uint8), wanted)
+
+
+def _could_come_from(q: Quantized, target: Target) -> bool:
+    format = target.format
+    if q.data.dtype != format.dtype or (q.scale.dtype == torch.uint8) != (format.rule == "e8m0"):
+        return False
+    if q.block == format.block:
+        return True
+    for size, given, wanted in zip(q.data.shape, q.block, format.block, strict=True):
+        # A gather splits a block that straddles shards into smaller ones with its scale.
+        is_refined = given is not None and wanted is not None and wanted % given == 0
+        if given != wanted and not is_refined and not compat.known_true(size <= 1):
+            return False
+    return True
+
+
+@compat.constant_result
+def _describe(dtype: torch.dtype, block: Block, e8m0: bool) -> str:
+    names = {(None, None): "one scale for the tensor", (1, None): "a scale for each row"}
+    extents = "×".join(str(extent or "all") for extent in block)
+    scales = names.get(block, f"{'e8m0 ' if e8m0 else ''}scales for blocks of {extents}")  # type: ignore[arg-type]
+    return f"{DTYPE_NAMES[dtype]} with {scales}"
+
+
+@compat.constant_result  # so that it warns while compiling, without a graph break
+def _warn(name: str, given: str, wanted: str) -> bool:
+    warnings.warn(
+        f"A float8 layer's {name} arrives as {given}, but its recipe asks for {wanted}. It is used "
+        "as it is, and what its cast has lost stays lost. Pass it in high precision, or give that "
+        "cast the recipe's CastConfig.",
+        stacklevel=2,
+    )
+    return True

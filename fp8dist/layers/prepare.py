@@ -1,0 +1,91 @@
+"""From a layer's state to the description of one call of its matmul."""
+
+import torch
+from torch import Tensor, nn
+
+from fp8dist import compat
+from fp8dist.config import Casts
+from fp8dist.layers.layout import Local
+from fp8dist.layers.spec import MatmulSpec, autocast_dtype
+from fp8dist.runtime import ModuleState, checks, hooks
+from fp8dist.scaling.spans import Span
+from fp8dist.weights import WeightState, amax
+
+
+def spec(
+    layer: nn.Module,
+    state: ModuleState,
+    weight: WeightState,
+    parameter: Tensor,
+    local: Local,
+    dtype: torch.dtype,
+) -> MatmulSpec:
+    """Describes this call of the matmul by `parameter`, of which `local` holds this rank's part."""
+    config, grad, compiling = weight.config, torch.is_grad_enabled(), torch.compiler.is_compiling()
+    if not compiling and not weight.recipe_is_checked:
+        checks.compare_new_recipes([weight])
+    trains = grad and not compat.is_exporting()
+    if weight.histories and not compiling:
+        hooks.watch_pipelines()
+        for history in weight.histories.values():
+            history.move(local.x.device)
+    elif weight.histories and trains:
+        compat.set_even_in_checkpoint(state.model, "expects_backward", True)
+    tokens = local.tokens
+    if config.reduce_amax_over_data_parallel:
+        tokens += state.model.batch_cuts(weight, local.outs.cuts + local.ins.cuts + tokens)
+    casts, under_fsdp = weight.casts(), compat.is_fsdp_managed(layer)
+    forward = None if under_fsdp else state.current_forward()
+    if forward is not None and weight in forward.weight_amaxes:
+        table = forward.weight_amaxes[weight]
+        casts = _with_weight_amax(casts, table.mT if weight.transposed else table, local)
+    # A cast of a weight that FSDP has gathered would outlive the reshard.
+    keeps_weight_cast = not config.force_recompute_fp8_weight_in_bwd and not under_fsdp
+    reuses = config.reuse_weight_cast and keeps_weight_cast and not compiling
+    return MatmulSpec(
+        model=state.model,
+        weight=weight,
+        casts=casts,
+        dtype=dtype,
+        tokens=Span(None, tokens),
+        ins=local.ins,
+        outs=local.outs,
+        scatter=local.scatter,
+        needs_dx=grad and local.x.requires_grad,
+        needs_dw=grad and local.weight.requires_grad,
+        trains=trains and layer.training,
+        keeps_weight_cast=keeps_weight_cast,
+        weight_cache=weight.cached_casts(parameter) if reuses else None,
+    )
+
+
+def for_export(
+    x: Tensor, weight: Tensor, bias: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Export drops a custom backward, and autograd through the casts would give nonsense."""
+    if not torch.compiler.is_dynamo_compiling():
+        hooks.watch_pipelines()
+    return x.detach(), weight.detach(), None if bias is None else bias.detach()
+
+
+def output_dtype(input: Tensor, weight: Tensor) -> torch.dtype:
+    """As for `nn.Linear`: that of autocast, else that of both operands."""
+    autocast = autocast_dtype(input)
+    dtypes = (input.dtype, weight.dtype)
+    if autocast is not None and torch.float64 not in dtypes and input.dtype.is_floating_point:
+        return autocast
+    if input.dtype != weight.dtype or not input.dtype.is_floating_point:
+        raise RuntimeError(
+            f"The input and the weight must have the same floating-point dtype, but are {dtypes}. "
+            "Convert one of them, or use autocast."
+        )
+    return input.dtype
+
+
+def _with_weight_amax(casts: Casts, table: Tensor, local: Local) -> Casts:
+    first, second = casts.weight, casts.weight_for_grad_input
+    assert first is not None
+    own = amax.shard_amax(table, (local.outs, local.ins), first.format.block)
+    if second is not None and second.format == first.format:
+        second = second._replace(amax=own)
+    return casts._replace(weight=first._replace(amax=own), weight_for_grad_input=second)

@@ -1,0 +1,57 @@
+"""The description of one call of a float8 matmul."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8dist.config import Casts
+from fp8dist.runtime import ModelState
+from fp8dist.scaling.dynamic import Memo
+from fp8dist.scaling.spans import Cut, Span
+from fp8dist.weights import WeightState
+
+
+class Scatter(NamedTuple):
+    """A reduce-scatter of the output along a token dim, and so a gather of its gradient."""
+
+    dim: int
+    cut: Cut
+
+
+class MatmulSpec(NamedTuple):
+    """All that `y = x Wᵀ`, `dx = g W` and `dW = gᵀ x` need besides their tensors."""
+
+    model: ModelState
+    weight: WeightState
+    casts: Casts
+    """The recipe's, with the amaxes that are known for this call."""
+    dtype: torch.dtype
+    """Of the output and of all three matmuls."""
+    tokens: Span
+    ins: Span
+    outs: Span
+    scatter: Scatter | None
+    needs_dx: bool
+    needs_dw: bool
+    """Whether a backward may ask for these. A given one may ask for less."""
+    trains: bool
+    """Whether a call that has no backward still feeds the amax histories."""
+    keeps_weight_cast: bool
+    """Whether backward gets the weight's cast, or the weight to cast again."""
+    weight_cache: Memo | None
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """The dtype of autocast on the tensor's device, if it is on."""
+    device = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else tensor.device.type
+    if device != "meta" and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return None
+
+
+def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
+    if autocast_dtype(tensor) is None:
+        return contextlib.nullcontext()
+    return torch.autocast(tensor.device.type, enabled=False)

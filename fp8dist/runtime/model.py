@@ -1,0 +1,233 @@
+"""The float8 state of a model, and each module's link to it."""
+
+import math
+import weakref
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from fp8dist import compat
+from fp8dist.names import unwrapped
+from fp8dist.runtime import checks
+from fp8dist.runtime.forward import ForwardPass
+from fp8dist.runtime.histories import HistoryUpdate
+from fp8dist.scaling.spans import Cut
+from fp8dist.weights import WeightState, amax
+
+
+class ModuleState:
+    """All that the library knows about one module, kept in its attribute `_float8`.
+
+    Float8 layers have one, and so do the modules around them and the layers that were left out.
+    """
+
+    def __init__(self) -> None:
+        self.model = ModelState()
+        self.weights: dict[str, WeightState] = {}
+        """By the name of the parameter. Only a float8 layer has any."""
+        self.left_out: str | None = None
+        """Why a conversion passed this layer over."""
+        self.scatter_dim: int | None = None
+        """The dim along which a row-parallel layer scatters its own output."""
+        self.casts_its_inputs = False
+        """Whether a style casts the module's inputs for the layers inside it."""
+        self.begins_before_fsdp = False
+        """Whether the hook that begins a forward of this module runs ahead of FSDP's."""
+        self.used_nested_tensors = False
+        """Whether the conversion turned this option of an `nn.TransformerEncoder` off."""
+        self.forward: ForwardPass | None = None
+        """The last forward of this module or of one around it."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "forward": None}
+
+    def scatter_output(self, dim: int) -> None:
+        """Has a row-parallel layer reduce-scatter its own output along a token dim."""
+        self.scatter_dim = dim
+
+    def cast_inputs_ahead(self) -> None:
+        """Notes that a style casts the module's inputs, which the conversion report describes."""
+        self.casts_its_inputs = True
+
+    def current_forward(self) -> ForwardPass | None:
+        """The forward that covers this moment. Outside one, weights may have changed."""
+        if torch.compiler.is_compiling():
+            return None
+        if self.forward is not None and not self.forward.is_running and not compat.in_backward():
+            self.forward = None
+        return self.forward
+
+
+class ModelState:
+    """What the float8 layers of one model share, for as long as any of them lives.
+
+    `begin_forward` agrees on the weights' amaxes, and `end_step` moves delayed scales on. The
+    hooks in `hooks.py` call both, so a training loop does not have to.
+    """
+
+    def __init__(self) -> None:
+        self.data_parallel: Cut | None = None
+        """The user's group, for data parallelism that the weights' meshes do not show."""
+        self.ran_backward = False
+        """Whether any layer has run its backward in this step."""
+        self.expects_backward = False
+        """Set by a compiled forward, since a compiled backward runs no Python."""
+        # In the order of joining, which all ranks share. Weak, so that a part can be discarded.
+        self._modules: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
+        self._is_trained_by: weakref.WeakKeyDictionary[torch.optim.Optimizer, bool]
+        self._is_trained_by = weakref.WeakKeyDictionary()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy starts without layers. Those that were copied with it join again.
+        return ModelState, (), {k: v for k, v in vars(self).items() if not k.startswith("_")}
+
+    def add(self, module: nn.Module) -> None:
+        """Makes a module part of this model, with what its previous model knew."""
+        state = ensure_state(module)
+        previous, state.model = state.model, self
+        if previous is not self:
+            previous._modules.pop(module, None)
+            self.data_parallel = self.data_parallel or previous.data_parallel
+            self.ran_backward |= previous.ran_backward
+            self.expects_backward |= previous.expects_backward
+        self._modules[module] = None
+
+    def add_all(self, root: nn.Module) -> None:
+        """Takes in `root` and all float8 layers under it, however they were made."""
+        for path, module in root.named_modules():
+            if module is root or state_of(module) is not None:
+                self.add(module)
+            for weight in weights_of(module).values():
+                weight.name = max(weight.name, unwrapped(path), key=len)  # the outermost root's
+
+    def weights(self) -> list[WeightState]:
+        return [weight for module in self._modules for weight in weights_of(module).values()]
+
+    def begin_forward(self, root: nn.Module) -> None:
+        """Begins a forward of the model or of a part of it. With sharded weights, a collective."""
+        members = [(m, state) for m in root.modules() if (state := state_of(m)) is not None]
+        checks.compare_new_recipes(w for _, state in members for w in state.weights.values())
+        sharded = {}
+        for module, state in members:
+            for name, weight in state.weights.items():
+                for history in weight.histories.values():
+                    history.notice_writes()  # here too, for layers that are compiled
+                parameter, under_fsdp = (
+                    compat.parameter(module, name),
+                    compat.is_fsdp_managed(module),
+                )
+                if found := amax.needing_agreement(weight, parameter, under_fsdp=under_fsdp):
+                    sharded[weight] = found
+        forward = ForwardPass(id(root), sharded)
+        for _, state in members:
+            state.forward = forward
+
+    def end_step(self, update: HistoryUpdate, only: Container[WeightState] | None = None) -> None:
+        """Drops cached weight casts, and adds the amax histories that are due to `update`.
+
+        If one layer ran, all are due: ranks can differ in which layers ran, as with routed experts,
+        but must reduce the same list. Weights outside `only` stay due until a later call.
+        """
+        ran = self.ran_backward or self.expects_backward
+        self.ran_backward = self.expects_backward = False
+        for weight in self.weights():
+            weight.histories_are_due |= ran
+            if only is None or weight in only:
+                weight.drop_cached_casts()
+                if weight.histories_are_due:
+                    update.add(weight, self.data_parallel)
+                weight.histories_are_due = False
+
+    def ends_step_with_peers(self) -> bool:
+        """Whether `end_step` would lead to an all-reduce now."""
+        ran = self.ran_backward or self.expects_backward
+        return any(
+            w.histories and (ran or w.histories_are_due) and (w.mesh_cuts or self.data_parallel)
+            for w in self.weights()
+        )
+
+    def has_met(self, optimizer: torch.optim.Optimizer) -> bool:
+        return optimizer in self._is_trained_by
+
+    def shares_parameters_with(self, optimizer: torch.optim.Optimizer) -> bool:
+        held = (p for group in optimizer.param_groups for p in group["params"])
+        return not self._parameters().isdisjoint(held)
+
+    def is_trained_by(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Whether `optimizer` holds a parameter of the model on any rank. At first a collective.
+
+        Any optimizer counts for a model with nothing to train.
+        """
+        if not self.has_met(optimizer):
+            is_frozen = not any(p.requires_grad for p in self._parameters())
+            foreign = not is_frozen and not self.shares_parameters_with(optimizer)
+            if dist.is_initialized():  # a sharded optimizer holds other parameters on each rank
+                for mesh in dict.fromkeys(w.mesh for w in self.weights() if w.mesh is not None):
+                    foreign &= checks.all_agree(foreign, mesh)
+                if self.data_parallel is not None:
+                    group = compat.group_named(self.data_parallel.group)
+                    foreign &= checks.all_agree(foreign, group)
+            self._is_trained_by[optimizer] = not foreign
+        return self._is_trained_by[optimizer]
+
+    def _parameters(self) -> set[nn.Parameter]:
+        return {parameter for module in self._modules for parameter in module.parameters()}
+
+    def batch_cuts(self, weight: WeightState, model_parallel: Sequence[Cut]) -> tuple[Cut, ...]:
+        """The axes whose ranks hold other batches, if the recipe asks to reduce amax over them."""
+        if not weight.config.reduce_amax_over_data_parallel:
+            return ()
+        groups = [cut.group for cut in model_parallel]
+        cuts = tuple([cut for cut in weight.mesh_cuts if not cut.is_among(groups)])
+        if self.data_parallel is not None:
+            return (*cuts, self.data_parallel)
+        world_size = dist.get_world_size() if dist.is_initialized() else 1
+        if not cuts and world_size > math.prod([cut.ranks for cut in model_parallel]):
+            raise ValueError(
+                "reduce_amax_over_data_parallel is set, but FSDP does not span other ranks, so "
+                "the data-parallel ranks are unknown. Under DDP, pass data_parallel_group= to "
+                "convert_to_float8_training."
+            )
+        return cuts
+
+
+def state_of(module: nn.Module) -> ModuleState | None:
+    return module.__dict__.get("_float8")
+
+
+def ensure_state(module: nn.Module) -> ModuleState:
+    """The module's state, which is made if it has none."""
+    if "_float8" not in module.__dict__:
+        module.__dict__["_float8"] = ModuleState()
+    return module.__dict__["_float8"]  # type: ignore[no-any-return]
+
+
+def remove_state(module: nn.Module) -> ModuleState | None:
+    return module.__dict__.pop("_float8", None)  # type: ignore[no-any-return]
+
+
+def weights_of(module: nn.Module) -> dict[str, WeightState]:
+    """The weights of a float8 layer by name, and none for any other module."""
+    state = state_of(module)
+    return {} if state is None else state.weights
+
+
+def weights_under(modules: Iterable[nn.Module]) -> Iterator[WeightState]:
+    for module in modules:
+        yield from weights_of(module).values()
+
+
+def tied_weights(roots: Sequence[nn.Module]) -> set[WeightState]:
+    """The float8 weights that another module under `roots` holds too."""
+    modules = dict.fromkeys(module for root in roots for module in root.modules())
+    holders = Counter(id(p) for module in modules for p in module.parameters(recurse=False))
+    return {
+        weight
+        for module in modules
+        for name, weight in weights_of(module).items()
+        if holders[id(compat.parameter(module, name))] > 1
+    }

@@ -1,0 +1,93 @@
+"""The amax of every block of the sharded weights, which each rank fills in for its own shards."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from fp8dist import compat, kernels
+from fp8dist.kernels import Block, needs_amax
+from fp8dist.kernels.grid import first_blocks, grid_shape
+from fp8dist.scaling import dynamic
+from fp8dist.scaling.spans import Spans, joint_groups
+from fp8dist.tensor.casts import is_float8
+from fp8dist.weights.state import WeightState
+
+
+class ShardedWeight(NamedTuple):
+    """A sharded weight, where this rank's shard lies, and the blocks of its cast."""
+
+    weight: DTensor
+    spans: Spans
+    block: Block
+
+
+def needing_agreement(
+    state: WeightState, weight: Tensor | None, *, under_fsdp: bool
+) -> ShardedWeight | None:
+    """The weight, if its ranks must agree on amaxes before any of them can cast it."""
+    if not isinstance(weight, DTensor) or is_float8(weight):
+        return None
+    target = state.stored_cast(weight.ndim)
+    if target is None or not needs_amax(target):
+        return None
+    sharded = ShardedWeight(weight, state.spans(weight), target.format.block)
+    if under_fsdp:
+        # A weight gathered in high precision may be rounded on the way, which changes its amax.
+        return sharded if state.gathers_float8() and not scales_travel_with_data(sharded) else None
+    return sharded if dynamic.splitting_groups(sharded.spans, sharded.block) else None
+
+
+def scales_travel_with_data(sharded: ShardedWeight) -> bool:
+    """Whether FSDP gathers the scales beside the bytes, which needs whole blocks on even shards.
+
+    It does so where a table of all amaxes would be large: for small blocks, and for experts.
+    """
+    weight, spans, block = sharded
+    has_many_blocks = len(block) > 2 or block[1] is not None
+    if block[0] != 1 or not has_many_blocks or not spans[0].cuts:
+        return False
+    if dynamic.splitting_groups(spans, block):
+        return False
+    # FSDP's own axis comes before the tensor-parallel one, and must split the first dim.
+    first = next(p for p in weight.placements if not p.is_replicate())
+    axis = weight.placements.index(first)
+    splits_rows = first.dim == 0 and weight.device_mesh.size(axis) > 1  # type: ignore[attr-defined]
+    return splits_rows and weight.shape[0] % math.prod(cut.ranks for cut in spans[0].cuts) == 0
+
+
+def agree(weights: Sequence[ShardedWeight]) -> list[Tensor]:
+    """The amax of every block of each global weight. Weights on one mesh share an all-reduce."""
+    meshes: dict[DeviceMesh, list[int]] = {}
+    for index, sharded in enumerate(weights):
+        meshes.setdefault(sharded.weight.device_mesh, []).append(index)
+    tables: dict[int, Tensor] = {}
+    for mesh, indices in meshes.items():
+        tables.update(zip(indices, _agree_on(mesh, [weights[i] for i in indices]), strict=True))
+    return [tables[index] for index in range(len(weights))]
+
+
+def shard_amax(table: Tensor, spans: Spans, block: Block) -> Tensor:
+    """The part of a weight's table that this rank's shard touches."""
+    starts, lengths = zip(*(span.bounds() for span in spans), strict=True)
+    offset = dynamic.offset(spans, block)
+    shape = grid_shape(lengths, block, offset)
+    return dynamic.window(table, first_blocks(starts, block), shape)
+
+
+def _agree_on(mesh: DeviceMesh, weights: list[ShardedWeight]) -> list[Tensor]:
+    shards = [
+        (compat.local_tensor(weight).detach(), block, dynamic.offset(spans, block))
+        for weight, spans, block in weights
+    ]
+    tables = [
+        dynamic.to_table(amax, sharded.spans, sharded.block, everywhere=True)
+        for amax, sharded in zip(kernels.amax_many(shards), weights, strict=True)
+    ]
+    if tables[0].device.type not in (mesh.device_type, "meta"):  # offloaded to the CPU
+        tables = [table.to(mesh.device_type, non_blocking=True) for table in tables]
+    groups = {group for sharded in weights for span in sharded.spans for group in span.groups()}
+    return dynamic.all_reduce_amax(tables, joint_groups(mesh, sorted(groups))) if groups else tables

@@ -1,0 +1,95 @@
+"""FSDP's all-gather of a weight as float8: what happens before it, and after."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from fp8dist import compat
+from fp8dist.kernels import Quantized, needs_amax, reference
+from fp8dist.kernels.grid import ceil_div
+from fp8dist.scaling import dynamic
+from fp8dist.weights import amax
+from fp8dist.weights.gathered import GatheredWeight
+from fp8dist.weights.state import WeightState
+
+
+class Gathering(NamedTuple):
+    """What FSDP carries from before the gather to after it."""
+
+    state: WeightState
+    weight: Quantized
+    """The gathered weight, with a meta tensor in place of its bytes."""
+
+
+def pad_shard(shard: Tensor, mesh: DeviceMesh, whole: torch.Size) -> Tensor:
+    """All ranks send equally many rows. FSDP splits any other dim evenly."""
+    if shard.shape[0] != whole[0] or shard.shape[1:] == whole[1:]:
+        shard = reference.pad(shard, 0, 0, ceil_div(whole[0], mesh.size()) - shard.shape[0])
+    return shard.contiguous()
+
+
+def before_gather(
+    state: WeightState,
+    weight: DTensor,
+    shard: Tensor,
+    mesh: DeviceMesh,
+    whole: torch.Size,
+    table: Tensor | None,
+) -> tuple[tuple[Tensor, ...], Gathering]:
+    """Casts a shard, and returns the tensors to gather over `mesh` into the shape `whole`.
+
+    `table` holds the weight's amaxes, if the ranks have agreed on them for this forward.
+    """
+    target, spans = state.stored_cast(weight.ndim), state.spans(weight)
+    assert target is not None
+    block = target.format.block
+    sharded = amax.ShardedWeight(weight, spans, block)
+    scales_travel = amax.scales_travel_with_data(sharded)
+    if scales_travel or not needs_amax(target):
+        (q,) = dynamic.cast_shard(shard, [target], spans)
+        gathered = q
+    else:
+        if table is None:
+            (table,) = amax.agree([sharded])
+        own = target._replace(amax=amax.shard_amax(table, spans, block))
+        (q,) = dynamic.cast_shard(shard, [own], spans)
+        # Every rank works the gathered weight's scales out from the table.
+        after = tuple(span.without(mesh.get_group().group_name) for span in spans)
+        _, scale = reference.scales(amax.shard_amax(table, after, block), target.format)
+        offset, straddles = dynamic.offset(after, block), dynamic.straddles(after, block)
+        gathered = Quantized(q.data, scale, block, offset, straddles, q.amax)
+    if probe := state.probes.get("weight"):
+        probe(*((shard.t(), q.t(), spans[::-1]) if state.transposed else (shard, q, spans)))
+    data = pad_shard(q.data, mesh, whole).view(torch.uint8)
+    gathered = gathered._replace(data=torch.empty(whole, dtype=q.data.dtype, device="meta"))
+    return (data, q.scale.contiguous()) if scales_travel else (data,), Gathering(state, gathered)
+
+
+def after_first_gather(
+    outputs: tuple[Tensor, ...], gathering: Gathering, dtype: torch.dtype
+) -> GatheredWeight:
+    """The weight that the layer sees. Its bytes stay in FSDP's buffer, which FSDP refills."""
+    q = _on_this_stream(gathering.weight)
+    with torch.inference_mode(False):  # later gathers write to these, in any mode
+        scale = outputs[1] if len(outputs) > 1 else q.scale.clone()
+        seen = None if q.amax is None else q.amax.clone()
+    data = outputs[0].view(q.data.dtype).as_strided(q.data.shape, q.data.stride())
+    return GatheredWeight.of(q._replace(data=data, scale=scale, amax=seen), dtype, gathering.state)
+
+
+def after_later_gather(outputs: tuple[Tensor, ...], gathering: Gathering, out: Tensor) -> None:
+    """Brings the scales of the weight that `after_first_gather` made up to date."""
+    q = _on_this_stream(gathering.weight)
+    weight = compat.local_tensor(out) if isinstance(out, DTensor) else out
+    assert isinstance(weight, GatheredWeight)
+    weight.update(scale=None if len(outputs) > 1 else q.scale, amax=q.amax)
+
+
+def _on_this_stream(q: Quantized) -> Quantized:
+    for small in (q.scale, q.amax):
+        if small is not None and small.is_cuda:  # made on FSDP's side stream
+            small.record_stream(torch.cuda.current_stream())
+    return q

@@ -1,0 +1,156 @@
+"""The state of one weight."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from fp8dist import compat
+from fp8dist.config import SECOND_CASTS, Casts, Float8LinearConfig, travels_as_float8
+from fp8dist.kernels import Target
+from fp8dist.scaling.delayed import AmaxHistory
+from fp8dist.scaling.dynamic import Memo
+from fp8dist.scaling.spans import Cut, Spans, axis_cut, tensor_spans
+
+
+class _CachedCasts(NamedTuple):
+    weight: "weakref.ref[Tensor]"
+    version: int
+    in_inference_mode: bool
+    """Casts made in inference mode cannot be saved for backward."""
+    casts: Memo
+
+
+class _CachedSpans(NamedTuple):
+    layout: object
+    spans: Spans
+
+
+class WeightState:
+    """All that is known about one weight, and about the three matmuls that use it.
+
+    The last two dims of the weight are a matrix, and any dims before them stack such matrices, as
+    experts do. No scale crosses from one matrix to the next. The state lasts as long as its layer
+    has this recipe. It does not hold the parameter, which sharding and loading replace.
+    """
+
+    def __init__(self, config: Float8LinearConfig, weight: Tensor, *, transposed: bool) -> None:
+        self.config = config
+        self.name = ""
+        """The name of its layer in the model, for messages."""
+        self.transposed = transposed
+        """Whether the matrix is stored as (in, out), and not as `nn.Linear`'s (out, in)."""
+        self.histories = {
+            tensor: AmaxHistory(config.amax_history_len, config.amax_compute_algo, weight.device)
+            for tensor in SECOND_CASTS
+            if _is_delayed(config, tensor)
+        }
+        """By tensor: `input`, `weight` or `grad_output`."""
+        self.histories_are_due = False
+        """Whether the histories take part in the next update."""
+        self.mesh: DeviceMesh | None = None
+        """The widest mesh that the weight has had. FSDP hides its own axes during forward."""
+        self.mesh_cuts: tuple[Cut, ...] = ()
+        self.recipe_is_checked = True
+        """Whether the ranks of `mesh` have compared their recipes."""
+        self.wants_float8_gather = config.enable_fsdp_float8_all_gather
+        self.tied = False
+        """Whether another module holds the same weight, and may need it in high precision."""
+        self.probes: dict[str, Callable[..., None]] = {}
+        """By operand, while the numerics monitor watches."""
+        self.warnings: set[str] = set()
+        """Those given so far. Each is given once."""
+        self._spans: _CachedSpans | None = None
+        self._casts: _CachedCasts | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "probes": {}, "_spans": None, "_casts": None}
+
+    def follow(self, weight: Tensor, *, moved: bool) -> bool:
+        """Takes note of a parameter that was assigned, loaded or moved. It talks to no other rank.
+
+        Returns whether the parameter is sharded over more mesh axes than any before it.
+        """
+        self.drop_cached_casts()
+        device, is_wider = weight.device, False
+        if isinstance(weight, DTensor):
+            mesh = weight.device_mesh
+            is_wider = self.mesh is None or mesh.ndim > self.mesh.ndim
+            if is_wider:
+                cuts = (axis_cut(mesh, axis) for axis in range(mesh.ndim))
+                self.mesh, self.mesh_cuts = mesh, tuple(cut for cut in cuts if cut.ranks > 1)
+                self.recipe_is_checked = False
+            if device.type not in ("meta", mesh.device_type):  # offloaded to the CPU
+                device = torch.empty(0, device=mesh.device_type).device
+        for history in self.histories.values():
+            if moved or is_wider or history.values.is_meta:
+                history.move(device)
+        return is_wider
+
+    def request_float8_gather(self, *, tied: bool) -> None:
+        """Asks for what `enable_fsdp_float8_all_gather` does. Call it before sharding."""
+        self.wants_float8_gather, self.tied = True, tied
+
+    def gathers_float8(self) -> bool:
+        """Whether FSDP gathers this weight in float8."""
+        allowed = self.wants_float8_gather and not self.tied
+        return allowed and travels_as_float8(self.config, "weight")
+
+    def spans(self, weight: DTensor) -> Spans:
+        """Where this rank's shard lies. Every forward asks, and the mesh is slow to answer."""
+        layout = (weight.device_mesh, weight.placements, weight.shape)
+        if self._spans is None or self._spans.layout != layout:
+            self._spans = _CachedSpans(layout, tensor_spans(*layout))
+        return self._spans.spans
+
+    def casts(self) -> Casts:
+        """The six casts, with the delayed amaxes of this step and the monitor's probes."""
+        watched = not torch.compiler.is_compiling() and self.probes
+        if not self.histories and not watched:
+            return self.config._casts
+        changes = {}
+        for first, history in self.histories.items():
+            for name in (first, SECOND_CASTS[first]):
+                target = getattr(self.config._casts, name)
+                if target is not None and target.format.observe:
+                    changes[name] = history.resolve(target)
+        for name, probe in self.probes.items() if watched else ():
+            if target := changes.get(name) or getattr(self.config._casts, name):
+                changes[name] = target._replace(probes=(probe,))
+        return self.config._casts._replace(**changes)
+
+    def stored_cast(self, ndim: int) -> Target | None:
+        """Forward's cast of the weight, with its blocks in the order of the parameter's dims."""
+        target = self.casts().weight
+        if target is None or (ndim == 2 and not self.transposed):
+            return target
+        matrix = target.format.block[::-1] if self.transposed else target.format.block
+        format = target.format._replace(block=(1,) * (ndim - 2) + matrix)
+        return target._replace(format=format, dim=ndim - 1)
+
+    def cached_casts(self, weight: Tensor) -> Memo | None:
+        """The casts of the weight since the last optimizer step, or write that autograd saw."""
+        if weight.is_inference() or compat.current_dispatch_mode() is not None:
+            return None
+        cached, version = self._casts, compat.version(weight)
+        in_inference_mode = torch.is_inference_mode_enabled()
+        if (
+            cached is None
+            or cached.weight() is not weight
+            or cached.version != version
+            or cached.in_inference_mode != in_inference_mode
+        ):
+            cached = self._casts = _CachedCasts(weakref.ref(weight), version, in_inference_mode, {})
+        return cached.casts
+
+    def drop_cached_casts(self) -> None:
+        self._casts = None
+
+
+def _is_delayed(config: Float8LinearConfig, tensor: str) -> bool:
+    targets = (getattr(config._casts, name) for name in (tensor, SECOND_CASTS[tensor]))
+    return any(target is not None and target.format.observe for target in targets)
