@@ -79,13 +79,19 @@ def _checked_bounds():
     """Fails a launch that reads or writes outside the storage of its arguments."""
     from triton.runtime.interpreter import InterpreterBuilder
 
+    from fp8dist.kernels import launchers
     from fp8dist.kernels.launch import Launch
 
-    storages, run = [], Launch.__call__
+    storages, in_table, run, amax_many = [], [], Launch.__call__, launchers.amax_many
 
     def recording_launch(launch, *tensors):
-        storages[:] = [x.untyped_storage() for x in tensors if x is not None]
+        storages[:] = [x.untyped_storage() for x in (*tensors, *in_table) if x is not None]
+        in_table.clear()
         run(launch, *tensors)
+
+    def recording_amax_many(matrices, block):
+        in_table[:] = [x for x, _ in matrices]
+        return amax_many(matrices, block)
 
     def checked(name, pointers_at, mask_at):
         access = getattr(InterpreterBuilder, name)
@@ -102,6 +108,7 @@ def _checked_bounds():
 
     with (
         mock.patch.object(Launch, "__call__", recording_launch),
+        mock.patch.object(launchers, "amax_many", recording_amax_many),
         checked("create_masked_load", 0, 1),
         checked("create_masked_store", 0, 2),
         checked("create_atomic_rmw", 1, 3),

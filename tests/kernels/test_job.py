@@ -1,0 +1,82 @@
+"""The demo job on the GPU's path: its losses under the interpreter, and on the null driver."""
+
+import concurrent.futures
+import contextlib
+import math
+import multiprocessing
+import os
+from unittest import mock
+
+import pytest
+import torch
+
+from fp8dist.config import recipe_names
+from tests.kernels import cublas, interpreter
+
+pytest.importorskip("triton", reason="Triton exists only for Linux")
+STEPS = 3
+# An interpreted program takes milliseconds, whatever it does.
+SMALL = [
+    "model.config.num_hidden_layers=1",
+    "model.config.hidden_size=64",
+    "model.config.intermediate_size=160",
+    "data.sequence_length=32",
+    "train.global_batch_size=2",
+    "optimizer.warmup_steps=0",
+    "validation.sequences=2",
+]
+
+
+def recipes(by_default):
+    slow = pytest.mark.exhaustive
+    cases = [r if r == by_default else pytest.param(r, marks=slow) for r in recipe_names()]
+    return pytest.mark.parametrize("recipe", cases)
+
+
+def train(recipe, folder, *overrides):
+    """Runs the job in this process, and returns its metrics."""
+    from tests.launch import jobs
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    arguments = [f"output_dir={folder}", f"float8.recipe={recipe}", f"train.steps={STEPS}"]
+    arguments += ["train.dtype=bfloat16", *overrides]
+    code, output = jobs._work(str(jobs.TINY), arguments, contextlib.nullcontext)
+    assert code == 0, output
+    return jobs.trajectory(jobs.metrics(folder))
+
+
+def train_interpreted(recipe, folder):
+    from tests.kernels.test_triton import launches
+
+    runs = {}
+    for backend in ("triton", "reference"):
+        # The stand-in for cuBLAS sums in float64, so the operands' strides change no bit.
+        with mock.patch.dict(os.environ, FP8DIST_BACKEND=backend), cublas.checking():
+            with launches() as names:
+                runs[backend] = train(recipe, folder / backend, *SMALL)
+            assert ("quantize" in names) == (backend == "triton")
+    return runs
+
+
+def train_on_the_null_driver(recipe, folder):
+    from benchmarks import null_driver
+
+    launches = null_driver.install(allocate=torch.zeros)
+    return train(recipe, folder), launches.value
+
+
+@recipes(by_default="delayed")
+def test_the_interpreted_kernels_give_the_references_losses(recipe, tmp_path):
+    runs = interpreter.run(train_interpreted, recipe=recipe, folder=tmp_path)
+    assert runs["triton"] == runs["reference"]
+    (_, first, *_), *_, (last_step, last, *_) = runs["triton"]
+    assert last_step == STEPS
+    assert last < first
+
+
+@recipes(by_default="rowwise")
+def test_the_job_steps_on_the_null_driver(recipe, tmp_path):
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        records, launches = pool.submit(train_on_the_null_driver, recipe, tmp_path).result()
+    assert [step for step, loss, *_ in records if math.isfinite(loss)] == [1, 2, 3]
+    assert launches >= STEPS * 14 * 2  # each layer casts its weight and its gradient at least
