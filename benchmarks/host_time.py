@@ -21,7 +21,7 @@ from fp8dist.config import recipe_names
 LAYERS, WIDTH = 4, 512
 PLAIN_WIDTH = 16
 """So narrow that the CPU's arithmetic is nothing, and only the host's work is left."""
-ROUNDS = 200
+ROUNDS = 500
 
 
 def stepper(recipe: str | None, tokens: int, width: int) -> Callable[[], float]:

@@ -64,7 +64,7 @@ def quantize(
 
 def record(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
     """For each (largest, amax) of one float32 value each, raises `largest` to a finite `amax`."""
-    if 0 < len(pairs) <= 3 and all([uses_triton(amax) for _, amax in pairs]):  # noqa: C419
+    if pairs and uses_triton(pairs[0][0]) and all(compat.has_memory(amax) for _, amax in pairs):
         from fp8dist.kernels.launchers import record
 
         return record(pairs)

@@ -45,12 +45,15 @@ class Launch:
             with torch.cuda.device(device):  # Triton launches on the current one
                 return self(*tensors)
         # All that Triton's choice of a build takes from a tensor.
-        traits: list[object] = [
-            x if x is None else (x.dtype, not x.data_ptr() % 16) for x in tensors
-        ]
-        if _ON_AMD:
-            traits += [x is None or x.untyped_storage().nbytes() < 2**31 for x in tensors]
-        key = (device, *traits)
+        traits: list[object] = [device]
+        for x in tensors:
+            if x is None:
+                traits.append(None)
+            else:
+                traits += x.dtype, x.data_ptr() % 16 == 0
+                if _ON_AMD:
+                    traits.append(x.untyped_storage().nbytes() < 2**31)
+        key = tuple(traits)
         run = self._runners.get(key)
         if run is None:
             run = self._runners[key] = _runner(self.build(*tensors), self.programs, device)

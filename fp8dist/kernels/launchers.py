@@ -39,10 +39,12 @@ def quantize(
     if plan is None:
         return None
     found = plan.amax and zeros.launch_with(plan.amax.launch, plan.amax.length, data, data_scale)
-    first = _allocate(plan.casts[0], targets[0].amax, found, device)
+    first = _allocate(plan.casts[0], targets[0].amax, found, device, None)
     second = _NO_OUTPUT
     if len(targets) == 2:
-        second = _allocate(plan.casts[1], targets[1].amax, found, device)
+        is_shared = plan.equal_scales and targets[0].amax is targets[1].amax
+        scale = first[1] if is_shared else None
+        second = _allocate(plan.casts[1], targets[1].amax, found, device, scale)
     seen = None
     if plan.observes:
         seen = zeros.launch_with(plan.launch, 1, data, data_scale, *first, *second)
@@ -54,14 +56,19 @@ def quantize(
 
 
 def _allocate(
-    cast: plans.CastPlan, given: Tensor | None, found: Tensor | None, device: torch.device
+    cast: plans.CastPlan,
+    given: Tensor | None,
+    found: Tensor | None,
+    device: torch.device,
+    scale: Tensor | None,
 ) -> _Tensors:
     data = torch.empty_strided(cast.padded, cast.strides, dtype=cast.format.dtype, device=device)
     if cast.shape != cast.padded:
         data = layout.corner(data, cast.shape)
-    scale = torch.empty_strided(
-        cast.scale_shape, cast.scale_strides, dtype=cast.scale_dtype, device=device
-    )
+    if scale is None:
+        scale = torch.empty_strided(
+            cast.scale_shape, cast.scale_strides, dtype=cast.scale_dtype, device=device
+        )
     tiles = scale.new_empty(cast.swizzled_size) if cast.swizzled_size else None
     return data, scale, found if cast.reads_found else given, tiles
 
@@ -106,8 +113,10 @@ def amax_many(matrices: Sequence[tuple[Tensor, Pair]], block: Block) -> list[Ten
 
 
 def record(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
-    """`backend.record` for up to three pairs, in one launch."""
-    plans.RECORD(*itertools.chain(*pairs), *[None, None] * (3 - len(pairs)))
+    """`backend.record`, in one launch for every three pairs."""
+    tensors: list[Tensor | None] = [*itertools.chain(*pairs), None, None, None, None]
+    for start in range(0, 2 * len(pairs), 6):
+        plans.RECORD(*tensors[start : start + 6])
 
 
 def dense(data: Tensor, rows: int, cols: int, before: int) -> Tensor:

@@ -68,6 +68,8 @@ class QuantizePlan(NamedTuple):
     launch: Launch
     casts: tuple[CastPlan, ...]
     observes: bool
+    equal_scales: bool
+    """Whether two casts from the same amax can share one tensor, for one scale."""
 
 
 @functools.lru_cache(MAX_PLANS)
@@ -110,7 +112,9 @@ def quantize(
         *tile,
         warps=tile.warps,
     )
-    return QuantizePlan(found, launch, tuple(casts), any(cast.format.observe for cast in casts))
+    observes = any(cast.format.observe for cast in casts)
+    equal_scales = casts[0].format == casts[-1].format and blocks[0] == (None, None)
+    return QuantizePlan(found, launch, tuple(casts), observes, equal_scales)
 
 
 @functools.lru_cache(MAX_PLANS)

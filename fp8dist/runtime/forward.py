@@ -79,7 +79,7 @@ class ForwardPass:
             # Selective checkpointing replays ops by count, so reuse must not cross into its mode.
             id(compat.current_dispatch_mode()),
             torch.is_inference_mode_enabled(),
-            torch.cuda.current_stream(x.device) if x.is_cuda else None,
+            compat.raw_stream(x.get_device()) if x.is_cuda else None,
             layout,
         )
         last = self._last_input

@@ -30,8 +30,11 @@ class Job(NamedTuple):
 
 def cast_together(*jobs: Job) -> list[list[Operand]]:
     """Runs the casts. Amaxes that the same ranks must agree on share one all-reduce."""
-    split = [span for job in jobs for span in job.spans if span.cuts]
-    agreed = _agree(jobs) if split else {}
+    is_split = False
+    for job in jobs:  # loops, since a comprehension is a call, and this runs for every layer
+        for span in job.spans:
+            is_split = is_split or bool(span.cuts)
+    agreed = _agree(jobs) if is_split else {}
     results = []
     for index, job in enumerate(jobs):
         made = {} if job.memo is None else job.memo
@@ -43,18 +46,31 @@ def cast_together(*jobs: Job) -> list[list[Operand]]:
                     else t
                     for t in targets
                 ]
-            for at, cast in enumerate(cast_shard(job.source, targets, job.spans)):
-                made[targets[at][:2]] = cast
-        for target in job.targets:
-            if target is not None and target.probes:
-                for probe in target.probes:
-                    probe(job.source, made[target[:2]], job.spans)
-        results.append([job.source if t is None else made[t[:2]] for t in job.targets])
+            if is_split:
+                casts = cast_shard(job.source, targets, job.spans)
+            else:
+                casts = kernels.quantize(job.source, targets, (0,) * len(job.spans))
+            for at, target in enumerate(targets):
+                made[target[:2]] = casts[at]
+        operands: list[Operand] = []
+        for wanted in job.targets:
+            if wanted is None:
+                operands.append(job.source)
+                continue
+            cast = made[wanted[:2]]
+            operands.append(cast)
+            for probe in wanted.probes:
+                probe(job.source, cast, job.spans)
+        results.append(operands)
     return results
 
 
 def _missing(job: Job) -> list[Target]:
-    return [t for t in job.targets if t is not None and not (job.memo and t[:2] in job.memo)]
+    missing = []
+    for target in job.targets:
+        if target is not None and not (job.memo and target[:2] in job.memo):
+            missing.append(target)
+    return missing
 
 
 def cast_shard(source: Operand, targets: Sequence[Target], spans: Spans) -> list[Quantized]:

@@ -277,11 +277,16 @@ def test_a_buffer_from_inference_mode_does_not_reach_autograd(device):
 
 @on_triton
 def test_recording_takes_one_launch_and_skips_what_is_not_finite(device):
-    for seen, expected in [([3, math.inf, math.nan], [3, 2, 2]), ([1, 5], [2, 5]), ([0], [2])]:
+    for seen, expected in [
+        ([3, math.inf, math.nan], [3, 2, 2]),
+        ([1, 5], [2, 5]),
+        ([0], [2]),
+        ([3] * 4, [3] * 4),
+    ]:
         pairs = [[torch.full((1, 1), float(n), device=device) for n in (2, amax)] for amax in seen]
         with launches() as names:
             kernels.record(pairs)
-        assert names == ["record"]
+        assert names == ["record"] * math.ceil(len(seen) / 3)
         assert [largest.item() for largest, _ in pairs] == expected
 
 
