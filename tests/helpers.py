@@ -106,12 +106,13 @@ def relative_error(actual, expected):
 
 @contextlib.contextmanager
 def matmuls():
-    """Records the two `Quantized` operands of every scaled matmul."""
+    """Records the two `Quantized` operands of every scaled matmul, with K as dim 1."""
     seen, real = [], kernels.scaled_mm
 
-    def record(a, b, *args, **kwargs):
-        seen.append([q._replace(data=q.data.clone(), scale=q.scale.clone()) for q in (a, b)])
-        return real(a, b, *args, **kwargs)
+    def record(a, b, *args, dims=(1, 1), **kwargs):
+        turned = [q if dim == 1 else q.t() for q, dim in zip((a, b), dims, strict=True)]
+        seen.append([q._replace(data=q.data.clone(), scale=q.scale.clone()) for q in turned])
+        return real(a, b, *args, dims=dims, **kwargs)
 
     with mock.patch.object(kernels, "scaled_mm", record):
         yield seen

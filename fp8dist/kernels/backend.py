@@ -10,6 +10,7 @@ import os
 import shutil
 import warnings
 from collections.abc import Sequence
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -23,9 +24,8 @@ from fp8dist.kernels.quantized import Quantized, Target
 def amax(x: Tensor | Quantized, block: Block, offset: tuple[int, ...]) -> Tensor:
     """The float32 amax of each block of a matrix that starts `offset` into its first block."""
     if uses_triton(x.data if isinstance(x, Quantized) else x):
-        from fp8dist.kernels.launchers import amax
-
-        if (found := amax(x, block, offset)) is not None:
+        found: Tensor | None = _launchers().amax(x, block, offset)
+        if found is not None:
             return found
     return reference.amax(x, block, offset)
 
@@ -41,10 +41,8 @@ def amax_many(requests: Sequence[tuple[Tensor, Block, tuple[int, ...]]]) -> list
         else:
             found[index] = amax(x, block, offset)
     for (_, block), indices in groups.items():
-        from fp8dist.kernels import launchers
-
         matrices = [(requests[index][0], requests[index][2]) for index in indices]
-        found.update(zip(indices, launchers.amax_many(matrices, block), strict=True))
+        found.update(zip(indices, _launchers().amax_many(matrices, block), strict=True))
     return [found[index] for index in range(len(requests))]
 
 
@@ -53,21 +51,19 @@ def quantize(
 ) -> list[Quantized]:
     """Casts a matrix, which begins at `start` in the global one, once for each target."""
     if uses_triton(x.data if isinstance(x, Quantized) else x):
-        from fp8dist.kernels.launchers import quantize as launch
-
         if len(targets) > 2:
             return quantize(x, targets[:2], start) + quantize(x, targets[2:], start)
-        if (casts := launch(x, targets, start)) is not None:
+        casts: list[Quantized] | None = _launchers().quantize(x, targets, start)
+        if casts is not None:
             return casts
     return reference.quantize(x, targets, start)
 
 
 def record(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
     """For each (largest, amax) of one float32 value each, raises `largest` to a finite `amax`."""
-    if pairs and uses_triton(pairs[0][0]) and all(compat.has_memory(amax) for _, amax in pairs):
-        from fp8dist.kernels.launchers import record
-
-        return record(pairs)
+    if pairs and uses_triton(pairs[0][0]) and all(type(amax) is Tensor for _, amax in pairs):
+        _launchers().record(pairs)
+        return
     for largest, amax in pairs:
         finite = amax.reshape(largest.shape).nan_to_num(nan=0.0, posinf=0.0)
         largest.copy_(torch.maximum(largest, finite))
@@ -80,9 +76,8 @@ def dense(data: Tensor, rows: int, cols: int, before: int = 0) -> Tensor:
     if before == 0 and (view := layout.view_padded(data, rows, cols)) is not None:
         return view
     if uses_triton(data):
-        from fp8dist.kernels import launchers
-
-        return launchers.dense(data, rows, cols, before)
+        out: Tensor = _launchers().dense(data, rows, cols, before)
+        return out
     copy = reference.dense(data, rows, cols, before)
     return copy.clone(memory_format=torch.contiguous_format) if copy is data else copy
 
@@ -98,6 +93,12 @@ def uses_triton(x: Tensor, dtypes: Sequence[torch.dtype] = ()) -> bool:
     if not x.is_cuda or (dtypes and not set(dtypes) <= set(hardware.support(x.device).dtypes)):
         return False
     return _triton_works()
+
+
+@functools.cache
+def _launchers() -> ModuleType:
+    """Imported on first use, since that imports Triton."""
+    return importlib.import_module("fp8dist.kernels.launchers")
 
 
 @functools.cache

@@ -5,6 +5,7 @@ once is several times faster on the host than `native`, which takes any operands
 """
 
 import functools
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,15 +17,28 @@ from fp8dist.kernels.hardware import E4M3_DTYPES, Kind, Support
 from fp8dist.kernels.layout import ALIGNMENT
 from fp8dist.kernels.quantized import Quantized
 
-_Layout = tuple[
-    tuple[int, ...], tuple[int, ...], torch.dtype, tuple[int, ...], torch.dtype, Block, bool
-]
-"""The shape, strides and dtype of the data, the strides and dtype of the scales, the block, and
-whether the tensors and the blocks all start at 0."""
+
+class _Layout(NamedTuple):
+    """All about an operand but its values."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    scale_strides: tuple[int, ...]
+    scale_dtype: torch.dtype
+    block: Block
+    starts_at_zero: bool
+    """In the memory of its data and of its scales, and in its first block."""
+
+    def t(self) -> "_Layout":
+        pairs = ("shape", "strides", "scale_strides", "block")
+        return self._replace(**{name: getattr(self, name)[::-1] for name in pairs})
+
 
 _KINDS: dict[tuple[Block, Block], Kind] = {
     ((None, None), (None, None)): "tensorwise",
     ((1, None), (1, None)): "rowwise",
+    ((1, None), (None, None)): "rowwise",
     ((1, 128), (1, 128)): "blockwise",
     ((1, 128), (128, 128)): "blockwise",
     ((1, 32), (1, 32)): "mx",
@@ -32,59 +46,75 @@ _KINDS: dict[tuple[Block, Block], Kind] = {
 
 
 def scaled_mm(
-    a: Quantized, b: Quantized, out_dtype: torch.dtype, bias: Tensor | None, fast_accum: bool
+    a: Quantized,
+    b: Quantized,
+    dims: tuple[int, int],
+    out_dtype: torch.dtype,
+    bias: Tensor | None,
+    fast_accum: bool,
 ) -> Tensor | None:
-    """`a @ b.T + bias` in bfloat16, or `None` if the operands need any work first."""
+    """`matmul.scaled_mm` into bfloat16, or `None` if the operands need any work first."""
     support = hardware.support(a.data.device)
     if out_dtype != torch.bfloat16 or not support.kinds:
         return None
-    kind = _kind(_layout(a), _layout(b), support)
+    kind = _kind(_layout(a), _layout(b), dims, support)
     if kind is None or (bias is not None and (bias.storage_offset() or bias.stride() != (1,))):
         return None
+    # The kernel contracts dim 1 of its first operand with dim 0 of its second.
+    turns_a, turns_b = dims[0] == 0, dims[1] == 1
+    x, y = a.data.t() if turns_a else a.data, b.data.t() if turns_b else b.data
     scale_a: Tensor | None = a.scale
     scale_b: Tensor | None = b.scale
     if kind == "mx":
         scale_a, scale_b = a.swizzled_scale(), b.swizzled_scale()
     elif kind != "tensorwise":
-        scale_b = b.scale.t()
+        scale_a = a.scale.t() if turns_a else a.scale
+        if b.block == (None, None):
+            scale_b = b.scale.expand(1, y.shape[1]).contiguous()
+        elif turns_b:
+            scale_b = b.scale.t()
     if scale_a is None or scale_b is None:
         return None
     fast_accum = fast_accum and kind in ("tensorwise", "rowwise")
-    return compat.scaled_mm(a.data, b.data.t(), scale_a, scale_b, bias, out_dtype, fast_accum)
+    return compat.scaled_mm(x, y, scale_a, scale_b, bias, out_dtype, fast_accum)
 
 
-def _layout(q: Quantized) -> _Layout:
+def _layout(q: Quantized) -> tuple[Any, ...]:
+    """The fields of a `_Layout`, which would take longer to make than to look up."""
     data, scale = q.data, q.scale
     at_zero = q.offset == (0, 0) and not (data.storage_offset() or scale.storage_offset())
     return data.shape, data.stride(), data.dtype, scale.stride(), scale.dtype, q.block, at_zero
 
 
 @functools.lru_cache(1024)
-def _kind(a: _Layout, b: _Layout, support: Support) -> Kind | None:
-    ((m, k), _, a_dtype, _, _, a_block, _), ((n, k_of_b), _, b_dtype, _, _, b_block, _) = a, b
-    kind = _KINDS.get((a_block, b_block))
-    if kind is None or not support.multiplies(kind, a_dtype, b_dtype):
+def _kind(
+    left: tuple[Any, ...], right: tuple[Any, ...], dims: tuple[int, int], support: Support
+) -> Kind | None:
+    a = _Layout(*left) if dims[0] == 1 else _Layout(*left).t()
+    b = _Layout(*right) if dims[1] == 1 else _Layout(*right).t()
+    kind = _KINDS.get((a.block, b.block))
+    if kind is None or not support.multiplies(kind, a.dtype, b.dtype):
         return None
+    (m, k), (n, k_of_b) = a.shape, b.shape
     fits = k == k_of_b and n % ALIGNMENT == 0 and _is_ready(a, kind) and _is_ready(b, kind)
     if kind == "rowwise":
-        fits &= b_dtype in E4M3_DTYPES
+        fits &= b.dtype in E4M3_DTYPES
     elif kind != "tensorwise":
         fits &= m % ALIGNMENT == 0
     return kind if fits else None
 
 
-def _is_ready(layout: _Layout, kind: Kind) -> bool:
-    (rows, k), strides, _, scale_strides, scale_dtype, block, at_zero = layout
-    extent = block[1] or ALIGNMENT
-    if not at_zero or 0 in (rows, k) or k % extent or strides != (k, 1):
+def _is_ready(q: _Layout, kind: Kind) -> bool:
+    (rows, k), extent = q.shape, q.block[1] or ALIGNMENT
+    if not q.starts_at_zero or 0 in (rows, k) or k % extent or q.strides != (k, 1):
         return False
     blocks = k // extent
     if kind == "mx":
         return blocks > 1  # PyTorch takes one block along K for rowwise scales
-    if scale_dtype != torch.float32:
+    if q.scale_dtype != torch.float32:
         return False
-    if kind == "blockwise" and block[0] == 128:
-        return blocks % 4 == 0 and scale_strides == (blocks, 1)
+    if kind == "blockwise" and q.block[0] == 128:
+        return blocks % 4 == 0 and q.scale_strides == (blocks, 1)
     if kind == "blockwise":
-        return blocks > 1 and scale_strides == (1, rows)
-    return kind == "tensorwise" or scale_strides[0] == 1
+        return blocks > 1 and q.scale_strides == (1, rows)
+    return kind == "tensorwise" or q.scale_strides[0] == 1

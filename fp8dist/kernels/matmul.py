@@ -16,21 +16,24 @@ def scaled_mm(
     b: Quantized,
     out_dtype: torch.dtype,
     *,
+    dims: tuple[int, int] = (1, 1),
     bias: Tensor | None = None,
     fast_accum: bool = False,
     emulate: bool = False,
 ) -> Tensor:
     """`a @ b.T + bias` for `a` of shape (M, K) and `b` of shape (N, K), in any strides.
 
+    `dims` names the dim of each that is K, and so stands for a transpose where it is 0.
     The result is a new contiguous tensor, never a view. The bias is rounded to `out_dtype` first,
     as under autocast. The caller turns autocast off.
     """
     if bias is not None and bias.dtype != out_dtype:
         bias = bias.to(out_dtype)
     if not emulate and not compat.is_tracing():
-        out = direct.scaled_mm(a, b, out_dtype, bias, fast_accum)
+        out = direct.scaled_mm(a, b, dims, out_dtype, bias, fast_accum)
         if out is not None:
             return out
+    a, b = a if dims[0] == 1 else a.t(), b if dims[1] == 1 else b.t()
     (m, k), (n, k_of_b) = a.data.shape, b.data.shape
     if k != k_of_b:
         raise RuntimeError(

@@ -141,7 +141,8 @@ def _column_major(q: Quantized, rows: int, blocks: int) -> Tensor:
 
 
 def _mx_scales(q: Quantized, blocks: int) -> Tensor:
-    if (ready := q.swizzled_scale()) is not None and q.scale.shape[1] == blocks:
+    ready = q.swizzled_scale()
+    if ready is not None and q.block == (1, 32) and q.scale.shape[1] == blocks:
         return ready
     scale = _per_row(q, blocks)
     if _swizzles(scale.device):

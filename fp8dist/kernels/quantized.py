@@ -49,8 +49,8 @@ class Quantized(NamedTuple):
         return Quantized(data.t(), scale, block[::-1], offset[::-1], straddles, amax, swizzled)
 
     def swizzled_scale(self) -> Tensor | None:
-        """The scales for an MX matmul that contracts dim 1, if the cast has written them."""
-        if self.swizzled is None or self.block != (1, 32):
+        """The scales for an MX matmul along the blocks, if the cast has written them."""
+        if self.swizzled is None:
             return None
         source, tiles = self.swizzled
         scale = self.scale

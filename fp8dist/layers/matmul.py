@@ -170,7 +170,7 @@ def _output(
         x, fused_bias = compiling.show_flattening(x, shape), None
     with without_autocast(w.data if isinstance(w, Quantized) else w):
         options = spec.weight.config.gemm_config_output
-        y = _product(x, w, spec.casts.input, options, spec, fused_bias)
+        y = _product(x, w, (1, 1), spec.casts.input, options, spec, fused_bias)
     if len(shape) != 2:
         y = compat.reshape_new(y, (*shape[:-1], y.shape[1]))
     if spec.scatter is None:
@@ -211,10 +211,10 @@ def _gradients(
     results = cast_together(*jobs)
     (g_dx, g_dw), dx, dw = results[0], None, None
     if weight is not None:
-        dx = _product(g_dx, results[1][0].t(), first, config.gemm_config_grad_input, spec)
+        dx = _product(g_dx, results[1][0], (1, 0), first, config.gemm_config_grad_input, spec)
         dx = dx if len(x_shape) == 2 else compat.reshape_new(dx, x_shape)
     if x is not None:
-        dw = _product(g_dw.t(), results[-1][0].t(), second, config.gemm_config_grad_weight, spec)
+        dw = _product(g_dw, results[-1][0], (0, 0), second, config.gemm_config_grad_weight, spec)
     if not spec.weight.histories:
         return dx, dw, []
     names = ["grad_output"] + ["weight"] * (weight is not None) + ["input"] * (x is not None)
@@ -224,18 +224,22 @@ def _gradients(
 def _product(
     a: Operand,
     b: Operand,
+    dims: tuple[int, int],
     cast: Target | None,
     options: Float8GemmConfig,
     spec: MatmulSpec,
     bias: Tensor | None = None,
 ) -> Tensor:
-    """`a @ b.T + bias`, in high precision if the recipe has no `cast` for it."""
+    """Contracts these `dims` of `a` and `b`, in high precision if the recipe has no `cast`."""
     if cast is None:
-        a, b = high_precision(a, spec.dtype), high_precision(b, spec.dtype).t()
+        a, b = high_precision(a, spec.dtype), high_precision(b, spec.dtype)
+        a, b = a if dims[0] == 1 else a.t(), b if dims[1] == 0 else b.t()
         return torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
     assert isinstance(a, Quantized) and isinstance(b, Quantized)  # noqa: PT018
     fast, emulate = options.use_fast_accum, spec.weight.config.emulate
-    return kernels.scaled_mm(a, b, spec.dtype, bias=bias, fast_accum=fast, emulate=emulate)
+    return kernels.scaled_mm(
+        a, b, spec.dtype, dims=dims, bias=bias, fast_accum=fast, emulate=emulate
+    )
 
 
 def _gather_gradient(g: Operand, size: int, scatter: Scatter, spec: MatmulSpec) -> Operand:

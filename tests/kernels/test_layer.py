@@ -75,8 +75,7 @@ def both_ways_to_the_matmul(recipe):
         short_calls = calls[:]
         with mock.patch.object(direct, "scaled_mm", return_value=None):
             expected = step(layer, x, grad)
-    # This recipe's tensorwise scale is repeated for each row.
-    assert long_way.call_count == (recipe == "rowwise_with_gw_hp")
+    assert not long_way.called
     assert calls == short_calls * 2
     for actual, wanted in zip(results, expected, strict=True):
         assert_same(actual, wanted)
