@@ -169,15 +169,17 @@ GEMMA3 = {"rope_theta": 5e5, "rope_local_base_freq": 2e4, "rope_scaling": LINEAR
         ("llama", {"rope_theta": 5e5, "rope_scaling": LLAMA3}),
         ("gpt_neox", {"rotary_emb_base": 5e5, "rotary_pct": 0.5, "rope_scaling": LINEAR}),
         ("gemma3", GEMMA3),
+        ("qwen3_moe", {"rope_theta": 5e5, "num_experts": 11}),
         ("phi3", {"rope_theta": 5e5, "rope_scaling": LONGROPE}),
     ],
 )
-def test_rotary_settings_are_also_where_transformers_4_reads_them(tmp_path, family, published):
+def test_settings_are_also_where_transformers_4_reads_them(tmp_path, family, published):
     settings = copy.deepcopy(published)
     model = tiny(family, **({"text_config": TEXT | settings} if family == "gemma3" else settings))
     export_model(model, tmp_path, tokenizer=byte_tokenizer())
     config = json.loads((tmp_path / "config.json").read_text())
     assert published.items() <= config.get("text_config", config).items()
+    assert config["torch_dtype"] == "bfloat16"
     reloaded = load(tmp_path).config.get_text_config()
     assert reloaded.rope_parameters == model.config.get_text_config().rope_parameters
     tokenizer = json.loads((tmp_path / "tokenizer_config.json").read_text())

@@ -48,7 +48,10 @@ def for_serving(config: dict[str, Any]) -> dict[str, Any]:
         for key, value in config.items()
         if isinstance(value, dict) and "model_type" in value
     }
-    return config | parts | _old_rope_keys(config) | {"dtype": "bfloat16"}
+    old_keys = _old_rope_keys(config) | {"torch_dtype": "bfloat16"}
+    if config.get("model_type") == "qwen3_moe" and "num_local_experts" in config:
+        old_keys["num_experts"] = config["num_local_experts"]
+    return config | parts | {"dtype": "bfloat16"} | old_keys
 
 
 def save_tokenizer(folder: Path, tokenizer: Any) -> None:

@@ -71,9 +71,10 @@ def export_tensors(
     """Exports the model's own tensors, or for a meta model, what `read` returns for each key."""
     plain = PlainModel(model, read)
     target = model_to_load(plain) if hub_keys.is_transformers_model(plain.root) else None
-    # A weight that the loader ties is stored once, under its first name.
+    # A weight that the loader ties is stored once, under the name that it ties the others to.
     ties = plain.ties if target is None else tied_parameters(target)
-    aliases = {key for group in ties for key in group[1:]}
+    followers = getattr(target, "all_tied_weights_keys", {})
+    aliases = {key for group in ties for key in sorted(group, key=followers.__contains__)[1:]}
     keys = [key for key in plain.shapes if key not in aliases]
     if target is None:
         conversions = hub_keys.unchanged(plain.root, keys)
