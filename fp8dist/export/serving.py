@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fp8dist.convert import is_conv1d
 from fp8dist.export.hub_keys import Conversion
 from fp8dist.export.unwrap import PlainModel
 from fp8dist.kernels import Block, Format, Target, quantize
 from fp8dist.kernels.reference import float_scale
-from fp8dist.layers import Float8Linear
+from fp8dist.layers import Float8Layer
 from fp8dist.names import output_head
 from fp8dist.text import suggest
 
@@ -120,16 +121,20 @@ def plan_serving(
     """
     if (format := format.lower()) not in _BLOCKS:
         raise ValueError(f"Unknown format '{format}'. {suggest(format, _BLOCKS)}")
-    linears = {name: layer for name, layer in plain.layers.items() if isinstance(layer, nn.Linear)}
+    linears = {
+        name: layer
+        for name, layer in plain.layers.items()
+        if isinstance(layer, nn.Linear) or is_conv1d(layer)
+    }
     head = None if target is None else output_head(target)
     trained = {name: cast for name, layer in linears.items() if (cast := _weight_cast(layer))}
     loadable = _loadable(plain, target, conversions, format)
     blocks, casts, report = _BLOCKS[format], {}, ExportReport(format)
-    for name, layer in linears.items():
+    for name in linears:
         is_wanted = name in trained if trained else name != head
         if not (blocks and is_wanted and name in loadable):
             report.high_precision.append(name)
-        elif format == "fp8" and (layer.in_features % _TILE or layer.out_features % _TILE):
+        elif format == "fp8" and any(side % _TILE for side in plain.shapes[f"{name}.weight"].shape):
             # transformers infers the block size from the scales, and would misread this layer.
             report.ragged.append(name)
         elif (cast := trained.get(name)) and _fits(cast, blocks) and name not in plain.adapters:
@@ -168,10 +173,8 @@ def _loadable(
         and each.name not in tied
         and each.rename(f"{each.name}_scale") == f"{each.rename(each.name)}_scale"
     }
-    if target is None:
-        return layers
-    modules = dict(target.named_modules())
-    if format != "fp8":
+    modules = plain.layers if target is None else dict(target.named_modules())
+    if format != "fp8" or target is None:
         return {name for name in layers if isinstance(modules.get(name), nn.Linear)}
     from transformers.quantizers.quantizers_utils import should_convert_module
 
@@ -204,8 +207,8 @@ def _module_names(conversions: list[Conversion]) -> dict[str, list[str]]:
     return names
 
 
-def _weight_cast(layer: nn.Linear) -> Format | None:
-    cast = layer.config._casts.weight if isinstance(layer, Float8Linear) else None
+def _weight_cast(layer: nn.Module) -> Format | None:
+    cast = layer.config._casts.weight if isinstance(layer, Float8Layer) else None
     return cast.format if cast else None
 
 

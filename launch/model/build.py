@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from fp8dist import Float8Linear, convert_to_float8_training, names
+from fp8dist import convert_to_float8_training, names
 from fp8dist.config import Float8LinearConfig, load_recipe
-from fp8dist.convert import leave_out
+from fp8dist.convert import is_conv1d, leave_out
 from fp8dist.launch.job import Job
 from fp8dist.launch.model import hub
 from fp8dist.launch.model.user_code import load_function
+from fp8dist.launch.run import record
+from fp8dist.layers import Float8Layer
 
 Constructor = Callable[[], nn.Module]
 """Builds and initialises the unconverted model on the default device."""
@@ -58,20 +60,7 @@ def build_model(job: Job, construct: Constructor) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise job.error("model.factory", f"returned {type(model).__name__}, not an nn.Module.")
     if (config := recipe(job)) is not None:
-        skipped = dict.fromkeys(_skipped_layers(job, model), "float8.skip leaves it out")
-        skipped |= dict.fromkeys(_layers_without_text(model), "no text passes through it")
-        try:
-            convert_to_float8_training(
-                model, config=config, module_filter_fn=lambda _, name: name not in skipped
-            )
-        except ValueError as error:
-            raise job.error("float8.recipe", str(error)) from None
-        for name, reason in skipped.items():
-            leave_out(model.get_submodule(name), reason)
-        if not any(isinstance(layer, Float8Linear) for layer in model.modules()):
-            raise job.error(
-                "float8", "no layer of this model is left to convert. Set float8.recipe=none."
-            )
+        _convert(job, model, config)
     return model
 
 
@@ -95,6 +84,32 @@ def check_fit(job: Job, model: nn.Module, top_token: int) -> None:
         )
 
 
+def _convert(job: Job, model: nn.Module, config: Float8LinearConfig) -> None:
+    conv1d = record.first_format(job) > 1  # older runs began with these in high precision
+    layers = [
+        name
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear) or (conv1d and is_conv1d(layer))
+    ]
+    skipped = dict.fromkeys(_skipped_layers(job, model, layers), "float8.skip leaves it out")
+    skipped |= dict.fromkeys(_layers_without_text(model), "no text passes through it")
+    try:
+        convert_to_float8_training(
+            model,
+            config=config,
+            module_filter_fn=lambda _, name: name not in skipped,
+            conv1d=conv1d,
+        )
+    except ValueError as error:
+        raise job.error("float8.recipe", str(error)) from None
+    for name, reason in skipped.items():
+        leave_out(model.get_submodule(name), reason)
+    if not any(isinstance(layer, Float8Layer) for layer in model.modules()):
+        raise job.error(
+            "float8", "no layer of this model is left to convert. Set float8.recipe=none."
+        )
+
+
 def _layers_without_text(model: Any) -> list[str]:
     """The linear layers of vision and audio towers, which a job never runs."""
     if not hub.is_multimodal(model):
@@ -103,8 +118,7 @@ def _layers_without_text(model: Any) -> list[str]:
     return [name for name, layer in names.linears(model).items() if layer not in used]
 
 
-def _skipped_layers(job: Job, model: nn.Module) -> set[str]:
-    linears = list(names.linears(model))
+def _skipped_layers(job: Job, model: nn.Module, linears: list[str]) -> set[str]:
     if job.float8.skip is None:
         # The output head: transformers knows it, and in other models it comes last.
         head = names.output_head(model)

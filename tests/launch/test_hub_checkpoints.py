@@ -8,12 +8,13 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from fp8dist import export_model
+from fp8dist import convert_to_float8_training, export_model
 from fp8dist.launch.export import export_run
 from fp8dist.launch.job import Job, JobError
 from fp8dist.launch.model import hub
 from fp8dist.launch.model import stored as stored_tensors
-from fp8dist.launch.model.build import constructor
+from fp8dist.launch.model.build import build_model, constructor
+from fp8dist.layers import Float8Layer
 from tests.architectures import FAMILIES, load, stored, tiny
 from tests.launch.jobs import refusal, train
 from tests.launch.test_models import ONE_STEP, edit_config, edit_weights, first_loss, job
@@ -49,10 +50,7 @@ def assert_same(ours, theirs):
     "family",
     [
         *("gpt_neox", "mixtral", "deepseek_v3", "gemma3", "qwen3_5"),
-        *(
-            pytest.param(f, marks=EXHAUSTIVE)
-            for f in ("qwen3_moe", "granitemoe", "gpt_oss", "gpt2")
-        ),
+        *(pytest.param(f, marks=EXHAUSTIVE) for f in ("qwen3_moe", "granitemoe", "gpt_oss")),
     ],
 )
 def test_a_job_starts_from_it_and_exports_the_same_keys(job, tmp_path, family):
@@ -121,6 +119,38 @@ def test_settings_reach_the_language_model_and_leave_the_rest_as_published(tmp_p
         assert configured(text_config={"rms_norm_eps": 0.5})[0].rms_norm_eps == 0.5
 
 
+def test_gpt2_trains_in_float8_and_exports_as_bf16(job, tmp_path):
+    saved, run = tmp_path / "saved", tmp_path / "run"
+    tiny("gpt2").save_pretrained(saved)
+    overrides = (
+        *ONE_STEP,
+        "optimizer.lr=1e-30",
+        "float8.recipe=rowwise",
+        "float8.skip=[lm_head, '*.c_fc']",
+    )
+    (record,) = train(2, job, run, *overrides)
+    wanted = lambda _, name: name.endswith(("c_attn", "c_proj"))  # noqa: E731
+    model = convert_to_float8_training(
+        load(saved), config="rowwise", module_filter_fn=wanted, conv1d=True
+    )
+    expected = first_loss(model, job, *overrides, f"output_dir={run}")
+    assert record["loss"] == pytest.approx(expected, rel=1e-5)
+
+    with pytest.raises(JobError, match="Export it as bf16"):
+        export_run(run, tmp_path / "out", format="compressed-tensors")
+    assert len(export_run(run, tmp_path / "out").high_precision) == 5
+    rounded = {key: tensor.bfloat16() for key, tensor in stored(saved).items()}
+    torch.testing.assert_close(stored(tmp_path / "out"), rounded, rtol=0, atol=1e-20)
+
+
+def test_a_run_of_format_1_keeps_conv1d_in_high_precision(tmp_path):
+    settings = {"model": {"config": {"model_type": "gpt2", "n_layer": 1}}, "float8": {"skip": []}}
+    for output_dir, count in ((tmp_path, 5), (RELEASED / "format-1/run", 1)):
+        job = Job(output_dir=output_dir, **settings)
+        layers = build_model(job, constructor(job)).modules()
+        assert sum(isinstance(layer, Float8Layer) for layer in layers) == count
+
+
 def test_a_rank_reads_only_its_own_experts(tmp_path):
     model = tiny("mixtral")
     model.save_pretrained(tmp_path)
@@ -147,8 +177,6 @@ def test_a_missing_expert_is_refused(job, tmp_path, gone):
     [("rowwise", "compressed-tensors"), ("tensorwise", "compressed-tensors"), ("blockwise", "fp8")],
 )
 def test_our_float8_exports_read_as_transformers_reads_them(tmp_path, recipe, format):
-    from fp8dist import convert_to_float8_training
-
     model = tiny("gpt_neox", hidden_size=128, intermediate_size=256, head_dim=32)
     convert_to_float8_training(model, config=recipe)
     assert len(export_model(model, tmp_path, format=format).as_trained) == 5
