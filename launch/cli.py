@@ -1,5 +1,6 @@
 """The `fp8dist` command. Each command imports what it needs, so that `--help` answers at once."""
 
+import io
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -148,6 +149,8 @@ def bench(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a batch system's locale may be ASCII
     try:
         app()
     except JobError as error:

@@ -93,6 +93,8 @@ def prepare(job: Job, tokenizer: Any) -> Corpus:
     for source, group in zip(chosen, tasks, strict=True):
         tokens = Tokens(source, group[0].settings.packing, [shards[task.name] for task in group])
         notes += findings.report({task.path: shards[task.name].findings for task in group})
+        if empty := [task.path for task in group if not shards[task.name].length]:
+            notes.append(f"Nothing to train on in {sources.some_of(empty)}.")
         cached.append(name_of([shard.sha256 for shard in tokens.shards]))
         hashes.append(cache.joint_sha256(cached[-1], tokens.shards))
         parts.append(tokens)
@@ -171,7 +173,6 @@ def _shards(
             if "://" not in task.path:
                 _first(task.path, task.settings.fields)
         if damaged := [task.path for task in missing if cache.has_trace_of(task.name)]:
-            more = f" and {len(damaged) - 1:,} more files" if damaged[1:] else ""
-            notes.append(f"The cached tokens of {damaged[0]}{more} were damaged, and are rebuilt.")
+            notes.append(f"Rebuilt the damaged token cache of {sources.some_of(damaged)}.")
         shards |= tokenizing.tokenize(missing, encoder, cache)
     return shards

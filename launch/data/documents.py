@@ -101,7 +101,7 @@ def _content(
         hint = "For conversations it is messages." if conversations.is_in(record) else ""
         raise JobError(
             f"{where}: no field '{field}'. Name the one to train on in data.field. "
-            f"{hint or suggest(field, record)}"
+            f"{hint or (suggest(field, record) if record else 'The record is empty.')}"
         )
     if value is None:
         findings.add("null", place)

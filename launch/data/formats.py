@@ -45,6 +45,10 @@ _KINDS = {
 KNOWN = f"Data files end in {', '.join(_KINDS)}."
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
 _DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, ZstdError)
+_CSV_ADVICE = (
+    " The first row must name the columns, with commas between them (tabs in a .tsv), and a cell "
+    "that holds one must be in quotes."
+)
 _HEADERS = {
     b"PK\x03\x04": "a zip archive, such as torch.save writes",
     b"\x93NUMPY": "a NumPy array, whose name should end in .npy",
@@ -207,7 +211,9 @@ def _table(path: str, wanted: list[str]) -> Iterator[Record]:
     except UnicodeError:
         raise JobError(f"{path}: this is not UTF-8 text. Save the file as UTF-8.") from None
     except (pyarrow.ArrowException, ValueError, *_DAMAGE) as error:
-        raise JobError(f"{path}: not a readable {name} file ({str(error).strip()})") from None
+        advice = _CSV_ADVICE if name == "CSV" else ""
+        problem = f"not a readable {name} file ({str(error).strip()})."
+        raise JobError(f"{path}: {problem}{advice}") from None
 
 
 def _stream(path: str, wanted: list[str], scratch: str) -> Any:
@@ -231,9 +237,8 @@ def _stream(path: str, wanted: list[str], scratch: str) -> Any:
     # Every cell stays the text that it is, also "007" and "NA". With the header read as a row, a
     # longer row is an error. Otherwise its first cells would pass for an index.
     as_typed = {"sep": "\t" if kind(path) == "tsv" else ",", "na_filter": False}
-    names = [
-        str(name) for name in next(iter(stream(Csv, nrows=1, header=None, **as_typed))).values()
-    ]
+    header = [str(c) for c in next(iter(stream(Csv, nrows=1, header=None, **as_typed))).values()]
+    names = [f"{name}.{at}" if name in header[:at] else name for at, name in enumerate(header)]
     features = Features({name: Value("string") for name in names})
     return stream(Csv, header=None, names=names, features=features, **as_typed).skip(1)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 from fp8dist.launch.data.corpus import Corpus, Tokens
+from fp8dist.launch.data.sources import some_of
 from fp8dist.launch.data.words import Words
 from fp8dist.launch.job import Job
 from fp8dist.launch.seeds import shuffled
@@ -57,8 +58,7 @@ class Order:
         return tokens.read(index * self.length, self.length + 1)
 
     def _check_size(self, tokens: Tokens, withheld: int, batch: int) -> None:
-        files, key = tokens.source.files, tokens.source.key
-        name = files[0] + (f" and {len(files) - 1} more files" if files[1:] else "")
+        name, key = some_of(tokens.source.files), tokens.source.key
         notes = "".join(f" {note}" for note in self.corpus.notes)
         if not tokens.targets and (tokens.length or tokens.packing != "stream"):
             raise self.job.error(key, f"no token of {name} is a target.{notes}")

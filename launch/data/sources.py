@@ -152,8 +152,12 @@ class _Chooser:
 
     def _note(self, what: str, paths: list[str]) -> None:
         if paths:
-            more = f" and {len(paths) - 3:,} more" if paths[3:] else ""
-            self.notes.append(f"{what}: {', '.join(paths[:3])}{more}.")
+            self.notes.append(f"{what}: {some_of(paths)}.")
+
+
+def some_of(paths: list[str]) -> str:
+    """The first few, for a message."""
+    return ", ".join(paths[:3]) + (f" and {len(paths) - 3:,} more" if paths[3:] else "")
 
 
 def _is_data(path: str) -> bool:

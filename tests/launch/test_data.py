@@ -55,6 +55,7 @@ FILES = {
     "token ids.jsonl": json.dumps({"text": BYTES}),
     "array.json": "\n " + json.dumps([{"text": text} for text in TEXTS], indent=2),
     "part[1].csv": CSV.encode("utf-8-sig"),
+    "unnamed columns.csv": CSV.replace("id,text", ",text,,"),
     "a.csv.zst": pyarrow.compress(CSV.encode(), "zstd", asbytes=True),
     "a.tsv": CSV.replace("id,", "id\t").replace("1,", "1\t").replace("x,", "\t").replace("3,", ""),
 }
@@ -77,6 +78,7 @@ def test_text_files_by_glob(tmp_path):
     crlf = TEXTS[0].replace("\n", "\r\n").encode("utf-8-sig")
     write(tmp_path, {"1.txt": crlf, "2.txt": "\n", "3.txt": TEXTS[1].encode("utf-16")})
     assert tokenize("*.txt") == BYTES
+    assert prepare("data.files=*.txt")[1].notes == [f"Nothing to train on in {tmp_path}/2.txt."]
 
 
 def test_parquet():

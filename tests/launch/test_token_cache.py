@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from unittest import mock
 
@@ -83,7 +84,7 @@ def test_damage_is_noticed_and_rebuilt(kind):
     path.write_bytes(damage(path.read_bytes()))
     after, redone = tokenized()
     assert (redone, ids(after.training[0]), after.sha256) == (["b"], TOKENS, before.sha256)
-    assert "b.txt were damaged" in after.notes[0]
+    assert re.fullmatch(r"Rebuilt the damaged token cache of \S*b.txt\.", after.notes[0])
 
 
 def test_the_hash_depends_on_the_tokens_and_not_on_their_files():
