@@ -141,7 +141,7 @@ def saved_for_backward():
 def live_float8_bytes():
     gc.collect()
     tensors = [o for o in gc.get_objects() if type(o) is torch.Tensor]
-    return sum(t.numel() for t in tensors if t.dtype in kernels.hardware.DTYPES)
+    return sum(t.untyped_storage().nbytes() for t in tensors if t.dtype in kernels.hardware.DTYPES)
 
 
 class Collective(NamedTuple):

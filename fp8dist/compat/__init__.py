@@ -35,6 +35,7 @@ from fp8dist.compat.compiler import (
     known_true,
     never_compiled,
     set_even_in_checkpoint,
+    specialized,
 )
 from fp8dist.compat.dtensor import (
     is_strided_shard,

@@ -43,6 +43,15 @@ def known_true(condition: bool) -> bool:
     return statically_known_true(condition)
 
 
+def specialized(value: float) -> float:
+    """`value` as a constant of the graph. Two autograd functions cannot share a symbolic one."""
+    if not torch.compiler.is_dynamo_compiling():
+        return value
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    return guard_scalar(value)
+
+
 def constant_result(function: T) -> T:
     """`torch.compiler.assume_constant_result`, which would import Dynamo with our package."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from fp8dist import compat
 from fp8dist.kernels import Format, Target
 from fp8dist.kernels.quantized import ScaleRule
 
@@ -117,6 +118,8 @@ def cast_format(
     _, across, along, rule = _GRANULARITIES[cast.scaling_granularity]
     power_of_2 = power_of_2 or cast.round_scales_to_power_of_2
     delayed, static_scale = cast.scaling_type is ScalingType.DELAYED, cast.static_scale
+    if static_scale is not None:
+        static_scale = compat.specialized(static_scale)
     if static_scale is not None and power_of_2:
         static_scale = 2.0 ** (math.frexp(static_scale)[1] - 1)
     return Format(

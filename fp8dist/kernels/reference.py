@@ -12,7 +12,6 @@ from fp8dist.kernels.grid import Block, block_offset, count_blocks, grid_shape
 from fp8dist.kernels.hardware import DTYPES
 from fp8dist.kernels.quantized import Format, Quantized, Target
 
-_MIN_AMAX = 1e-12
 _EXPONENT = 0x7F800000
 _MANTISSA = 0x007FFFFF
 _MAX = {dtype: torch.finfo(dtype).max for dtype in DTYPES}
@@ -56,15 +55,16 @@ def scales(amax: Tensor, format: Format) -> tuple[Tensor, Tensor]:
 
     Both are NaN where amax is not finite, so that the whole block shows it.
     """
-    top = _MAX[format.dtype] * 2.0**-format.margin
+    # No float is read from outside: under `dynamic=True`, Dynamo would make it symbolic, and fail.
+    least, top = 1e-12, torch.finfo(format.dtype).max * 2.0**-format.margin
     if format.rule == "free":
-        amax = amax.clamp_min(_MIN_AMAX).nan_to_num_(nan=torch.nan, posinf=torch.nan)
+        amax = amax.clamp_min(least).nan_to_num_(nan=torch.nan, posinf=torch.nan)
         multiplier = _divide(top, amax)
         return multiplier, _divide(1.0, multiplier)
     if format.rule == "power_of_2" and not compat.is_tracing():
         # The same values as below in half the ops, by one that few compilers know. Dividing by
         # the mantissa leaves the next power of two, and NaN for an amax of inf.
-        half = _divide(top / 2, amax.clamp_min(_MIN_AMAX))
+        half = _divide(top / 2, amax.clamp_min(least))
         multiplier = half.div_(torch.frexp(half).mantissa)
         return multiplier, multiplier.reciprocal()
     finite = amax < torch.inf
@@ -75,7 +75,7 @@ def scales(amax: Tensor, format: Format) -> tuple[Tensor, Tensor]:
             torch.where(finite, e, 0xFF).to(torch.uint8) for e in (254 - exponent, exponent)
         )
         return float_scale(up), down
-    bits = amax.clamp_min(_MIN_AMAX).view(torch.int32) + exponent_addend(format)
+    bits = amax.clamp_min(least).view(torch.int32) + exponent_addend(format)
     scale = torch.where(finite, (bits & _EXPONENT).view(torch.float32), torch.nan)
     return _divide(1.0, scale), scale
 
@@ -129,7 +129,8 @@ def _cast(x: Tensor, target: Target, start: tuple[int, ...]) -> Quantized:
     scaled = x.float() * spread(multiplier, x.shape, block, offset)
     if format.static_scale is not None or target.amax is not None:
         # A block's own amax keeps it in range, to within an ulp that the cast rounds away.
-        scaled = scaled.clamp_(-_MAX[format.dtype], _MAX[format.dtype])
+        top = torch.finfo(format.dtype).max
+        scaled = scaled.clamp_(-top, top)
     if format.static_scale is not None or format.observe:
         # This scale has not seen x, so the clamp would hide an inf.
         scaled = torch.where(x.isfinite(), scaled, torch.nan)

@@ -109,10 +109,16 @@ class WeightState:
 
     def casts(self) -> Casts:
         """The six casts, with the delayed amaxes of this step and the monitor's probes."""
-        watched = not torch.compiler.is_compiling() and self.probes
-        if not self.histories and not watched:
+        compiling = torch.compiler.is_compiling()
+        watched = not compiling and self.probes
+        if not (self.histories or watched or compiling):
             return self.config._casts
         changes = {}
+        for name in Casts._fields if compiling else ():
+            target = getattr(self.config._casts, name)
+            if target is not None and target.format.static_scale is not None:
+                fixed = compat.specialized(target.format.static_scale)
+                changes[name] = target._replace(format=target.format._replace(static_scale=fixed))
         for first, history in self.histories.items():
             for name in (first, SECOND_CASTS[first]):
                 target = getattr(self.config._casts, name)
