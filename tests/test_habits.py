@@ -90,8 +90,9 @@ class User:
         x = x.detach().requires_grad_()
         is_compiled = self.is_compiled and model is self.model
         y = (torch.compile(model, backend="eager") if is_compiled else model)(x)
-        self.losses.append(y.sum())
-        self.losses[-1].backward()
+        (loss := y.sum()).backward()
+        if not is_compiled:  # Dynamo's own wrapper holds what a function saved
+            self.losses.append(loss)
         return [y.detach(), x.grad, {name: p.grad for name, p in model.named_parameters()}]
 
     # The habits

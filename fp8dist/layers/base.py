@@ -54,7 +54,7 @@ class Float8Layer(nn.Module):
 
     def _join_model(self) -> None:
         self._float8.model.add(self)
-        hooks.watch_steps(self._float8.model, self)
+        hooks.watch_steps(self)
 
     # Parameters
 

@@ -66,7 +66,7 @@ def attach(root: nn.Module) -> ModelState:
     model.add_all(root)
     for weight in tied_weights([root]):
         weight.tied = True
-    watch_steps(model, root)
+    watch_steps(root)
     return model
 
 
@@ -214,17 +214,14 @@ def _begin_at_fsdp_root(layer: nn.Module) -> None:
 
 # Optimizer steps
 
-# In order of creation, which all ranks share.
-_models: "weakref.WeakKeyDictionary[ModelState, None]" = weakref.WeakKeyDictionary()
 _checked_optimizers: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 _REPLACED = "_float8_replaced"
 
 
-def watch_steps(model: ModelState, root: nn.Module) -> None:
-    """Has every `torch.optim` step end the model's step, if a layer under `root` needs that."""
+def watch_steps(root: nn.Module) -> None:
+    """Has every `torch.optim` step end the models' steps, if a layer under `root` needs that."""
     if any(w.histories or w.config.reuse_weight_cast for w in weights_under(root.modules())):
         _once(register_optimizer_step_post_hook, _after_step)
-        _models[model] = None
 
 
 def refuse_to_train(parameter: Tensor) -> None:
@@ -253,10 +250,10 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
 
 @compat.never_compiled
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
-    if any(_may_be_discarded(model, optimizer) for model in _models):
+    if any(_may_be_discarded(model, optimizer) for model in ModelState.live):
         gc.collect()
     update = HistoryUpdate()
-    for model in list(_models):
+    for model in list(ModelState.live):
         asks = model.expects_backward or model.ends_step_with_peers()
         is_foreign = asks and not model.is_trained_by(optimizer)
         # After another model's step, the backward of a compiled forward may be still to come.

@@ -4,7 +4,7 @@ import math
 import weakref
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -41,9 +41,26 @@ class ModuleState:
         """Whether the conversion turned this option of an `nn.TransformerEncoder` off."""
         self.forward: ForwardPass | None = None
         """The last forward of this module or of one around it."""
+        self._module: weakref.ref[nn.Module] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "forward": None}
+        return {**vars(self), "forward": None, "_module": self._module and self._module()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Here, and not in the module, whose `__setstate__` a parametrized copy goes round.
+        vars(self).update(state, _module=None)
+        if state["_module"] is not None:
+            self.join(self.model, state["_module"])
+
+    def join(self, model: "ModelState", module: nn.Module) -> None:
+        """Makes this state's module a member of `model`."""
+        self.model.members.pop(self, None)
+        self.model, self._module = model, weakref.ref(module)
+        model.members[self] = None
+
+    def parameters(self) -> Iterable[nn.Parameter]:
+        module = self._module and self._module()
+        return () if module is None else module.parameters()
 
     def scatter_output(self, dim: int) -> None:
         """Has a row-parallel layer reduce-scatter its own output along a token dim."""
@@ -69,32 +86,35 @@ class ModelState:
     hooks in `hooks.py` call both, so a training loop does not have to.
     """
 
+    live: ClassVar["weakref.WeakKeyDictionary[ModelState, None]"] = weakref.WeakKeyDictionary()
+    """All models of this process, in the order of their creation, which all ranks share."""
+
     def __init__(self) -> None:
+        ModelState.live[self] = None
         self.data_parallel: Cut | None = None
         """The user's group, for data parallelism that the weights' meshes do not show."""
         self.ran_backward = False
         """Whether any layer has run its backward in this step."""
         self.expects_backward = False
         """Set by a compiled forward, since a compiled backward runs no Python."""
-        # In the order of joining, which all ranks share. Weak, so that a part can be discarded.
-        self._modules: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
+        self.members: weakref.WeakKeyDictionary[ModuleState, None] = weakref.WeakKeyDictionary()
+        """In the order of joining. Weak, so that a part of the model can be discarded."""
         self._is_trained_by: weakref.WeakKeyDictionary[torch.optim.Optimizer, bool]
         self._is_trained_by = weakref.WeakKeyDictionary()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy starts without layers. Those that were copied with it join again.
-        return ModelState, (), {k: v for k, v in vars(self).items() if not k.startswith("_")}
+        kept = ("data_parallel", "ran_backward", "expects_backward")
+        return ModelState, (), {name: getattr(self, name) for name in kept}
 
     def add(self, module: nn.Module) -> None:
         """Makes a module part of this model, with what its previous model knew."""
         state = ensure_state(module)
-        previous, state.model = state.model, self
-        if previous is not self:
-            previous._modules.pop(module, None)
-            self.data_parallel = self.data_parallel or previous.data_parallel
-            self.ran_backward |= previous.ran_backward
-            self.expects_backward |= previous.expects_backward
-        self._modules[module] = None
+        previous = state.model
+        self.data_parallel = self.data_parallel or previous.data_parallel
+        self.ran_backward |= previous.ran_backward
+        self.expects_backward |= previous.expects_backward
+        state.join(self, module)
 
     def add_all(self, root: nn.Module) -> None:
         """Takes in `root` and all float8 layers under it, however they were made."""
@@ -105,7 +125,7 @@ class ModelState:
                 weight.name = max(weight.name, unwrapped(path), key=len)  # the outermost root's
 
     def weights(self) -> list[WeightState]:
-        return [weight for module in self._modules for weight in weights_of(module).values()]
+        return [weight for member in self.members for weight in member.weights.values()]
 
     def begin_forward(self, root: nn.Module) -> None:
         """Begins a forward of the model or of a part of it. With sharded weights, a collective."""
@@ -175,7 +195,7 @@ class ModelState:
         return self._is_trained_by[optimizer]
 
     def _parameters(self) -> set[nn.Parameter]:
-        return {parameter for module in self._modules for parameter in module.parameters()}
+        return {parameter for member in self.members for parameter in member.parameters()}
 
     def batch_cuts(self, weight: WeightState, model_parallel: Sequence[Cut]) -> tuple[Cut, ...]:
         """The axes whose ranks hold other batches, if the recipe asks to reduce amax over them."""

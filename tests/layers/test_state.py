@@ -168,3 +168,11 @@ def test_conv1d_equals_a_linear_layer_with_the_transposed_weight(recipe):
         torch.optim.SGD(conv.parameters(), lr=0).step()
     assert conversion_report(conv).layers[0].recipe == recipe
     assert type(convert_from_float8_training(conv)[0]) is Conv1D
+
+
+def test_a_parametrized_copy_keeps_its_histories_moving():
+    layer = converted(nn.Linear(4, 4), "delayed")
+    twin = copy.deepcopy(nn.utils.parametrizations.weight_norm(layer))
+    step(twin, torch.ones(2, 4))
+    torch.optim.SGD(twin.parameters()).step()
+    assert (twin.input_amax_history[0], layer.input_amax_history[0]) == (1, 0)
