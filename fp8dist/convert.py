@@ -15,7 +15,7 @@ from fp8dist.layers.base import HISTORY_SUFFIX, convert_layer, restore_layer
 from fp8dist.names import matches
 from fp8dist.runtime import checks, hooks, weights_of
 from fp8dist.runtime.model import ensure_state, remove_state, weights_under
-from fp8dist.scaling.spans import group_cut
+from fp8dist.scaling.spans import group_axis
 from fp8dist.text import suggest
 
 M = TypeVar("M", bound=nn.Module)
@@ -87,7 +87,7 @@ def convert_to_float8_training(
     model = hooks.attach(module)
     checks.compare_new_recipes(model.weights())  # where parallel styles came first
     if data_parallel_group is not None:
-        model.data_parallel = group_cut(data_parallel_group.group_name)
+        model.data_parallel = group_axis(data_parallel_group.group_name)
     for encoder in module.modules():
         if isinstance(encoder, nn.TransformerEncoder) and encoder.use_nested_tensor:
             # In evaluation it would hand its layers a nested tensor.

@@ -12,10 +12,12 @@ from fp8dist.layers import Float8Layer, Float8Linear
 from fp8dist.layers.base import new_layer
 from fp8dist.runtime import ModelState, ModuleState
 from fp8dist.runtime.hooks import _begin, _end  # noqa: F401
+from fp8dist.scaling import spans
 from fp8dist.weights import WeightState
 
 for _submodule in ("layer", "rounds", "state"):
     sys.modules[f"{__name__}.{_submodule}"] = sys.modules[__name__]
+vars(spans)["Cut"] = spans.MeshAxis
 
 
 def _new_layer(plain: type) -> Float8Layer:

@@ -13,7 +13,7 @@ from fp8dist import compat
 from fp8dist.layers import Float8Linear, readers
 from fp8dist.runtime import checks, state_of, weights_of
 from fp8dist.runtime.model import ensure_state
-from fp8dist.scaling.spans import axis_cut
+from fp8dist.scaling.spans import mesh_axis
 from fp8dist.tensor.casts import cast_and_redistribute, is_float8
 from fp8dist.text import suggest
 
@@ -158,7 +158,7 @@ def _as_dtensor(x: Any, mesh: DeviceMesh, layout: Placement) -> DTensor:
 def _prepare(x: DTensor, layers: list[nn.Linear], placement: Placement) -> DTensor:
     """Moves an input to `placement`, as float8 if the layers that read it allow that."""
     if layers and not is_float8(x) and readers.why_high_precision(layers) is None:
-        batches = readers.batch_cuts(layers[0], axis_cut(x.device_mesh, 0))
+        batches = readers.batch_axes(layers[0], mesh_axis(x.device_mesh, 0))
         return cast_and_redistribute(x, readers.wanted_cast(layers), batches, placement)
     if x.placements[0] == placement:
         return x

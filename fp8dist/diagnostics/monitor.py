@@ -109,7 +109,7 @@ class _Watch:
         with compat.without_dispatch_modes(), torch.inference_mode(False), torch.no_grad():
             dim = 0 if key[1].startswith("weight") else 1
             if key not in self.tallies:
-                channels = spans[dim].size if spans[dim].cuts else q.data.shape[dim]
+                channels = spans[dim].size if spans[dim].axes else q.data.shape[dim]
                 self.tallies[key] = Tally(channels or 1, q.data.device)
             self.events.append((key, self.tallies[key].add(source, q, spans, dim)))
 

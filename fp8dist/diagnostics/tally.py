@@ -43,7 +43,7 @@ class Tally:
         self.sums[1:_COUNTS] += counts
 
         span = spans[channel_dim]
-        start = span.bounds()[0] if span.cuts else 0
+        start = span.bounds()[0] if span.axes else 0
         powers = self.sums[_COUNTS:].view(2, -1).narrow(1, start, x.shape[channel_dim])
         for power, matrix in zip(powers, (x, values - x), strict=True):
             power += torch.linalg.vector_norm(matrix, dim=1 - channel_dim, dtype=power.dtype) ** 2

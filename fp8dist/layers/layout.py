@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from fp8dist import compat
 from fp8dist.layers.spec import Scatter
-from fp8dist.scaling.spans import Cut, Span, axis_cut, matrix_spans
+from fp8dist.scaling.spans import MeshAxis, Span, matrix_spans, mesh_axis
 
 
 class Local(NamedTuple):
@@ -17,7 +17,7 @@ class Local(NamedTuple):
     x: Tensor
     weight: Tensor
     bias: Tensor | None
-    tokens: tuple[Cut, ...] = ()
+    tokens: tuple[MeshAxis, ...] = ()
     outs: Span = Span()
     ins: Span = Span()
     scatter: Scatter | None = None
@@ -61,13 +61,13 @@ def to_local(x: Tensor, weight: Tensor, bias: Tensor | None, scatter_dim: int | 
     rules = [_rule(w, at, last) for w, at in zip(weight.placements, x.placements, strict=True)]
     outs, ins = matrix_spans(mesh, weight.placements, weight.shape)
     tokens = tuple(
-        axis_cut(mesh, axis)
-        for axis, rule in enumerate(rules)
-        if rule.weight_grad.is_partial() and mesh.size(axis) > 1
+        mesh_axis(mesh, mesh_dim)
+        for mesh_dim, rule in enumerate(rules)
+        if rule.weight_grad.is_partial() and mesh.size(mesh_dim) > 1
     )
     placements, scatter = tuple(rule.output for rule in rules), None
-    if scatter_dim is not None and ins.cuts and scatter_dim % x.ndim != last:
-        scatter = Scatter(scatter_dim % x.ndim, ins.cuts[0])
+    if scatter_dim is not None and ins.axes and scatter_dim % x.ndim != last:
+        scatter = Scatter(scatter_dim % x.ndim, ins.axes[0])
         placements = (Shard(scatter.dim),)
     if isinstance(bias, DTensor):
         bias = _local(bias, [rule.bias for rule in rules], [rule.bias_grad for rule in rules])

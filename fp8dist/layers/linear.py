@@ -90,6 +90,6 @@ def _linear(
     spec = prepare.spec(layer, state, weight_state, parameter, local, dtype)
     shared, forward = None, state.current_forward()
     if forward is not None and "input" not in weight_state.histories:
-        shared = forward.shared_input(input, (spec.tokens.cuts, spec.ins.cuts))
+        shared = forward.shared_input(input, (spec.tokens.axes, spec.ins.axes))
     y = matmul.matmul(local.x, local.weight, local.bias, spec, shared)
     return layout.from_local(y, local, input, weight)

@@ -15,7 +15,7 @@ from fp8dist.layers.operands import Saved, observed_amax, schedule, warn_if_cast
 from fp8dist.layers.spec import MatmulSpec, Scatter, without_autocast
 from fp8dist.runtime.forward import BackwardCasts, SharedInput
 from fp8dist.scaling import delayed
-from fp8dist.scaling.dynamic import Job, Operand, cast_together
+from fp8dist.scaling.dynamic import CastRequest, Operand, cast_together
 from fp8dist.scaling.spans import Span
 from fp8dist.tensor import collectives
 from fp8dist.tensor.casts import as_matrix, cast_local, is_float8
@@ -90,7 +90,7 @@ class _Matmul(torch.autograd.Function):
         shape = [*x.shape[:-1], weight.shape[0]]
         if spec.scatter is not None:
             dim = spec.scatter.dim
-            shape[dim] = Span(shape[dim], (spec.scatter.cut,)).bounds()[1]
+            shape[dim] = Span(shape[dim], (spec.scatter.axis,)).bounds()[1]
         return torch.empty_strided(shape, [0] * len(shape), dtype=spec.dtype, device=x.device)
 
     @staticmethod
@@ -143,8 +143,10 @@ def _cast_for_forward(
     )
     x_cache = None if shared is None else shared.forward
     xs, ws = cast_together(
-        Job(x_in, x_plan.targets(saves=spec.needs_dw), (spec.tokens, spec.ins), x_cache),
-        Job(w_in, w_plan.targets(saves=spec.needs_dx), (spec.outs, spec.ins), spec.weight_cache),
+        CastRequest(x_in, x_plan.targets(saves=spec.needs_dw), (spec.tokens, spec.ins), x_cache),
+        CastRequest(
+            w_in, w_plan.targets(saves=spec.needs_dx), (spec.outs, spec.ins), spec.weight_cache
+        ),
     )
     is_delayed = bool(spec.weight.histories)
     return _ForwardCasts(
@@ -162,9 +164,9 @@ def _output(
 ) -> Tensor:
     if bias is not None:
         bias = compat.wait(bias).to(spec.dtype)
-        if spec.ins.cuts and spec.scatter is None:
+        if spec.ins.axes and spec.scatter is None:
             # The ranks' outputs are summed later, and the sum must hold the bias once.
-            bias = bias * all(cut.rank == 0 for cut in spec.ins.cuts)
+            bias = bias * all(axis.rank == 0 for axis in spec.ins.axes)
     fused_bias = bias
     if spec.scatter is not None:
         x, fused_bias = compiling.show_flattening(x, shape), None
@@ -175,7 +177,7 @@ def _output(
         y = compat.reshape_new(y, (*shape[:-1], y.shape[1]))
     if spec.scatter is None:
         return y
-    y = collectives.scatter_sum(y, spec.scatter.dim, spec.scatter.cut)
+    y = collectives.scatter_sum(y, spec.scatter.dim, spec.scatter.axis)
     return y if bias is None else y + bias
 
 
@@ -198,17 +200,19 @@ def _gradients(
         later = schedule(g, first, second, requantize=True).later
         for_dx, for_dw = None, later[0] if later else None
     g_targets = (None if weight is None else for_dx, None if x is None else for_dw)
-    jobs = [Job(g, g_targets, (spec.tokens, spec.outs))]
+    requests = [CastRequest(g, g_targets, (spec.tokens, spec.outs))]
     if weight is not None:
         assert weight.operand is not None
         w, spans = compiling.not_before(weight.operand, g), (spec.outs, spec.ins)
         if len(weight.later) == 2:
-            ((w,),) = cast_together(Job(w, weight.later[:1], spans))
-        jobs.append(Job(w, weight.later[-1:] or (None,), spans, weight.cache))
+            ((w,),) = cast_together(CastRequest(w, weight.later[:1], spans))
+        requests.append(CastRequest(w, weight.later[-1:] or (None,), spans, weight.cache))
     if x is not None:
         assert x.operand is not None
-        jobs.append(Job(x.operand, x.later or (None,), (spec.tokens, spec.ins), x.cache))
-    results = cast_together(*jobs)
+        requests.append(
+            CastRequest(x.operand, x.later or (None,), (spec.tokens, spec.ins), x.cache)
+        )
+    results = cast_together(*requests)
     (g_dx, g_dw), dx, dw = results[0], None, None
     if weight is not None:
         dx = _product(g_dx, results[1][0], (1, 0), first, config.gemm_config_grad_input, spec)
@@ -246,17 +250,17 @@ def _gather_gradient(g: Operand, size: int, scatter: Scatter, spec: MatmulSpec) 
     as_float8 = travels_as_float8(spec.weight.config, "grad_output", both_casts=spec.needs_dw)
     if as_float8 and isinstance(g, Tensor):
         assert spec.casts.grad_output is not None
-        tokens = Span(None, (*spec.tokens.cuts, scatter.cut))
+        tokens = Span(None, (*spec.tokens.axes, scatter.axis))
         g = cast_local(g, spec.casts.grad_output, (tokens, spec.outs))
     if isinstance(g, Quantized):
-        return collectives.gather(g, scatter.dim, size, scatter.cut)
-    return collectives.gather_tensor(g, scatter.dim, size, scatter.cut)
+        return collectives.gather(g, scatter.dim, size, scatter.axis)
+    return collectives.gather_tensor(g, scatter.dim, size, scatter.axis)
 
 
 def _bias_gradient(g: Operand, spec: MatmulSpec) -> Tensor:
     matrix = as_matrix(g)
     db = (kernels.dequantize(matrix) if isinstance(matrix, Quantized) else matrix).sum(0)
-    return db if spec.scatter is None else compat.all_reduce(db, "sum", spec.scatter.cut.group)
+    return db if spec.scatter is None else compat.all_reduce(db, "sum", spec.scatter.axis.group)
 
 
 def _record(spec: MatmulSpec, observed: _Observed) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from fp8dist import compat
 from fp8dist.config import DTYPE_NAMES
 from fp8dist.kernels import Block, Quantized, Target
-from fp8dist.scaling.dynamic import Memo, Operand
+from fp8dist.scaling.dynamic import CastCache, Operand
 from fp8dist.weights import WeightState
 
 
@@ -59,7 +59,7 @@ class Saved(NamedTuple):
 
     operand: Operand | None = None
     later: tuple[Target, ...] = ()
-    cache: Memo | None = None
+    cache: CastCache | None = None
 
     def split(self) -> tuple[tuple[Tensor | None, Tensor | None], "SavedLayout"]:
         """The tensors for autograd to save, and the rest."""
@@ -77,7 +77,7 @@ class SavedLayout(NamedTuple):
     offset: tuple[int, ...]
     straddles: bool
 
-    def join(self, data: Any, scale: Any, cache: Memo | None) -> Saved:
+    def join(self, data: Any, scale: Any, cache: CastCache | None) -> Saved:
         if self.block is None:
             return Saved(data, self.later, cache)
         q = Quantized(data, scale, self.block, self.offset, self.straddles)

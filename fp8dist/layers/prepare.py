@@ -33,7 +33,7 @@ def spec(
         compat.set_even_in_checkpoint(state.model, "expects_backward", True)
     tokens = local.tokens
     if config.reduce_amax_over_data_parallel:
-        tokens += state.model.batch_cuts(weight, local.outs.cuts + local.ins.cuts + tokens)
+        tokens += state.model.batch_axes(weight, local.outs.axes + local.ins.axes + tokens)
     casts, under_fsdp = weight.casts(), compat.is_fsdp_managed(layer)
     forward = None if under_fsdp else state.current_forward()
     if forward is not None and weight in forward.weight_amaxes:

@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor
 from fp8dist.config import travels_as_float8
 from fp8dist.kernels import Target
 from fp8dist.layers.linear import Float8Linear
-from fp8dist.scaling.spans import Cut
+from fp8dist.scaling.spans import MeshAxis
 from fp8dist.weights import WeightState
 
 
@@ -41,10 +41,10 @@ def wanted_cast(readers: list[nn.Linear]) -> Target:
     return delayed[0]._replace(amax=torch.stack(amaxes).amax(0), probes=probes)
 
 
-def batch_cuts(reader: nn.Linear, tensor_parallel: Cut) -> tuple[Cut, ...]:
+def batch_axes(reader: nn.Linear, tensor_parallel: MeshAxis) -> tuple[MeshAxis, ...]:
     """The data-parallel axes over which the amax of the layer's input is reduced."""
     assert isinstance(reader, Float8Linear)
-    return reader._float8.model.batch_cuts(_state(reader), (tensor_parallel,))
+    return reader._float8.model.batch_axes(_state(reader), (tensor_parallel,))
 
 
 def is_delayed(reader: nn.Linear) -> bool:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fp8dist.config import Casts
 from fp8dist.runtime import ModelState
-from fp8dist.scaling.dynamic import Memo
-from fp8dist.scaling.spans import Cut, Span
+from fp8dist.scaling.dynamic import CastCache
+from fp8dist.scaling.spans import MeshAxis, Span
 from fp8dist.weights import WeightState
 
 
@@ -17,7 +17,7 @@ class Scatter(NamedTuple):
     """A reduce-scatter of the output along a token dim, and so a gather of its gradient."""
 
     dim: int
-    cut: Cut
+    axis: MeshAxis
 
 
 class MatmulSpec(NamedTuple):
@@ -40,7 +40,7 @@ class MatmulSpec(NamedTuple):
     """Whether a call that has no backward still feeds the amax histories."""
     keeps_weight_cast: bool
     """Whether backward gets the weight's cast, or the weight to cast again."""
-    weight_cache: Memo | None
+    weight_cache: CastCache | None
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:

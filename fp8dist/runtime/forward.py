@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fp8dist import compat
 from fp8dist.kernels import Target
-from fp8dist.scaling.dynamic import Memo
+from fp8dist.scaling.dynamic import CastCache
 from fp8dist.weights import WeightState, amax
 
 
@@ -16,20 +16,20 @@ class BackwardCasts:
     """The casts of one saved input. They last until each layer that saved it has had its turn."""
 
     def __init__(self) -> None:
-        self.memo: Memo = {}
+        self.cache: CastCache = {}
         self.readers = 0
 
-    def take(self) -> Memo:
-        memo, self.readers = self.memo, self.readers - 1
+    def take(self) -> CastCache:
+        cache, self.readers = self.cache, self.readers - 1
         if self.readers <= 0:
-            self.memo = {}
-        return memo
+            self.cache = {}
+        return cache
 
 
 class SharedInput(NamedTuple):
     """The casts of an input that several layers read, such as q, k and v."""
 
-    forward: Memo
+    forward: CastCache
     backward: dict[Target | None, BackwardCasts]
     """By the forward cast that they derive from."""
 
@@ -84,7 +84,7 @@ class ForwardPass:
         )
         last = self._last_input
         if last is None or last.tensor() is not x or last.conditions != conditions:
-            casts: Memo = {}
+            casts: CastCache = {}
             reference = weakref.ref(x, lambda _: casts.clear())
             last = self._last_input = _LastInput(reference, conditions, SharedInput(casts, {}))
         return last.casts

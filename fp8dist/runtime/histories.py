@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from fp8dist.scaling import delayed
-from fp8dist.scaling.spans import Cut, joint_groups
+from fp8dist.scaling.spans import MeshAxis, joint_groups
 from fp8dist.weights import WeightState
 
 
@@ -15,8 +15,8 @@ class _Peers(NamedTuple):
     """The ranks that share a history, and its device."""
 
     mesh: DeviceMesh | None
-    cuts: tuple[Cut, ...]
-    data_parallel: Cut | None
+    axes: tuple[MeshAxis, ...]
+    data_parallel: MeshAxis | None
     device: torch.device
 
 
@@ -26,19 +26,19 @@ class HistoryUpdate:
     def __init__(self) -> None:
         self._batches: dict[_Peers, list[delayed.AmaxHistory]] = {}
 
-    def add(self, weight: WeightState, data_parallel: Cut | None) -> None:
+    def add(self, weight: WeightState, data_parallel: MeshAxis | None) -> None:
         for history in weight.histories.values():
             history.notice_writes()
-            peers = _Peers(weight.mesh, weight.mesh_cuts, data_parallel, history.values.device)
+            peers = _Peers(weight.mesh, weight.mesh_axes, data_parallel, history.values.device)
             self._batches.setdefault(peers, []).append(history)
 
     @torch.no_grad()
     def run(self, group: dist.ProcessGroup | None = None) -> None:
         """Advances them all. `group` names further ranks that share them."""
         for peers, histories in self._batches.items():
-            if (peers.cuts or peers.data_parallel) and not dist.is_initialized():
+            if (peers.axes or peers.data_parallel) and not dist.is_initialized():
                 continue  # its job has ended
-            groups = [cut.group for cut in peers.cuts]
+            groups = [axis.group for axis in peers.axes]
             if peers.mesh is not None:
                 groups = list(joint_groups(peers.mesh, groups))
             if peers.data_parallel is not None:

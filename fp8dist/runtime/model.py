@@ -15,7 +15,7 @@ from fp8dist.names import unwrapped
 from fp8dist.runtime import checks
 from fp8dist.runtime.forward import ForwardPass
 from fp8dist.runtime.histories import HistoryUpdate
-from fp8dist.scaling.spans import Cut
+from fp8dist.scaling.spans import MeshAxis
 from fp8dist.weights import WeightState, amax
 
 
@@ -91,7 +91,7 @@ class ModelState:
 
     def __init__(self) -> None:
         ModelState.live[self] = None
-        self.data_parallel: Cut | None = None
+        self.data_parallel: MeshAxis | None = None
         """The user's group, for data parallelism that the weights' meshes do not show."""
         self.ran_backward = False
         """Whether any layer has run its backward in this step."""
@@ -166,7 +166,7 @@ class ModelState:
         """Whether `end_step` would lead to an all-reduce now."""
         ran = self.ran_backward or self.expects_backward
         return any(
-            w.histories and (ran or w.histories_are_due) and (w.mesh_cuts or self.data_parallel)
+            w.histories and (ran or w.histories_are_due) and (w.mesh_axes or self.data_parallel)
             for w in self.weights()
         )
 
@@ -197,22 +197,24 @@ class ModelState:
     def _parameters(self) -> set[nn.Parameter]:
         return {parameter for member in self.members for parameter in member.parameters()}
 
-    def batch_cuts(self, weight: WeightState, model_parallel: Sequence[Cut]) -> tuple[Cut, ...]:
+    def batch_axes(
+        self, weight: WeightState, model_parallel: Sequence[MeshAxis]
+    ) -> tuple[MeshAxis, ...]:
         """The axes whose ranks hold other batches, if the recipe asks to reduce amax over them."""
         if not weight.config.reduce_amax_over_data_parallel:
             return ()
-        groups = [cut.group for cut in model_parallel]
-        cuts = tuple([cut for cut in weight.mesh_cuts if not cut.is_among(groups)])
+        groups = [axis.group for axis in model_parallel]
+        axes = tuple([axis for axis in weight.mesh_axes if not axis.is_among(groups)])
         if self.data_parallel is not None:
-            return (*cuts, self.data_parallel)
+            return (*axes, self.data_parallel)
         world_size = dist.get_world_size() if dist.is_initialized() else 1
-        if not cuts and world_size > math.prod([cut.ranks for cut in model_parallel]):
+        if not axes and world_size > math.prod([axis.ranks for axis in model_parallel]):
             raise ValueError(
                 "reduce_amax_over_data_parallel is set, but FSDP does not span other ranks, so "
                 "the data-parallel ranks are unknown. Under DDP, pass data_parallel_group= to "
                 "convert_to_float8_training."
             )
-        return cuts
+        return axes
 
 
 def state_of(module: nn.Module) -> ModuleState | None:

@@ -15,30 +15,32 @@ from fp8dist.kernels.grid import block_offset, count_blocks, first_blocks
 from fp8dist.scaling.spans import UNSPLIT, Spans
 
 Operand = Tensor | Quantized
-Memo = dict[tuple[Format, int], Quantized]
+CastCache = dict[tuple[Format, int], Quantized]
 
 
-class Job(NamedTuple):
+class CastRequest(NamedTuple):
     """A local matrix and the casts wanted of it. A target of `None` yields the matrix itself."""
 
     source: Operand
     targets: tuple[Target | None, ...]
     spans: Spans = UNSPLIT
-    memo: Memo | None = None
+    cache: CastCache | None = None
     """Earlier casts of this matrix, by format and dim. New ones are added."""
 
 
-def cast_together(*jobs: Job) -> list[list[Operand]]:
+def cast_together(*requests: CastRequest) -> list[list[Operand]]:
     """Runs the casts. Amaxes that the same ranks must agree on share one all-reduce."""
     is_split = False
-    for job in jobs:  # loops, since a comprehension is a call, and this runs for every layer
-        for span in job.spans:
-            is_split = is_split or bool(span.cuts)
-    agreed = _agree(jobs) if is_split else {}
+    for (
+        request
+    ) in requests:  # loops, since a comprehension is a call, and this runs for every layer
+        for span in request.spans:
+            is_split = is_split or bool(span.axes)
+    agreed = _agree(requests) if is_split else {}
     results = []
-    for index, job in enumerate(jobs):
-        made = {} if job.memo is None else job.memo
-        if targets := _missing(job):
+    for index, request in enumerate(requests):
+        made = {} if request.cache is None else request.cache
+        if targets := _missing(request):
             if agreed:
                 targets = [
                     Target(t.format, t.dim, agreed.get((index, t.format.block)))
@@ -47,35 +49,35 @@ def cast_together(*jobs: Job) -> list[list[Operand]]:
                     for t in targets
                 ]
             if is_split:
-                casts = cast_shard(job.source, targets, job.spans)
+                casts = cast_shard(request.source, targets, request.spans)
             else:
-                casts = kernels.quantize(job.source, targets, (0,) * len(job.spans))
+                casts = kernels.quantize(request.source, targets, (0,) * len(request.spans))
             for at, target in enumerate(targets):
                 made[target[:2]] = casts[at]
         operands: list[Operand] = []
-        for wanted in job.targets:
+        for wanted in request.targets:
             if wanted is None:
-                operands.append(job.source)
+                operands.append(request.source)
                 continue
             cast = made[wanted[:2]]
             operands.append(cast)
             for probe in wanted.probes:
-                probe(job.source, cast, job.spans)
+                probe(request.source, cast, request.spans)
         results.append(operands)
     return results
 
 
-def _missing(job: Job) -> list[Target]:
+def _missing(request: CastRequest) -> list[Target]:
     missing = []
-    for target in job.targets:
-        if target is not None and not (job.memo and target[:2] in job.memo):
+    for target in request.targets:
+        if target is not None and not (request.cache and target[:2] in request.cache):
             missing.append(target)
     return missing
 
 
 def cast_shard(source: Operand, targets: Sequence[Target], spans: Spans) -> list[Quantized]:
     """Casts a shard on the global grid of blocks, with whatever amaxes the targets bring."""
-    if not [span for span in spans if span.cuts]:
+    if not [span for span in spans if span.axes]:
         return kernels.quantize(source, targets, (0,) * len(spans))
     starts = [start(spans, target.format.block) for target in targets]
     first = tuple([max([at[dim] for at in starts]) for dim in range(len(spans))])
@@ -83,11 +85,11 @@ def cast_shard(source: Operand, targets: Sequence[Target], spans: Spans) -> list
     return [cast._replace(straddles=straddles(spans, cast.block)) for cast in casts]
 
 
-def _agree(jobs: Sequence[Job]) -> dict[tuple[int, Block], Tensor]:
+def _agree(requests: Sequence[CastRequest]) -> dict[tuple[int, Block], Tensor]:
     calls: dict[tuple[str, ...], list[tuple[int, Block]]] = {}
-    for index, job in enumerate(jobs):
-        for target in _missing(job):
-            groups = splitting_groups(job.spans, target.format.block)
+    for index, request in enumerate(requests):
+        for target in _missing(request):
+            groups = splitting_groups(request.spans, target.format.block)
             if groups and needs_amax(target):
                 keys = calls.setdefault(groups, [])
                 if (index, target.format.block) not in keys:
@@ -96,12 +98,12 @@ def _agree(jobs: Sequence[Job]) -> dict[tuple[int, Block], Tensor]:
     for groups, keys in calls.items():
         local, tables = [], []
         for index, block in keys:
-            source, _, spans, _ = jobs[index]
+            source, _, spans, _ = requests[index]
             local.append(kernels.amax(source, block, offset(spans, block)))
             tables.append(to_table(local[-1], spans, block, everywhere=False))
         for at, table in enumerate(all_reduce_amax(tables, groups)):
             index, block = keys[at]
-            first = first_blocks(start(jobs[index].spans, block), block)
+            first = first_blocks(start(requests[index].spans, block), block)
             agreed[index, block] = window(table, first, local[at].shape)
     return agreed
 
@@ -122,7 +124,7 @@ def all_reduce_amax(amaxes: Sequence[Tensor], groups: Sequence[str]) -> list[Ten
 def splitting_groups(spans: Spans, block: Block) -> tuple[str, ...]:
     """The groups over which the amax of such blocks is reduced."""
     split = [span for dim, span in enumerate(spans) if span.splits(block[dim])]
-    return tuple([cut.group for span in split for cut in span.cuts])
+    return tuple([axis.group for span in split for axis in span.axes])
 
 
 def start(spans: Spans, block: Block) -> tuple[int, ...]:
@@ -144,7 +146,7 @@ def to_table(amax: Tensor, spans: Spans, block: Block, *, everywhere: bool) -> T
     """
     for dim, span in enumerate(spans):
         extent = block[dim]
-        if extent is not None and span.size and span.cuts and (everywhere or span.splits(extent)):
+        if extent is not None and span.size and span.axes and (everywhere or span.splits(extent)):
             before = span.bounds()[0] // extent
             after = count_blocks(span.size, extent) - before - amax.shape[dim]
             amax = reference.pad(amax, dim, before, after)

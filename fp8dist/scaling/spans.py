@@ -12,7 +12,7 @@ from fp8dist import compat
 from fp8dist.kernels.grid import ceil_div
 
 
-class Cut(NamedTuple):
+class MeshAxis(NamedTuple):
     """A mesh axis that splits a dim as `torch.chunk` does."""
 
     group: str
@@ -41,30 +41,30 @@ class Span(NamedTuple):
     """
 
     size: int | None = None
-    cuts: tuple[Cut, ...] = ()
+    axes: tuple[MeshAxis, ...] = ()
 
     def groups(self) -> tuple[str, ...]:
-        return tuple(cut.group for cut in self.cuts)
+        return tuple(axis.group for axis in self.axes)
 
     def bounds(self) -> tuple[int, int]:
         """The start and length of this rank's shard. An empty shard starts at 0."""
         assert self.size is not None
         start, length = 0, self.size
-        for cut in self.cuts:
-            chunk = ceil_div(length, cut.ranks)
-            start += cut.rank * chunk
-            length = max(0, min(chunk, length - cut.rank * chunk))
+        for axis in self.axes:
+            chunk = ceil_div(length, axis.ranks)
+            start += axis.rank * chunk
+            length = max(0, min(chunk, length - axis.rank * chunk))
         return (start if length > 0 else 0), length
 
     def splits(self, extent: int | None) -> bool:
         """Whether any block of this extent lies on more than one rank. All ranks agree on it."""
-        if not self.cuts or extent == 1:
+        if not self.axes or extent == 1:
             return False
         if extent is None or self.size is None:
             return extent is None
         lengths = [self.size]
-        for cut in self.cuts:
-            chunks = [(length, ceil_div(length, cut.ranks)) for length in lengths if length > 0]
+        for axis in self.axes:
+            chunks = [(length, ceil_div(length, axis.ranks)) for length in lengths if length > 0]
             if any(chunk % extent != 0 for _, chunk in chunks):
                 return True
             lengths = [part for length, chunk in chunks for part in (chunk, length % chunk)]
@@ -76,7 +76,7 @@ class Span(NamedTuple):
 
     def without(self, group: str) -> "Span":
         """This dim after a gather over `group`."""
-        return Span(self.size, tuple(cut for cut in self.cuts if not cut.is_among([group])))
+        return Span(self.size, tuple(axis for axis in self.axes if not axis.is_among([group])))
 
 
 Spans = tuple[Span, ...]
@@ -84,26 +84,28 @@ Spans = tuple[Span, ...]
 UNSPLIT: Spans = (Span(), Span())
 
 
-def axis_cut(mesh: DeviceMesh, axis: int) -> Cut:
-    return Cut(mesh.get_group(axis).group_name, mesh.size(axis), mesh.get_local_rank(axis))
+def mesh_axis(mesh: DeviceMesh, mesh_dim: int) -> MeshAxis:
+    return MeshAxis(
+        mesh.get_group(mesh_dim).group_name, mesh.size(mesh_dim), mesh.get_local_rank(mesh_dim)
+    )
 
 
-def group_cut(group: str) -> Cut:
+def group_axis(group: str) -> MeshAxis:
     found = compat.group_named(group)
-    return Cut(group, found.size(), found.rank())
+    return MeshAxis(group, found.size(), found.rank())
 
 
 def tensor_spans(mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]) -> Spans:
     """Each dim of a DTensor."""
-    cuts: list[list[Cut]] = [[] for _ in shape]
+    axes: list[list[MeshAxis]] = [[] for _ in shape]
     # FSDP's strided split comes first on the mesh, but it is applied last.
     for strided in (False, True):
-        for axis, placement in enumerate(placements):
+        for mesh_dim, placement in enumerate(placements):
             is_strided = compat.is_strided_shard(placement)
-            splits = (is_strided or isinstance(placement, Shard)) and mesh.size(axis) > 1
+            splits = (is_strided or isinstance(placement, Shard)) and mesh.size(mesh_dim) > 1
             if splits and is_strided == strided:
-                cuts[placement.dim].append(axis_cut(mesh, axis))  # type: ignore[attr-defined]
-    return tuple([Span(size, tuple(found)) for size, found in zip(shape, cuts, strict=True)])
+                axes[placement.dim].append(mesh_axis(mesh, mesh_dim))  # type: ignore[attr-defined]
+    return tuple([Span(size, tuple(found)) for size, found in zip(shape, axes, strict=True)])
 
 
 def matrix_spans(mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]) -> Spans:
@@ -111,7 +113,7 @@ def matrix_spans(mesh: DeviceMesh, placements: Sequence[Placement], shape: Seque
     spans = tensor_spans(mesh, placements, shape) or (Span(1),)
     if len(spans) == 2:
         return spans
-    return Span(None, tuple([cut for span in spans[:-1] for cut in span.cuts])), spans[-1]
+    return Span(None, tuple([axis for span in spans[:-1] for axis in span.axes])), spans[-1]
 
 
 def joint_groups(mesh: DeviceMesh, groups: Sequence[str]) -> tuple[str, ...]:
@@ -121,10 +123,10 @@ def joint_groups(mesh: DeviceMesh, groups: Sequence[str]) -> tuple[str, ...]:
     """
     if len(groups) < 2:
         return tuple(groups)
-    cuts = [axis_cut(mesh, axis) for axis in range(mesh.ndim)]
+    axes = [mesh_axis(mesh, mesh_dim) for mesh_dim in range(mesh.ndim)]
     backend = dist.get_backend(mesh.get_group(0))
     with compat.real_tensors():
-        own = mesh.mesh[tuple(slice(None) if cut.is_among(groups) else cut.rank for cut in cuts)]
+        own = mesh.mesh[tuple(slice(None) if axis.is_among(groups) else axis.rank for axis in axes)]
         candidates = [own.flatten().tolist()]
         if own.numel() < math.prod(mesh.shape):
             candidates.append(mesh.mesh.flatten().tolist())

@@ -11,8 +11,8 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from fp8dist import compat
 from fp8dist.config import CastConfig, ScalingType, cast_format
 from fp8dist.kernels import Quantized, Target
-from fp8dist.scaling.dynamic import Job, Operand, cast_together
-from fp8dist.scaling.spans import UNSPLIT, Cut, Span, Spans, axis_cut, matrix_spans
+from fp8dist.scaling.dynamic import CastRequest, Operand, cast_together
+from fp8dist.scaling.spans import UNSPLIT, MeshAxis, Span, Spans, matrix_spans, mesh_axis
 from fp8dist.tensor import blocks, collectives
 from fp8dist.tensor.float8_tensor import Float8Tensor, wrap
 
@@ -43,17 +43,17 @@ def grad_to_float8(tensor: Tensor, cast: CastConfig = CastConfig()) -> Tensor:  
 
 
 def cast_and_redistribute(
-    tensor: DTensor, target: Target, batch_cuts: tuple[Cut, ...], placement: Placement
+    tensor: DTensor, target: Target, batch_axes: tuple[MeshAxis, ...], placement: Placement
 ) -> DTensor:
     """Casts a DTensor on a 1-D mesh, before a gather and after any other move."""
     (current,) = tensor.placements
     if isinstance(current, Shard) and placement.is_replicate():
-        return _Cast.apply(tensor, target, batch_cuts, current.dim)  # type: ignore[no-any-return]
+        return _Cast.apply(tensor, target, batch_axes, current.dim)  # type: ignore[no-any-return]
     if current != placement:
         tensor = tensor.redistribute(placements=(placement,))
     if placement.is_partial():
         return tensor
-    return _Cast.apply(tensor, target, batch_cuts, None)  # type: ignore[no-any-return]
+    return _Cast.apply(tensor, target, batch_axes, None)  # type: ignore[no-any-return]
 
 
 def is_float8(tensor: Tensor) -> bool:
@@ -83,7 +83,7 @@ def as_matrix(operand: Operand) -> Operand:
 
 def cast_local(local: Tensor, target: Target, spans: Spans) -> Quantized:
     """Casts a shard of any rank."""
-    ((q,),) = cast_together(Job(as_matrix(local), (target,), spans))
+    ((q,),) = cast_together(CastRequest(as_matrix(local), (target,), spans))
     assert isinstance(q, Quantized)
     return blocks.from_matrix(q._replace(data=q.data.contiguous()), local.shape)
 
@@ -112,29 +112,29 @@ def _target(tensor: Tensor, cast: CastConfig, dtype: str) -> Target | None:
 
 
 def _cast(
-    tensor: Tensor, target: Target, batch_cuts: tuple[Cut, ...], gather_dim: int | None
+    tensor: Tensor, target: Target, batch_axes: tuple[MeshAxis, ...], gather_dim: int | None
 ) -> Tensor:
     if not isinstance(tensor, DTensor):
         return wrap(cast_local(compat.wait(tensor), target, UNSPLIT), tensor.dtype)
     mesh, placements = tensor.device_mesh, tensor.placements
     rows, columns = matrix_spans(mesh, placements, tensor.shape)
-    if batch_cuts and target.format.block[0] is None:
-        rows = Span(None, rows.cuts + batch_cuts)
+    if batch_axes and target.format.block[0] is None:
+        rows = Span(None, rows.axes + batch_axes)
     q = cast_local(compat.wait(tensor.to_local()), target, (rows, columns))
     if gather_dim is not None:
         placements = (Replicate(),)
         if mesh.size() > 1:
-            q = collectives.gather(q, gather_dim, tensor.shape[gather_dim], axis_cut(mesh, 0))
+            q = collectives.gather(q, gather_dim, tensor.shape[gather_dim], mesh_axis(mesh, 0))
     return compat.wrap_local(wrap(q, tensor.dtype), mesh, placements, tensor.shape)
 
 
 class _Cast(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, tensor: Tensor, target: Target, cuts: tuple[Cut, ...], gather_dim: int | None
+        ctx: Any, tensor: Tensor, target: Target, axes: tuple[MeshAxis, ...], gather_dim: int | None
     ) -> Tensor:
         ctx.gather_dim = gather_dim
-        return _cast(tensor, target, cuts, gather_dim)
+        return _cast(tensor, target, axes, gather_dim)
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> tuple[Tensor, None, None, None]:

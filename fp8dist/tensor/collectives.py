@@ -9,15 +9,15 @@ from torch import Tensor
 from fp8dist import compat
 from fp8dist.kernels import Quantized, reference
 from fp8dist.kernels.grid import ceil_div, count_blocks, round_up
-from fp8dist.scaling.spans import Cut, Span
+from fp8dist.scaling.spans import MeshAxis, Span
 from fp8dist.tensor import blocks
 
 
-def gather(q: Quantized, dim: int, size: int, cut: Cut) -> Quantized:
+def gather(q: Quantized, dim: int, size: int, axis: MeshAxis) -> Quantized:
     """Gathers a dim of global `size`, for a cast whose amax the ranks have agreed on."""
-    extent, chunk = q.block[dim], ceil_div(size, cut.ranks)
+    extent, chunk = q.block[dim], ceil_div(size, axis.ranks)
     if extent is None:
-        return q._replace(data=gather_tensor(q.data, dim, size, cut))
+        return q._replace(data=gather_tensor(q.data, dim, size, axis))
     q = blocks.pad(q, dim, chunk - q.data.shape[dim])
     if extent != 1 and chunk % extent != 0:
         extent = math.gcd(extent, int(chunk))
@@ -25,10 +25,10 @@ def gather(q: Quantized, dim: int, size: int, cut: Cut) -> Quantized:
     scales = count_blocks(size, extent)
     if torch.compiler.is_compiling():
         # Inductor overlaps a gather with its matmul only if the scales travel apart.
-        data = gather_tensor(q.data, dim, size, cut)
-        return q._replace(data=data, scale=gather_tensor(q.scale, dim, scales, cut))
+        data = gather_tensor(q.data, dim, size, axis)
+        return q._replace(data=data, scale=gather_tensor(q.scale, dim, scales, axis))
     shards = [_bytes(q.data)[None], _bytes(q.scale)[None]]
-    data, scale = compat.all_gather_each(shards, cut.ranks, cut.group)
+    data, scale = compat.all_gather_each(shards, axis.ranks, axis.group)
     return q._replace(data=_join(data, q.data, dim, size), scale=_join(scale, q.scale, dim, scales))
 
 
@@ -43,16 +43,16 @@ def _bytes(tensor: Tensor) -> Tensor:
     return tensor.contiguous().view(-1).unsqueeze(1).view(torch.uint8).view(-1)
 
 
-def gather_tensor(shard: Tensor, dim: int, size: int, cut: Cut) -> Tensor:
+def gather_tensor(shard: Tensor, dim: int, size: int, axis: MeshAxis) -> Tensor:
     """Gathers a dim of global `size` of a plain tensor of any dtype."""
     if dim > 0 and _joins_as_a_view(shard, dim):
-        whole = gather_tensor(shard.flatten(0, dim), 0, size, cut)
+        whole = gather_tensor(shard.flatten(0, dim), 0, size, axis)
         return whole.view(*shard.shape[:dim], *whole.shape)
-    dtype, padded = shard.dtype, round_up(size, cut.ranks)
-    shard = reference.pad(shard, dim, 0, padded // cut.ranks - shard.shape[dim]).contiguous()
-    whole = compat.all_gather(_for_the_wire(shard), cut.ranks, cut.group)
+    dtype, padded = shard.dtype, round_up(size, axis.ranks)
+    shard = reference.pad(shard, dim, 0, padded // axis.ranks - shard.shape[dim]).contiguous()
+    whole = compat.all_gather(_for_the_wire(shard), axis.ranks, axis.group)
     if dim > 0:
-        pieces = whole.chunk(cut.ranks)
+        pieces = whole.chunk(axis.ranks)
         whole = blocks.cat_bytes(pieces, dim) if dtype.itemsize == 1 else torch.cat(pieces, dim)
     whole = whole if whole.dtype == dtype else whole.view(dtype)
     return whole if padded == size else whole.narrow(dim, 0, size).contiguous()
@@ -70,21 +70,21 @@ def _for_the_wire(tensor: Tensor) -> Tensor:
     return tensor.view(torch.uint8) if tensor.dtype.itemsize == 1 and not fusable else tensor
 
 
-def scatter_sum(partial: Tensor, dim: int, cut: Cut) -> Tensor:
+def scatter_sum(partial: Tensor, dim: int, axis: MeshAxis) -> Tensor:
     """Sums over the ranks and keeps this rank's chunk of `dim`."""
     size = partial.shape[dim]
-    padded = round_up(size, cut.ranks)
+    padded = round_up(size, axis.ranks)
     partial = reference.pad(partial, dim, 0, padded - size)
     if partial.numel() == 0:
-        return partial.narrow(dim, 0, Span(size, (cut,)).bounds()[1]).clone()
+        return partial.narrow(dim, 0, Span(size, (axis,)).bounds()[1]).clone()
     if dim > 0 and _joins_as_a_view(partial, dim):
-        partial = partial.unflatten(dim, (cut.ranks, -1)).movedim(dim, 0).flatten(0, 1)
+        partial = partial.unflatten(dim, (axis.ranks, -1)).movedim(dim, 0).flatten(0, 1)
     elif dim > 0:
-        partial = torch.cat(partial.chunk(cut.ranks, dim))
-    shard = compat.reduce_scatter(partial, cut.ranks, cut.group)
+        partial = torch.cat(partial.chunk(axis.ranks, dim))
+    shard = compat.reduce_scatter(partial, axis.ranks, axis.group)
     if padded == size:
         return shard
-    return shard.narrow(dim, 0, Span(size, (cut,)).bounds()[1]).clone()
+    return shard.narrow(dim, 0, Span(size, (axis,)).bounds()[1]).clone()
 
 
 def stack_ranks(q: Quantized, ranks: int, group: str) -> Quantized:
@@ -144,23 +144,23 @@ def _from_bytes(rows: Tensor, like: Tensor) -> Tensor:
     return rows.view(like.dtype).view(shape)
 
 
-def reshard(q: Quantized, gather_dim: int, shard_dim: int, cut: Cut) -> Quantized:
+def reshard(q: Quantized, gather_dim: int, shard_dim: int, axis: MeshAxis) -> Quantized:
     """Joins the ranks' equal parts of `gather_dim`, and keeps this rank's share of `shard_dim`."""
     if q.block[gather_dim] is not None and q.straddles:
         q = _with_whole_blocks(q, gather_dim)
-    share = q.data.shape[shard_dim] // cut.ranks
-    pieces = blocks.split(q, [share] * cut.ranks, shard_dim)
+    share = q.data.shape[shard_dim] // axis.ranks
+    pieces = blocks.split(q, [share] * axis.ranks, shard_dim)
     # Equal pieces touch unequal numbers of blocks if they start inside one.
     counts = [piece.scale.shape[shard_dim] for piece in pieces]
     scales = [
         reference.pad(piece.scale, shard_dim, 0, max(counts) - count)
         for piece, count in zip(pieces, counts, strict=True)
     ]
-    data = q.data.unflatten(shard_dim, (cut.ranks, share)).movedim(shard_dim, 0)
-    one_each = [1] * cut.ranks
-    data, scale = all_to_all([data, torch.stack(scales)], one_each, one_each, cut.group)
-    scale = scale.narrow(1 + shard_dim, 0, counts[cut.rank])
-    own = pieces[cut.rank]
+    data = q.data.unflatten(shard_dim, (axis.ranks, share)).movedim(shard_dim, 0)
+    one_each = [1] * axis.ranks
+    data, scale = all_to_all([data, torch.stack(scales)], one_each, one_each, axis.group)
+    scale = scale.narrow(1 + shard_dim, 0, counts[axis.rank])
+    own = pieces[axis.rank]
     return blocks.cat(
-        [own._replace(data=data[r], scale=scale[r]) for r in range(cut.ranks)], gather_dim
+        [own._replace(data=data[r], scale=scale[r]) for r in range(axis.ranks)], gather_dim
     )

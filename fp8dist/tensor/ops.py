@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fp8dist import compat, kernels
 from fp8dist.kernels import Quantized
-from fp8dist.scaling.spans import group_cut
+from fp8dist.scaling.spans import group_axis
 from fp8dist.tensor import blocks, collectives
 from fp8dist.tensor.float8_tensor import (
     OPS,
@@ -199,8 +199,8 @@ def _wait(op: Any, x: Float8Tensor) -> Tensor:
 def _all_to_all(op: Any, x: Float8Tensor, gather_dim: int, shard_dim: int, group: str) -> Tensor:
     q = unwrap(x)
     assert isinstance(q, Quantized)
-    cut = group_cut(group)
-    return wrap(collectives.reshard(q, gather_dim % x.ndim, shard_dim % x.ndim, cut), x.dtype)
+    axis = group_axis(group)
+    return wrap(collectives.reshard(q, gather_dim % x.ndim, shard_dim % x.ndim, axis), x.dtype)
 
 
 # Arithmetic

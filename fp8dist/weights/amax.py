@@ -48,15 +48,15 @@ def scales_travel_with_data(sharded: ShardedWeight) -> bool:
     """
     weight, spans, block = sharded
     has_many_blocks = len(block) > 2 or block[1] is not None
-    if block[0] != 1 or not has_many_blocks or not spans[0].cuts:
+    if block[0] != 1 or not has_many_blocks or not spans[0].axes:
         return False
     if dynamic.splitting_groups(spans, block):
         return False
     # FSDP's own axis comes before the tensor-parallel one, and must split the first dim.
     first = next(p for p in weight.placements if not p.is_replicate())
-    axis = weight.placements.index(first)
-    splits_rows = first.dim == 0 and weight.device_mesh.size(axis) > 1  # type: ignore[attr-defined]
-    return splits_rows and weight.shape[0] % math.prod(cut.ranks for cut in spans[0].cuts) == 0
+    mesh_dim = weight.placements.index(first)
+    splits_rows = first.dim == 0 and weight.device_mesh.size(mesh_dim) > 1  # type: ignore[attr-defined]
+    return splits_rows and weight.shape[0] % math.prod(axis.ranks for axis in spans[0].axes) == 0
 
 
 def agree(weights: Sequence[ShardedWeight]) -> list[Tensor]:

@@ -13,8 +13,8 @@ from fp8dist import compat
 from fp8dist.config import SECOND_CASTS, Casts, Float8LinearConfig, travels_as_float8
 from fp8dist.kernels import Target
 from fp8dist.scaling.delayed import AmaxHistory
-from fp8dist.scaling.dynamic import Memo
-from fp8dist.scaling.spans import Cut, Spans, axis_cut, tensor_spans
+from fp8dist.scaling.dynamic import CastCache
+from fp8dist.scaling.spans import MeshAxis, Spans, mesh_axis, tensor_spans
 
 
 class _CachedCasts(NamedTuple):
@@ -22,7 +22,7 @@ class _CachedCasts(NamedTuple):
     version: int
     in_inference_mode: bool
     """Casts made in inference mode cannot be saved for backward."""
-    casts: Memo
+    casts: CastCache
 
 
 class _CachedSpans(NamedTuple):
@@ -54,7 +54,7 @@ class WeightState:
         """Whether the histories take part in the next update."""
         self.mesh: DeviceMesh | None = None
         """The widest mesh that the weight has had. FSDP hides its own axes during forward."""
-        self.mesh_cuts: tuple[Cut, ...] = ()
+        self.mesh_axes: tuple[MeshAxis, ...] = ()
         self.recipe_is_checked = True
         """Whether the ranks of `mesh` have compared their recipes."""
         self.wants_float8_gather = config.enable_fsdp_float8_all_gather
@@ -81,8 +81,8 @@ class WeightState:
             mesh = weight.device_mesh
             is_wider = self.mesh is None or mesh.ndim > self.mesh.ndim
             if is_wider:
-                cuts = (axis_cut(mesh, axis) for axis in range(mesh.ndim))
-                self.mesh, self.mesh_cuts = mesh, tuple(cut for cut in cuts if cut.ranks > 1)
+                axes = (mesh_axis(mesh, mesh_dim) for mesh_dim in range(mesh.ndim))
+                self.mesh, self.mesh_axes = mesh, tuple(axis for axis in axes if axis.ranks > 1)
                 self.recipe_is_checked = False
             if device.type not in ("meta", mesh.device_type):  # offloaded to the CPU
                 device = torch.empty(0, device=mesh.device_type).device
@@ -138,7 +138,7 @@ class WeightState:
         format = target.format._replace(block=(1,) * (ndim - 2) + matrix)
         return target._replace(format=format, dim=ndim - 1)
 
-    def cached_casts(self, weight: Tensor) -> Memo | None:
+    def cached_casts(self, weight: Tensor) -> CastCache | None:
         """The casts of the weight since the last optimizer step, or write that autograd saw."""
         if weight.is_inference() or compat.current_dispatch_mode() is not None:
             return None

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import Shard, distribute_tensor, placement_types
 
 from fp8dist import CastConfig, ScalingGranularity, compat, to_float8
-from fp8dist.scaling.spans import axis_cut
+from fp8dist.scaling.spans import mesh_axis
 from fp8dist.tensor import collectives
 from fp8dist.tensor.float8_tensor import parts, wrap
 from tests import ranks
@@ -122,15 +122,15 @@ class Buffers(Wire):
 @pytest.mark.parametrize("cast", CASTS[:2], ids=CastConfig.short_str)
 @on_ranks(2)
 def test_a_single_sequence_is_gathered_and_scattered_in_place(cast):
-    cut = axis_cut(ranks.mesh(), 0)
+    axis = mesh_axis(ranks.mesh(), 0)
     for shape, dim in [((6, 8), 0), ((1, 6, 8), 1), ((1, 7, 8), 1)]:
         x = torch.randn(shape)
         shard = parts(to_float8(spread(x, dim), cast).to_local())
         with Buffers() as buffers:
-            whole = collectives.gather(shard, dim, shape[dim], cut)
-            summed = collectives.scatter_sum(x, dim, cut)
+            whole = collectives.gather(shard, dim, shape[dim], axis)
+            summed = collectives.scatter_sum(x, dim, axis)
         assert_identical(wrap(whole, x.dtype).dequantize(), to_float8(x, cast).dequantize())
-        assert_identical(summed, 2 * x.chunk(2, dim)[cut.rank])
+        assert_identical(summed, 2 * x.chunk(2, dim)[axis.rank])
         assert len(buffers.of("all_gather")) == 1
         assert buffers.hold(whole.data)
         if shape[dim] % 2 == 0:  # else they are padded first
