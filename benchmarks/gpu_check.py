@@ -14,14 +14,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
+# Every task's process imports this file, so torch waits for the functions that need it.
+from benchmarks.gpu_compare import LAYOUTS
 from benchmarks.gpu_tasks import Results, Task, run_tasks
-from fp8dist.config import recipe_names
-from fp8dist.diagnostics import environment
-from fp8dist.diagnostics.device import find_device
-
-JOB_PACKAGES = ("filelock", "numpy", "pydantic", "rich", "safetensors", "transformers")
 
 
 class Size(NamedTuple):
@@ -34,7 +29,8 @@ class Size(NamedTuple):
     layer: tuple = (16384, 4096, 14336)
     """Tokens, inputs and outputs."""
     cast: tuple = (32768, 14336)
-    recipes: tuple = tuple(recipe_names())
+    recipes: tuple = ()
+    """For the casts, the layer and `doctor`. By default all."""
     job_recipes: tuple = ("rowwise", "tensorwise")
     compile: bool = True
     torchrun: bool = True
@@ -49,7 +45,7 @@ TINY = Size(
     steps=2,
     layer=(32, 32, 64),
     cast=(32, 64),
-    recipes=("delayed",),
+    recipes=("delayed", "rowwise"),
     job_recipes=("rowwise",),
     test_processes=1,
 )
@@ -62,24 +58,18 @@ def job_tasks(size, device, scratch):
             f"{recipe.replace('none', 'bf16')}, {'compiled' if compile else 'eager'}",
             "benchmarks.gpu_job:time_job",
             (size, scratch, recipe, compile),
-            JOB_PACKAGES,
         )
         for recipe in ("none", *size.job_recipes)
         for compile in modes
     ]
     resume = "benchmarks.gpu_job:resume_and_export"
     compare = Task("float8 against bf16", "benchmarks.gpu_compare:jobs", (size, scratch))
-    return [*timed, Task("resume and export", resume, (size, scratch), JOB_PACKAGES)], compare
+    return [*timed, Task("resume and export", resume, (size, scratch))], compare
 
 
 def speed_tasks(size, device, scratch):
     casts = [
-        Task(
-            f"casts, {recipe}",
-            "benchmarks.gpu_casts:measure",
-            (recipe, size.cast, device),
-            ("triton",),
-        )
+        Task(f"casts, {recipe}", "benchmarks.gpu_casts:measure", (recipe, size.cast, device))
         for recipe in size.recipes
         if recipe != "rowwise_with_gw_hp"  # it has no cast that rowwise lacks
     ]
@@ -101,32 +91,20 @@ def correctness_tasks(size, device, scratch):
     ]
     count = size.test_processes
     tests = [
-        Task(
-            f"tests, part {part + 1} of {count}",
-            "benchmarks.gpu_tests:run_tests",
-            (part, count),
-            ("pytest",),
-        )
+        Task(f"tests, part {part + 1} of {count}", "benchmarks.gpu_tests:run_tests", (part, count))
         for part in range(count)
     ]
     return doctors + tests, None
 
 
 def rank_tasks(size, device, scratch):
-    from benchmarks.gpu_compare import LAYOUTS
-
     small = size._replace(
         width=min(size.width, 1024),
         sequence_length=min(size.sequence_length, 1024),
         steps=min(size.steps, 8),
     )
     tasks = [
-        Task(
-            f"{name}, rank {rank}",
-            "benchmarks.gpu_job:share_card",
-            (small, scratch, name, rank),
-            JOB_PACKAGES,
-        )
+        Task(f"{name}, rank {rank}", "benchmarks.gpu_job:share_card", (small, scratch, name, rank))
         for name, layout in LAYOUTS.items()
         for rank in range(layout.ranks)
     ]
@@ -152,6 +130,11 @@ _COMPARE_SECONDS = 20
 
 def check(names, size, device, out, seconds):
     """Runs the named stages, and returns the names of the tasks that failed."""
+    from fp8dist.config import recipe_names
+    from fp8dist.diagnostics import environment
+    from fp8dist.diagnostics.device import find_device
+
+    size = size._replace(recipes=size.recipes or tuple(recipe_names()))
     results, deadline = Results(out), time.monotonic() + seconds
     # CUDA does not survive a fork.
     context = multiprocessing.get_context("forkserver" if device == "cpu" else "spawn")
@@ -174,6 +157,8 @@ def check(names, size, device, out, seconds):
 
 
 def main():
+    import torch
+
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("stages", nargs="*", help=f"of {', '.join(STAGES)}; by default all")
     parser.add_argument("--out", type=Path, default=Path("build/gpu-check"))
@@ -189,6 +174,7 @@ def main():
     os.environ.setdefault("OMP_NUM_THREADS", "2")
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the tasks end too
+    multiprocessing.set_forkserver_preload(["benchmarks.gpu_job", "transformers.modeling_utils"])
     size = TINY if args.tiny else Size()
     sys.exit(bool(check(args.stages or [*STAGES], size, device, args.out, 60 * args.minutes)))
 

@@ -78,13 +78,11 @@ def ranks(scratch):
         if alone and len(steps) == len(alone):
             loss = max(_gap(*pair, "loss") for pair in zip(steps, alone, strict=True))
             norm = _gap(steps[0], alone[0], "grad_norm")
-        rows.append((name, f"{loss:.3%}", f"{norm:.3%}"))
+        rows.append((name, *(f"{gap:.3%}" if gap < math.inf else "failed" for gap in (loss, norm))))
         are_close.append(loss <= MAX_LOSS_GAP and norm <= MAX_NORM_GAP)
     print(table(rows, figures=True))
     if not all(are_close):
-        sys.exit(
-            f"The limits are {MAX_LOSS_GAP:.0%} and {MAX_NORM_GAP:.0%}. inf is a job that failed."
-        )
+        sys.exit(f"The limits are {MAX_LOSS_GAP:.0%} and {MAX_NORM_GAP:.0%}.")
 
 
 def _gap(step, wanted, key):

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import importlib.util
 import multiprocessing.connection
 import os
 import signal
@@ -20,8 +19,6 @@ class Task(NamedTuple):
     function: str
     """As `module:function`. Only the task's own process imports it."""
     arguments: tuple = ()
-    needs: tuple = ()
-    """The packages that it cannot run without."""
 
 
 class Results:
@@ -68,9 +65,6 @@ def run_tasks(tasks, results, scratch, context, seconds):
 
     try:
         for index, task in enumerate(tasks):
-            if lacking := [name for name in task.needs if not importlib.util.find_spec(name)]:
-                results.record(task.name, f"not run, since Python lacks {', '.join(lacking)}")
-                continue
             files = [scratch / f"{index}.{stream}" for stream in ("stdout", "stderr")]
             for path in files:
                 path.write_text("")
@@ -96,4 +90,7 @@ def _work(task, files, scratch):
         os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), stream.fileno())
         stream.reconfigure(encoding="utf-8", line_buffering=True)
     module, _, function = task.function.partition(":")
-    getattr(importlib.import_module(module), function)(*task.arguments)
+    try:
+        getattr(importlib.import_module(module), function)(*task.arguments)
+    except ModuleNotFoundError as error:
+        sys.exit(f"This Python lacks {error.name}. docs/gpu-check.md says how to bring it.")

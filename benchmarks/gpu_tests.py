@@ -26,4 +26,4 @@ def run_tests(part, count, folder=TESTS):
     files = sorted(folder.rglob("test_*.py"))
     files = [str(path) for path in files if re.search(r"mark\.gpu|on_triton", path.read_text())]
     options = ["-m", "gpu", "--continue-on-collection-errors", "-p", "no:cacheprovider"]
-    sys.exit(int(pytest.main([*files, *options, "-q", "--tb=short", "-rfEs"], plugins=[Part()])))
+    sys.exit(int(pytest.main([*files, *options, "-q", "--tb=short", "-rfE"], plugins=[Part()])))

@@ -1,5 +1,6 @@
 """From a job file and `key=value` overrides to a checked job with absolute paths."""
 
+import functools
 import glob
 import os
 from collections.abc import Sequence
@@ -183,13 +184,15 @@ def _choose_length(job: Job, origins: dict[str, str]) -> None:
 
 
 def _resolve_paths(job: Job, origins: dict[str, str], job_folder: Path) -> None:
+    find = functools.cache(_glob)  # aliases can repeat one pattern thousands of times
+
     def matches(key: str, name: str, *, required: bool) -> list[str]:
         """What `name` matches beside the job file or in the working directory."""
         if len(name) > _MAX_PATH or "\0" in name:
             raise job.error(key, f"{name!r:.80} cannot be a path.")
         typed = origin(origins, key) == _COMMAND_LINE
         folders = [Path.cwd()] if typed else [job_folder.absolute(), Path.cwd()]
-        found = [paths for folder in folders if (paths := _glob(folder, name))]
+        found = [paths for folder in folders if (paths := find(folder, name))]
         if found and found[0] != found[-1]:
             raise job.error(
                 key, f"'{name}' could be {found[0][0]} or {found[-1][0]}. Give an absolute path."
@@ -211,7 +214,7 @@ def _resolve_paths(job: Job, origins: dict[str, str], job_folder: Path) -> None:
     def pattern(key: str, name: str) -> str:
         """An absolute path or glob. Only the data's reader knows which matches are data."""
         found, name = matches(key, name, required=True), os.path.expanduser(name)
-        folder = Path.cwd() if _glob(Path.cwd(), name) else job_folder.absolute()
+        folder = Path.cwd() if find(Path.cwd(), name) else job_folder.absolute()
         if os.path.exists(folder / name):
             return found[0]
         return os.path.join(glob.escape(str(folder)), name)

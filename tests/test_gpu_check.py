@@ -39,12 +39,12 @@ def test_a_stage(tmp_path, stage):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("stage", "said"), [("job", "rowwise-compiled"), ("speed", "torchao")])
 def test_a_stage_with_compile_and_torchrun(tmp_path, stage, said):
-    assert said in run_stage(stage, gpu_check.TINY._replace(recipes=("rowwise",)), tmp_path)
+    assert said in run_stage(stage, gpu_check.TINY, tmp_path)
 
 
 def test_tasks_go_on_after_a_crash_a_hang_or_a_missing_package(tmp_path):
     tasks = [
-        Task("lacks", "builtins:print", (), ("no_such_package",)),
+        Task("lacks", "no_such_package:function"),
         Task("hangs", "time:sleep", (600,)),
         Task("raises", "builtins:int", ("a typo",)),
         Task("dies", "os:_exit", (7,)),
