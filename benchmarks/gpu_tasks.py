@@ -4,12 +4,13 @@ import contextlib
 import importlib
 import multiprocessing.connection
 import os
+import re
 import signal
 import sys
 import time
 from typing import NamedTuple
 
-from benchmarks.gpu_turns import LOCK_VARIABLE
+from benchmarks.gpu_turns import LOCK_VARIABLE, TURN_SECONDS
 
 
 class Task(NamedTuple):
@@ -61,6 +62,8 @@ def run_tasks(tasks, results, scratch, context, seconds):
         process.join()
         failure = failure or (f"exit code {process.exitcode}" if process.exitcode else None)
         output, log = (path.read_text(errors="replace") for path in files)
+        if re.search(r"^Timeout \(", log, re.MULTILINE):  # from `gpu_turns`
+            failure = f"one turn took over {TURN_SECONDS} s; log.txt shows where it was"
         results.record(task.name, failure, output, log, time.monotonic() - started)
 
     try:
