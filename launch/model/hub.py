@@ -123,7 +123,7 @@ def byte_tokenizer() -> Any:
 
 def weight_files(job: Job) -> list[Path]:
     """The safetensors files of `model.name`, downloaded if need be."""
-    folder = local_folder(job, "model*.safetensors", _INDEX)
+    folder = local_folder(job, "model.safetensors", _INDEX)
     if (folder / "model.safetensors").is_file():
         return [folder / "model.safetensors"]
     if not (folder / _INDEX).is_file():
@@ -133,8 +133,9 @@ def weight_files(job: Job) -> list[Path]:
             "not read: convert them, or set model.pretrained=false to train from scratch.",
         )
     with _explained(job, "model.name"):
-        names = json.loads((folder / _INDEX).read_text())["weight_map"].values()
-    return [folder / name for name in sorted(set(names))]
+        names = sorted(set(json.loads((folder / _INDEX).read_text())["weight_map"].values()))
+    folder = local_folder(job, *names)
+    return [folder / name for name in names]
 
 
 def load_generation_config(job: Job, model: Any) -> None:

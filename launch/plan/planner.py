@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from fp8dist import Float8Linear, compat, conversion_report
+from fp8dist import compat, conversion_report
 from fp8dist.inventory import ConversionReport
 from fp8dist.kernels.grid import ceil_div, round_up
 from fp8dist.kernels.layout import ALIGNMENT
@@ -18,6 +18,7 @@ from fp8dist.launch.job import Float8, Job, JobError
 from fp8dist.launch.model.build import build_model, check_fit, constructor
 from fp8dist.launch.model.parallelize import blocks, shard_blocks, split_layers
 from fp8dist.launch.plan.dry_step import Figures, dry_step, fake_mesh
+from fp8dist.layers import Float8Layer
 
 _DEPTH = 3
 """A first, a middle and a last block. Every further one adds what the fourth does."""
@@ -89,7 +90,7 @@ def _kinds(model: nn.Module) -> list[list[str]]:
         parameters = [
             (p.shape, p.requires_grad, getattr(p, "placements", None)) for p in block.parameters()
         ]
-        recipes = [layer.config for layer in block.modules() if isinstance(layer, Float8Linear)]
+        recipes = [layer.config for layer in block.modules() if isinstance(layer, Float8Layer)]
         key = (name.rpartition(".")[0], repr(block), *parameters, *recipes)
         kinds.setdefault(key, []).append(name)
     return list(kinds.values())
@@ -117,7 +118,7 @@ def _padding(model: nn.Module, mesh: DeviceMesh) -> Iterator[tuple[str, str]]:
     """The layers whose shapes do not suit FSDP's equal shards, or the float8 matmul."""
     shards = mesh["dp_shard"].size()
     for name, layer in model.named_modules():
-        if not isinstance(layer, nn.Linear | nn.Embedding):
+        if not isinstance(layer, nn.Linear | nn.Embedding | Float8Layer):
             continue
         weight = layer.weight
         rows, columns = (weight.to_local() if isinstance(weight, DTensor) else weight).shape
@@ -128,7 +129,7 @@ def _padding(model: nn.Module, mesh: DeviceMesh) -> Iterator[tuple[str, str]]:
             if empty := shards - ceil_div(rows, each):
                 notes.append(f"{empty} of its {shards} shards are empty")
         padded = [round_up(size, ALIGNMENT) for size in (rows, columns)]
-        if isinstance(layer, Float8Linear) and padded != [rows, columns]:
+        if isinstance(layer, Float8Layer) and padded != [rows, columns]:
             notes.append(f"the matmul pads {rows} × {columns} to {padded[0]} × {padded[1]}")
         if notes:
             yield name, "; ".join(notes)
