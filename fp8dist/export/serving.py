@@ -13,8 +13,8 @@ from fp8dist.export.hub_keys import Conversion
 from fp8dist.export.unwrap import PlainModel
 from fp8dist.kernels import Block, Format, Target, quantize
 from fp8dist.kernels.reference import float_scale
-from fp8dist.layers import Float8Layer
 from fp8dist.names import output_head
+from fp8dist.runtime import weights_of
 from fp8dist.text import suggest
 
 _TILE = 128
@@ -208,7 +208,8 @@ def _module_names(conversions: list[Conversion]) -> dict[str, list[str]]:
 
 
 def _weight_cast(layer: nn.Module) -> Format | None:
-    cast = layer.config._casts.weight if isinstance(layer, Float8Layer) else None
+    state = weights_of(layer).get("weight")
+    cast = state.config._casts.weight if state else None
     return cast.format if cast else None
 
 

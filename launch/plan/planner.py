@@ -18,7 +18,7 @@ from fp8dist.launch.job import Float8, Job, JobError
 from fp8dist.launch.model.build import build_model, check_fit, constructor
 from fp8dist.launch.model.parallelize import blocks, shard_blocks, split_layers
 from fp8dist.launch.plan.dry_step import Figures, dry_step, fake_mesh
-from fp8dist.layers import Float8Layer
+from fp8dist.layers import Float8Conv1D, Float8Layer
 
 _DEPTH = 3
 """A first, a middle and a last block. Every further one adds what the fourth does."""
@@ -118,7 +118,7 @@ def _padding(model: nn.Module, mesh: DeviceMesh) -> Iterator[tuple[str, str]]:
     """The layers whose shapes do not suit FSDP's equal shards, or the float8 matmul."""
     shards = mesh["dp_shard"].size()
     for name, layer in model.named_modules():
-        if not isinstance(layer, nn.Linear | nn.Embedding | Float8Layer):
+        if not isinstance(layer, nn.Linear | nn.Embedding | Float8Conv1D):
             continue
         weight = layer.weight
         rows, columns = (weight.to_local() if isinstance(weight, DTensor) else weight).shape
