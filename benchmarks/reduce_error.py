@@ -11,14 +11,17 @@ from pydoc_data.topics import topics
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from fp8dist.parallel_styles.reduction import _decode, _encode
+from fp8dist.kernels.gradients import Part, decode_sum, encode
 
 TOKENS = 128
 
 
 def through_float8(gradient, ranks):
     shards = gradient.view(ranks, -1)
-    return _decode(*_encode(shards))[:, : shards.shape[1]].reshape(gradient.shape)
+    parts, result = (Part(shards.shape[1], in_float8=True),), torch.empty_like(shards)
+    for row, shard in zip(encode(shards, parts), result, strict=True):
+        decode_sum(row[None], parts, 1.0, shard)
+    return result.view(gradient.shape)
 
 
 def decibels(signal, noise):

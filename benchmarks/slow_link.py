@@ -60,7 +60,7 @@ def shard(model, mesh, reduce=torch.float32, shard_one=fully_shard_float8):
     return model
 
 
-def all_to_all(received, sent, group=None):
+def exchange(received, sent):
     """Between two ranks. Asking to receive comes first, or it would queue behind our own data."""
     rank = dist.get_rank()
     received, sent = received.view(2, -1), sent.view(2, -1)
@@ -70,12 +70,18 @@ def all_to_all(received, sent, group=None):
         request.wait()
 
 
+def all_to_all(sent, *_):
+    received = torch.empty_like(sent)
+    exchange(received, sent)
+    return received
+
+
 class AllGather:
     def allocate(self, size, *, dtype, device):
         return torch.empty(*size, dtype=dtype, device=device)
 
     def __call__(self, output_tensor, input_tensor, group, async_op=False):
-        all_to_all(output_tensor, input_tensor.expand(2, -1))
+        exchange(output_tensor, input_tensor.expand(2, -1))
 
 
 def training_step(model):
@@ -113,7 +119,7 @@ def main():
     def float8():
         return convert_to_float8_training(blocks(), config=args.recipe)
 
-    with two_hosts() as mesh, mock.patch.object(dist, "all_to_all_single", all_to_all):
+    with two_hosts() as mesh, mock.patch.object(compat, "all_to_all", all_to_all):
         models = {
             "bf16 gather, float32 reduce": shard(multiply_in_float32(blocks()), mesh),
             "bf16 gather, bf16 reduce": shard(multiply_in_float32(blocks()), mesh, torch.bfloat16),

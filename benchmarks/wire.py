@@ -87,6 +87,17 @@ def tensor_parallel(convert, mesh, styles):
     return step.calls.total(), step.bytes["all_gather"]
 
 
+def all_to_all(mesh, granularity):
+    """The bytes of a change of the sharded dim, in bf16 if there is no `granularity`."""
+    x = torch.randn(SEQUENCE, 4096, dtype=torch.bfloat16)
+    if granularity is not None:
+        x = fp8dist.to_float8(x, fp8dist.CastConfig(scaling_granularity=granularity))
+    with Tap() as move:
+        # The op that DTensor calls on a GPU. On a CPU mesh it gathers instead, whatever the dtype.
+        compat.ALL_TO_ALL_OP(x, 0, 1, mesh.get_group().group_name)
+    return move.bytes.total()
+
+
 def rows(mesh):
     """For each variant: its name, FSDP's figures, the block's, and bytes with float8 reduction."""
     plain = multiply_in_float32
@@ -122,6 +133,10 @@ def main():
                 f"{f'{reduced:.3f}' if reduced else '':>9}{calls:14}{block / base[1]:9.3f}",
                 flush=True,
             )
+        print("\nAll-to-all of a Float8Tensor, as a share of bf16's bytes")
+        plain = all_to_all(mesh, None)
+        for granularity in fp8dist.ScalingGranularity:
+            print(f"{granularity.name:<28}{all_to_all(mesh, granularity) / plain:7.3f}")
 
 
 if __name__ == "__main__":

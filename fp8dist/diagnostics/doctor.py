@@ -4,7 +4,7 @@ import functools
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import TextIO
@@ -26,7 +26,7 @@ from fp8dist.diagnostics.device import (
     quiet_emulation,
     runs_natively,
 )
-from fp8dist.kernels import Quantized, Target, matmul, reference
+from fp8dist.kernels import Quantized, Target, gradients, matmul, reference
 from fp8dist.kernels.grid import block_offset
 
 # (M, N, K), and where along each the shards start: one aligned, one ragged in every way.
@@ -71,22 +71,14 @@ def _examine(on: torch.device, recipes: Sequence[str], report: _Report) -> bool:
     if report.file:
         report.note("".join(f"\n{k}: {v}" for k, v in environment.details(on).items()))
     report.say(f"\n{'recipe':<20}{'matmuls':<10}checks")
-    failures = []
+    failures: list[str] = []
     for recipe in recipes:
-        config, verdicts = named_recipe(recipe), []
-        for name, check in _checks(config, on).items():
-            with warnings.catch_warnings(record=True) as warned, quiet_emulation():
-                try:
-                    check()
-                    verdicts.append(f"{name} ok")
-                except Exception as error:  # a kernel that fails to build is a finding too
-                    verdicts.append(f"{name} FAILED")
-                    failures.append(f"{recipe}, {name}: {type(error).__name__}: {error}")
-                    report.note(traceback.format_exc())
-            for warning in warned:
-                report.say(f"warning: {warning.message}")
+        config = named_recipe(recipe)
+        verdicts = _run(recipe, _checks(config, on), report, failures)
         path = "native" if runs_natively(config, on) else "emulated"
-        report.say(f"{recipe:<20}{path:<10}{', '.join(verdicts)}")
+        report.say(f"{recipe:<20}{path:<10}{verdicts}")
+    checks = {"sums": functools.partial(_check_reduction, on)}
+    report.say(f"{'float8_reduce':<30}{_run('float8_reduce', checks, report, failures)}")
     if failures:
         report.say("\n".join(["", *failures]))
         report.say(
@@ -96,6 +88,25 @@ def _examine(on: torch.device, recipes: Sequence[str], report: _Report) -> bool:
     else:
         report.say(f"\nAll checks passed. An emulated matmul {matmul.cost_of_emulation(on)}.")
     return not failures
+
+
+def _run(
+    subject: str, checks: Mapping[str, Callable[[], None]], report: _Report, failures: list[str]
+) -> str:
+    """Returns the verdicts of the checks, and adds what went wrong to `failures`."""
+    verdicts = []
+    for name, check in checks.items():
+        with warnings.catch_warnings(record=True) as warned, quiet_emulation():
+            try:
+                check()
+                verdicts.append(f"{name} ok")
+            except Exception as error:  # a kernel that fails to build is a finding too
+                verdicts.append(f"{name} FAILED")
+                failures.append(f"{subject}, {name}: {type(error).__name__}: {error}")
+                report.note(traceback.format_exc())
+        for warning in warned:
+            report.say(f"warning: {warning.message}")
+    return ", ".join(verdicts)
 
 
 def _checks(config: Float8LinearConfig, device: torch.device) -> dict[str, Callable[[], None]]:
@@ -163,6 +174,21 @@ def _check_matmuls(config: Float8LinearConfig, device: torch.device) -> None:
                 out = kernels.scaled_mm(a, b, dtype, bias=bias.to(device), fast_accum=index == 0)
                 bound = slack + torch.finfo(dtype).eps * exact.abs()
                 _compare_values(f"{dtype} outputs", out.cpu(), exact, bound)
+
+
+def _check_reduction(device: torch.device) -> None:
+    """The gradient reduction sends the reference's bytes and adds them up to its bits."""
+    for lengths, dtype in (((4608, 16), torch.float32), ((301, 13), torch.bfloat16)):
+        parts = gradients.Part(lengths[0], in_float8=True), gradients.Part(lengths[1], False)
+        rows = _matrix(3, sum(lengths)).to(dtype)
+        sent = gradients.encode(rows.to(device), parts)
+        _compare_bits("bytes", sent, gradients.reference_encode(rows, parts))
+        rows[1, 2] = torch.inf
+        actual, expected = torch.empty_like(rows[0], device=device), torch.empty_like(rows[0])
+        gradients.decode_sum(gradients.encode(rows.to(device), parts), parts, 1 / 3, actual)
+        message = gradients.reference_encode(rows, parts)
+        gradients.reference_decode_sum(message, parts, 1 / 3, expected)
+        _compare_bits("sums", actual, expected)
 
 
 def _tensor_targets(config: Float8LinearConfig) -> list[list[Target]]:

@@ -102,9 +102,7 @@ def amax_many(matrices: Sequence[tuple[Tensor, Pair]], block: Block) -> list[Ten
         entries.append((programs, address, rows, cols, stride, *offset, start, across))
         programs += SQUARE.programs(rows, cols, offset)
         aligned &= (address | cols | stride | offset[1]) % ALIGNMENT == 0
-    table = _table(tuple(entries), first.device)
-    if first.is_cuda and torch.cuda.is_current_stream_capturing():
-        _captured_tables.append(table)
+    table = device_table(tuple(entries), first.device)
     # One launch clears it for a whole model, and a spare as large would be a waste.
     found = first.new_zeros(size, dtype=torch.float32)
     plans.amax_many(programs, len(entries), block, aligned)(first, table, found)
@@ -133,6 +131,14 @@ def _source(x: Tensor | Quantized) -> tuple[Tensor, Tensor | None, plans.Source]
         scales = x.scale.stride(), x.block, x.offset, x.data.dtype
         return x.data, x.scale, (x.data.shape, x.data.stride(), scales)
     return x, None, (x.shape, x.stride(), None)
+
+
+def device_table(entries: tuple[tuple[int, ...], ...], device: torch.device) -> Tensor:
+    """An int64 matrix for a kernel to read, with a column for each entry."""
+    table = _table(entries, device)
+    if table.is_cuda and torch.cuda.is_current_stream_capturing():
+        _captured_tables.append(table)
+    return table
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,0 +1,102 @@
+"""The messages of the float8 gradient reduction, and the reference that writes and sums them.
+
+A rank's gradients are a matrix with a row for each rank, in which the parts lie side by side. Its
+message is a matrix of bytes with the same rows and parts. A float8 part is e4m3 values, then an
+e8m0 scale for every 32 of them. Any other part keeps the gradients' dtype. Zeros pad each part, so
+that all values and scales start at an aligned address. The bytes are the same on every device.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8dist import compat
+from fp8dist.kernels import backend, reference
+from fp8dist.kernels.grid import round_up
+from fp8dist.kernels.layout import ALIGNMENT
+from fp8dist.kernels.quantized import Format, Quantized, Target
+
+BLOCK = 32
+FORMAT = Format(torch.float8_e4m3fn, (1, BLOCK), "e8m0")
+"""MXFP8, whose scales span all of float32. Gradients can be far smaller than activations."""
+
+
+class Part(NamedTuple):
+    """One parameter's gradient."""
+
+    length: int
+    """The elements of each rank's shard."""
+    in_float8: bool
+
+    @property
+    def padded_length(self) -> int:
+        return round_up(self.length, ALIGNMENT * BLOCK if self.in_float8 else ALIGNMENT)
+
+    def message_bytes(self, dtype: torch.dtype) -> int:
+        """What it takes of each row of a message, for gradients of this dtype."""
+        values = self.padded_length
+        return values + values // BLOCK if self.in_float8 else values * dtype.itemsize
+
+
+def encode(gradients: Tensor, parts: tuple[Part, ...]) -> Tensor:
+    """The message for a contiguous matrix of gradients."""
+    if not _uses_triton(gradients):
+        return reference_encode(gradients, parts)
+    from fp8dist.kernels import gradient_kernels
+
+    return gradient_kernels.encode(gradients, parts)
+
+
+def decode_sum(message: Tensor, parts: tuple[Part, ...], factor: float, out: Tensor) -> None:
+    """Adds up a message's rows in order and in float32, and writes `factor` times that to `out`."""
+    if not _uses_triton(out):
+        return reference_decode_sum(message, parts, factor, out)
+    from fp8dist.kernels import gradient_kernels
+
+    return gradient_kernels.decode_sum(message, parts, factor, out)
+
+
+def _uses_triton(gradients: Tensor) -> bool:
+    return gradients.dtype != torch.float64 and backend.uses_triton(gradients)
+
+
+def reference_encode(gradients: Tensor, parts: tuple[Part, ...]) -> Tensor:
+    ranks, pieces = len(gradients), []
+    for part, rows in zip(parts, gradients.split([p.length for p in parts], dim=1), strict=True):
+        rows = reference.pad(rows, 1, 0, part.padded_length - part.length)
+        if part.in_float8:
+            # With a block to each row, its scale is a plain broadcast.
+            by_row = Target(FORMAT._replace(block=(1, None)))
+            (q,) = reference.quantize(rows.reshape(-1, BLOCK), [by_row], (0, 0))
+            pieces += [q.data.view(torch.uint8).view(ranks, -1), q.scale.view(ranks, -1)]
+        else:
+            pieces.append(rows.view(torch.uint8))
+    return torch.cat(pieces, dim=1)
+
+
+def reference_decode_sum(
+    message: Tensor, parts: tuple[Part, ...], factor: float, out: Tensor
+) -> None:
+    pieces = message.split([part.message_bytes(out.dtype) for part in parts], dim=1)
+    shards = out.split([part.length for part in parts])
+    for part, rows, shard in zip(parts, pieces, shards, strict=True):
+        terms = _dequantize(rows, part) if part.in_float8 else rows.view(out.dtype)
+        torch.mul(_sum_in_order(terms[:, : part.length]), factor, out=shard)
+
+
+def _sum_in_order(terms: Tensor) -> Tensor:
+    dtype = torch.promote_types(terms.dtype, torch.float32)
+    if not compat.has_memory(terms):  # a dry run has no values, and may have thousands of ranks
+        return terms.sum(0, dtype=dtype)
+    total = torch.zeros_like(terms[0], dtype=dtype)
+    for term in terms:
+        total += term
+    return total
+
+
+def _dequantize(rows: Tensor, part: Part) -> Tensor:
+    data, scale = rows.tensor_split([part.padded_length], dim=1)
+    blocks = data.view(FORMAT.dtype).unflatten(1, (-1, BLOCK))
+    q = Quantized(blocks, scale[..., None], (1, 1, None), (0, 0, 0))
+    return reference.dequantize(q).flatten(1)
