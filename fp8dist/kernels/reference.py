@@ -14,6 +14,8 @@ from fp8dist.kernels.quantized import Format, Quantized, Target
 
 _EXPONENT = 0x7F800000
 _MANTISSA = 0x007FFFFF
+# In a graph, no float NaN equals another, so equal casts that hold one would never be merged.
+_NAN_BITS = 0x7FC00000
 _MAX = {dtype: torch.finfo(dtype).max for dtype in DTYPES}
 with compat.plain_tensors():
     _NUMERATORS = {
@@ -58,8 +60,7 @@ def scales(amax: Tensor, format: Format) -> tuple[Tensor, Tensor]:
     # No float is read from outside: under `dynamic=True`, Dynamo would make it symbolic, and fail.
     least, top = 1e-12, torch.finfo(format.dtype).max * 2.0**-format.margin
     if format.rule == "free":
-        amax = amax.clamp_min(least).nan_to_num_(nan=torch.nan, posinf=torch.nan)
-        multiplier = _divide(top, amax)
+        multiplier = _divide(top, _inf_to_nan(amax.clamp_min(least)))
         return multiplier, _divide(1.0, multiplier)
     if format.rule == "power_of_2" and not compat.is_tracing():
         # The same values as below in half the ops, by one that few compilers know. Dividing by
@@ -76,8 +77,14 @@ def scales(amax: Tensor, format: Format) -> tuple[Tensor, Tensor]:
         )
         return float_scale(up), down
     bits = amax.clamp_min(least).view(torch.int32) + exponent_addend(format)
-    scale = torch.where(finite, (bits & _EXPONENT).view(torch.float32), torch.nan)
+    scale = torch.where(finite, bits & _EXPONENT, _NAN_BITS).view(torch.float32)
     return _divide(1.0, scale), scale
+
+
+def _inf_to_nan(amax: Tensor) -> Tensor:
+    if compat.is_tracing():
+        return torch.where(amax < torch.inf, amax.view(torch.int32), _NAN_BITS).view(torch.float32)
+    return amax.nan_to_num_(nan=torch.nan, posinf=torch.nan)
 
 
 def exponent_addend(format: Format) -> int:
@@ -125,7 +132,7 @@ def _cast(x: Tensor, target: Target, start: tuple[int, ...]) -> Quantized:
         found = target.amax
         if found is None:
             found = amax(_with_spare_block(x, block) if target.dim == 0 else x, block, offset)
-        multiplier, scale = scales(found, format)
+        multiplier, scale = map(stored, scales(found, format))
     scaled = x.float() * spread(multiplier, x.shape, block, offset)
     if format.static_scale is not None or target.amax is not None:
         # A block's own amax keeps it in range, to within an ulp that the cast rounds away.
@@ -136,6 +143,18 @@ def _cast(x: Tensor, target: Target, start: tuple[int, ...]) -> Quantized:
         scaled = torch.where(x.isfinite(), scaled, torch.nan)
     seen = amax(x, (None,) * x.ndim, (0,) * x.ndim) if format.observe else None
     return Quantized(scaled.to(dtype=format.dtype), scale, block, offset, False, seen)
+
+
+def stored(small: Tensor) -> Tensor:
+    """The same values of a new tensor, which Inductor must write to memory before they are read.
+
+    Else it repeats a scale's arithmetic for every element. That also makes the cast so long that
+    Inductor splits it, and writes a float32 copy of the whole matrix between the halves.
+    """
+    if not torch.compiler.is_compiling() or compat.is_exporting():
+        return small
+    # Flat, because Inductor may pad the rows of a matrix that forward hands to backward.
+    return small.reshape(-1).as_strided((small.numel(),), (1,)).view(small.shape)
 
 
 def _with_spare_block(x: Tensor, block: Block) -> Tensor:
@@ -176,8 +195,8 @@ def float_scale(scale: Tensor) -> Tensor:
     if scale.dtype != torch.uint8:
         return scale
     # Byte 0 is 2**-127, which float32 holds only as a subnormal.
-    power = (scale.to(torch.int32) << 23).clamp(min=1 << 22).view(torch.float32)
-    return torch.where(scale == 0xFF, torch.nan, power)
+    bits = (scale.to(torch.int32) << 23).clamp(min=1 << 22)
+    return torch.where(scale == 0xFF, _NAN_BITS, bits).view(torch.float32)
 
 
 def spread(grid: Tensor, shape: Sequence[int], block: Block, offset: tuple[int, ...]) -> Tensor:

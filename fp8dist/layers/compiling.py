@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from fp8dist.kernels import Quantized
+from fp8dist import compat
+from fp8dist.kernels import Quantized, reference
 from fp8dist.scaling.dynamic import Operand
 
 
@@ -15,6 +16,13 @@ def show_flattening(x: Operand, shape: torch.Size) -> Operand:
     return x._replace(data=unflattened.reshape(x.data.shape))
 
 
+def written_once(x: Operand) -> Operand:
+    """A new cast of a layer's input. Inductor would write it again for each layer that reads it."""
+    if not torch.compiler.is_compiling() or compat.is_exporting() or not isinstance(x, Quantized):
+        return x
+    return x._replace(data=x.data.as_strided(x.data.shape, x.data.stride()))
+
+
 def not_before(weight: Operand, g: Operand) -> Operand:
     """The weight, as a value that the compiler cannot compute before `g` exists.
 
@@ -23,7 +31,7 @@ def not_before(weight: Operand, g: Operand) -> Operand:
     if not torch.compiler.is_compiling():
         return weight
     corner = (g.scale if isinstance(g, Quantized) else g)[:1, :1]
-    zero = (corner == 0).sum() // 2  # in a form that Inductor does not fold
+    zero = reference.stored((corner == 0).sum() // 2)  # in a form that Inductor does not fold
     if isinstance(weight, Tensor):
         return weight - zero.to(weight.dtype)
     data = (weight.data.view(torch.uint8) | zero.to(torch.uint8)).view(weight.data.dtype)

@@ -150,7 +150,7 @@ def _cast_for_forward(
     )
     is_delayed = bool(spec.weight.histories)
     return _ForwardCasts(
-        x=xs[0],
+        x=xs[0] if isinstance(x_in, Quantized) else compiling.written_once(xs[0]),
         weight=ws[0],
         saved_x=Saved(xs[-1], x_plan.later) if spec.needs_dw else Saved(),
         saved_weight=Saved(ws[-1], w_plan.later) if spec.needs_dx else Saved(),

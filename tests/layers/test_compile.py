@@ -119,6 +119,24 @@ def test_inductor_equals_eager(recipe):
     assert_identical(step(compiled, x), expected)
 
 
+@pytest.mark.parametrize("recipe", sampled(["tensorwise", "rowwise", "mxfp8"], "tensorwise"))
+def test_layers_that_read_one_input_keep_one_cast_of_it(recipe):
+    recorder = Recorder()
+    model = convert_to_float8_training(SwiGLU(64, 96, bias=False), config=recipe)
+    step(torch.compile(model, backend=recorder.backend, fullgraph=True), torch.randn(512, 64))
+    saved = [node.meta["val"] for node in recorder.graphs[1].graph.find_nodes(op="placeholder")]
+    assert sum(x.element_size() == 1 and x.numel() == 512 * 64 for x in saved) == 1
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("recipe", ["blockwise", "mxfp8"])
+def test_inductor_equals_eager_where_it_pads_rows_as_on_a_gpu(recipe):
+    layer = convert_to_float8_training(nn.Linear(1030, 40, bias=False), config=recipe)
+    compiled = torch.compile(layer, fullgraph=True, options={"disable_padding_cpu": False})
+    x = torch.randn(300, 1030) * torch.randn(1030).exp()
+    assert_identical(step(compiled, x), step(layer, x))
+
+
 def test_a_frozen_layer_with_no_backward_feeds_its_history_when_compiled():
     model = convert_to_float8_training(Checkpointed(mlp(8, 8, 8)), config="delayed")
     model.inner[0].requires_grad_(False)
