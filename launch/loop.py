@@ -19,10 +19,11 @@ from fp8dist.diagnostics.monitor import Numerics, monitor_numerics
 from fp8dist.launch import flops
 from fp8dist.launch.data.batches import Batches
 from fp8dist.launch.job import Job, JobError
+from fp8dist.launch.optimizer import learning_rate, update
 from fp8dist.launch.run import checkpoint
 from fp8dist.launch.run.checkpoint import Position
 from fp8dist.launch.run.metrics import Metrics, peak_memory_gib
-from fp8dist.launch.step import compute_gradients, evaluate, learning_rate, update
+from fp8dist.launch.step import compute_gradients, evaluate
 from fp8dist.launch.world import World
 
 

@@ -15,9 +15,9 @@ from fp8dist.launch.loop import Run, run_steps
 from fp8dist.launch.model import hub, weights
 from fp8dist.launch.model.build import Constructor, build_model, check_fit, constructor, recipe
 from fp8dist.launch.model.parallelize import parallelize
+from fp8dist.launch.optimizer import build_optimizer
 from fp8dist.launch.run import checkpoint, folder, record
 from fp8dist.launch.run.metrics import Metrics
-from fp8dist.launch.step import build_optimizer
 from fp8dist.launch.world import World, layout_of
 
 

@@ -5,7 +5,8 @@ from torch import nn
 
 from fp8dist.launch.data.batches import MicroBatch
 from fp8dist.launch.job import Job
-from fp8dist.launch.step import evaluating, logits_of
+from fp8dist.launch.loss import logits_of
+from fp8dist.launch.step import evaluating
 
 _LENGTH = 16
 _ROUNDING = 1e-3

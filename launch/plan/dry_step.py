@@ -18,8 +18,9 @@ from fp8dist import compat
 from fp8dist.launch.data.batches import MicroBatch, count_micro_batches
 from fp8dist.launch.job import Job
 from fp8dist.launch.model.parallelize import blocks
+from fp8dist.launch.optimizer import build_optimizer, update
 from fp8dist.launch.plan.probe import Probe, local_bytes
-from fp8dist.launch.step import build_optimizer, compute_gradients, update
+from fp8dist.launch.step import compute_gradients
 from fp8dist.launch.world import layout_of
 
 Figures = Counter[tuple[str, Any]]

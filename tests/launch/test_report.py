@@ -86,14 +86,14 @@ def test_the_job_key_is_refused_for_a_compiled_job():
 def poisoned():
     """In step 3, the second block's hidden activation overflows on rank 1."""
 
-    def loss(model, batch, real=training_step._loss):
+    def loss(model, batch, real=training_step.loss_of):
         with contextlib.ExitStack() as stack:
             if batch.seed[1] == 3 and dist.get_rank() == 1:
                 hook = model.blocks[1].up.register_forward_hook(lambda *a: a[-1] * math.inf)
                 stack.enter_context(hook)
             return real(model, batch)
 
-    return mock.patch.object(training_step, "_loss", loss)
+    return mock.patch.object(training_step, "loss_of", loss)
 
 
 def test_a_non_finite_step_is_explained_even_if_it_was_not_chosen(tmp_path):

@@ -160,11 +160,11 @@ def test_a_job_under_inductor_follows_the_eager_one(tmp_path):
 def poisoned(*steps):
     """Makes the last rank's loss infinite in these steps."""
 
-    def loss(model, batch, real=step._loss):
+    def loss(model, batch, real=step.loss_of):
         is_hit = batch.seed[1] in steps and dist.get_rank() == dist.get_world_size() - 1
         return real(model, batch) * (math.inf if is_hit else 1)
 
-    return mock.patch.object(step, "_loss", loss)
+    return mock.patch.object(step, "loss_of", loss)
 
 
 def test_a_non_finite_step_on_one_rank_is_skipped_on_all(tmp_path):
