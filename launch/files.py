@@ -8,16 +8,18 @@ from typing import IO
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is whole and on disk."""
+def replacing(path: Path, *, sync: bool = True) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` once it is whole and, with `sync`, on disk."""
     partial = path.with_name(f"{path.name}.partial")
     try:
         with partial.open("wb") as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            if sync:
+                os.fsync(file.fileno())
         partial.replace(path)
-        sync_folder(path.parent)
+        if sync:
+            sync_folder(path.parent)
     except OSError as error:
         error.filename = error.filename or str(path)  # a failed write names no file
         raise

@@ -92,7 +92,7 @@ class Cache:
             if (shard := self.load(name)) is not None:
                 return shard
             length, targets, top_token, digest = 0, 0, 0, hashlib.sha256()
-            with replacing(path) as file:
+            with replacing(path, sync=False) as file:  # the checksums catch a power cut
                 for block in _blocks(chunks):
                     file.write(block.data)
                     digest.update(block.data)
@@ -116,7 +116,8 @@ class Cache:
         return str(known["sha256"])
 
     def _remember(self, name: str, facts: dict[str, Any]) -> None:
-        replace_text(self.folder / f"{name}.json", json.dumps([facts, name_of(name, facts)]))
+        with replacing(self.folder / f"{name}.json", sync=False) as file:
+            file.write(json.dumps([facts, name_of(name, facts)]).encode())
 
     def _recall(self, name: str) -> dict[str, Any] | None:
         try:
