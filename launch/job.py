@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr
 
+from fp8dist.launch.layout import Layout
 from fp8dist.text import printable
 
 T = TypeVar("T")
@@ -204,8 +205,8 @@ class Job(Section):
             flat |= {f"{name}.{k}": v for k, v in value.items()} if is_section else {name: value}
         return flat
 
-    def layout(self, world_size: int, ranks_per_node: int) -> dict[str, int]:
-        """The size of each mesh axis, outermost first. Raises if the ranks do not fit."""
+    def layout(self, world_size: int, ranks_per_node: int) -> Layout:
+        """The size of each mesh axis. Raises if the ranks do not fit."""
         tp, replicas = self.parallel.tp, self.parallel.dp_replicate
         shards = self.parallel.dp_shard or max(1, world_size // (tp * replicas))
         if tp * shards * replicas != world_size:
@@ -226,7 +227,7 @@ class Job(Section):
                 f"{self.train.global_batch_size} sequences leave some of the {shards * replicas} "
                 "data-parallel ranks idle. Raise it, or use fewer ranks.",
             )
-        return {"dp_replicate": replicas, "dp_shard": shards, "tp": tp}
+        return Layout(dp_replicate=replicas, dp_shard=shards, tp=tp)
 
 
 def origin(origins: dict[str, str], key: str) -> str:

@@ -4,7 +4,6 @@ import math
 from contextlib import ExitStack
 
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 
 from fp8dist import conversion_report
 from fp8dist.launch.data import corpus, summary
@@ -12,13 +11,14 @@ from fp8dist.launch.data.batches import Batches
 from fp8dist.launch.data.isolation import check_isolation
 from fp8dist.launch.job import Job
 from fp8dist.launch.loop import Run, run_steps
+from fp8dist.launch.mesh import Mesh
 from fp8dist.launch.model import hub, weights
 from fp8dist.launch.model.build import Constructor, build_model, check_fit, constructor, recipe
 from fp8dist.launch.model.parallelize import parallelize
 from fp8dist.launch.optimizer import build_optimizer
 from fp8dist.launch.run import checkpoint, folder, record
 from fp8dist.launch.run.metrics import Metrics
-from fp8dist.launch.world import World, layout_of
+from fp8dist.launch.world import World
 
 
 def train(job: Job, world: World) -> bool:
@@ -43,9 +43,7 @@ def train(job: Job, world: World) -> bool:
         return run_steps(run, metrics)
 
 
-def _set_up(
-    job: Job, world: World, mesh: DeviceMesh, model: nn.Module, construct: Constructor
-) -> Run:
+def _set_up(job: Job, world: World, mesh: Mesh, model: nn.Module, construct: Constructor) -> Run:
     tokenizer = prepared = None
     with world.together():
         if world.rank == 0:
@@ -78,13 +76,12 @@ def _set_up(
         with world.together():
             check_isolation(job, model, data.top_token, world.device)
 
-    layout = layout_of(mesh)
     # Last, so that a job that was refused has not made the folder its own.
     with world.together():
         has_steps_left = position.step < job.train.steps
         if world.rank == 0:
             if has_steps_left or record.has_moved(job):
-                record.write(job, contents, layout, position.step)
+                record.write(job, contents, mesh.layout.named(), position.step)
             hub.load_generation_config(job, model)
             folder.write_model_files(job, model, tokenizer, contents["float8.recipe"], source_keys)
             corpus.drop_stale(job, data)
@@ -95,7 +92,7 @@ def _set_up(
             world.say(
                 f"{sum(p.numel() for p in model.parameters()):,} parameters "
                 f"on {world.size} × {world.device.type} "
-                f"({' '.join(f'{axis}={size}' for axis, size in layout.items())}), "
+                f"({mesh.layout}), "
                 f"writing to {job.output_dir}"
             )
             if latest:

@@ -13,9 +13,9 @@ from typing import TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from fp8dist.launch.job import Job, JobError
+from fp8dist.launch.mesh import Mesh
 from fp8dist.text import printable
 
 T = TypeVar("T")
@@ -77,19 +77,13 @@ class World:
             everyone.fill_(done.wait(1))
             dist.all_reduce(everyone, dist.ReduceOp.MIN, group=self.control)
 
-    def mesh(self, job: Job) -> DeviceMesh:
-        """The job's mesh. Neighbouring ranks, which share a node, form the `tp` axis."""
+    def mesh(self, job: Job) -> Mesh:
         with self.together():
-            axes = job.layout(self.size, int(os.environ.get("LOCAL_WORLD_SIZE", self.size)))
-        mesh = init_device_mesh(self.device.type, (*axes.values(),), mesh_dim_names=(*axes,))
-        for group in mesh.get_all_groups():
+            layout = job.layout(self.size, int(os.environ.get("LOCAL_WORLD_SIZE", self.size)))
+        mesh = Mesh(layout, self.device.type)
+        for group in mesh.groups:
             group.set_timeout(self.timeout)
         return mesh
-
-
-def layout_of(mesh: DeviceMesh) -> dict[str, int]:
-    """The size of each axis, as `Job.layout` gives it."""
-    return dict(zip(mesh.mesh_dim_names or (), mesh.shape, strict=True))
 
 
 def connect(timeout_seconds: float) -> World:

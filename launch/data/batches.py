@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 
 from fp8dist.launch.data import words
 from fp8dist.launch.data.corpus import Corpus
 from fp8dist.launch.data.order import Order
 from fp8dist.launch.data.words import Words
 from fp8dist.launch.job import Job
+from fp8dist.launch.mesh import Mesh
 
 
 class MicroBatch(NamedTuple):
@@ -40,10 +40,9 @@ def count_micro_batches(job: Job, sequences: int, dp_size: int) -> int:
 class Batches:
     """A global batch depends only on the seed and the step, so the step is the data position."""
 
-    def __init__(self, job: Job, corpus: Corpus, mesh: DeviceMesh) -> None:
+    def __init__(self, job: Job, corpus: Corpus, mesh: Mesh) -> None:
         self.job, self.order, self.device_type = job, Order(job, corpus), mesh.device_type
-        self.dp_size = mesh.size() // mesh["tp"].size()
-        self.dp_rank = mesh.get_rank() // mesh["tp"].size()
+        self.dp_size, self.dp_rank = mesh.layout.dp, mesh.dp_rank
         self.held_out = self.order.held_out
         self.is_packed = any(tokens.packing == "whole" for tokens in corpus.parts)
         self.is_all_targets = all(tokens.targets == tokens.length for tokens in corpus.parts)

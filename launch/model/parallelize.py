@@ -13,32 +13,30 @@ from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 from torch.utils.checkpoint import checkpoint
 
 from fp8dist.launch.job import Job
+from fp8dist.launch.mesh import Mesh
 from fp8dist.launch.model import hub
 from fp8dist.launch.model.user_code import load_function
 from fp8dist.names import tied_parameters
 from fp8dist.parallel_styles import fully_shard_float8, transformers_plan
 
 
-def parallelize(job: Job, model: nn.Module, mesh: DeviceMesh) -> None:
+def parallelize(job: Job, model: nn.Module, mesh: Mesh) -> None:
     """Shards a meta model in place. Afterwards every parameter is a DTensor, on one rank too."""
     split_layers(job, model, mesh)
     shard_blocks(job, model, mesh)
 
 
-def split_layers(job: Job, model: nn.Module, mesh: DeviceMesh) -> None:
+def split_layers(job: Job, model: nn.Module, mesh: Mesh) -> None:
     """The first half of `parallelize`: tensor parallelism."""
-    if mesh["tp"].size() > 1:
-        _tensor_parallel(job, model, mesh["tp"])
+    if mesh.layout.tp > 1:
+        _tensor_parallel(job, model, mesh.tp)
 
 
-def shard_blocks(job: Job, model: nn.Module, mesh: DeviceMesh) -> None:
+def shard_blocks(job: Job, model: nn.Module, mesh: Mesh) -> None:
     """The second half of `parallelize`: activation checkpointing, compile and FSDP."""
-    dp_mesh = (
-        mesh["dp_replicate", "dp_shard"] if mesh["dp_replicate"].size() > 1 else mesh["dp_shard"]
-    )
     policy = MixedPrecisionPolicy(compute_dtype(job, mesh.device_type), reduce_dtype=torch.float32)
     shard = functools.partial(
-        fully_shard_float8, mesh=dp_mesh, mp_policy=policy, float8_reduce=job.float8.reduce
+        fully_shard_float8, mesh=mesh.fsdp, mp_policy=policy, float8_reduce=job.float8.reduce
     )
     for block in blocks(model):
         # Wrapping `forward` leaves the parameters' names alone, and FSDP's hooks outside.

@@ -12,16 +12,16 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from fp8dist import compat
 from fp8dist.launch.data.batches import MicroBatch, count_micro_batches
 from fp8dist.launch.job import Job
+from fp8dist.launch.layout import Layout
+from fp8dist.launch.mesh import Mesh
 from fp8dist.launch.model.parallelize import blocks
 from fp8dist.launch.optimizer import build_optimizer, update
 from fp8dist.launch.plan.probe import Probe, local_bytes
 from fp8dist.launch.step import compute_gradients
-from fp8dist.launch.world import layout_of
 
 Figures = Counter[tuple[str, Any]]
 """A probe's counts, the `memory` of each kind, and the `peak` of each phase."""
@@ -30,24 +30,24 @@ _LOGGED_FIGURES = 4
 
 
 @contextmanager
-def fake_mesh(layout: dict[str, int]) -> Iterator[DeviceMesh]:
-    compat.init_fake_world(0, math.prod(layout.values()))
+def fake_mesh(layout: Layout) -> Iterator[Mesh]:
+    compat.init_fake_world(0, layout.world_size)
     try:
-        yield init_device_mesh("cpu", (*layout.values(),), mesh_dim_names=(*layout,))
+        yield Mesh(layout, "cpu")
     finally:
         dist.destroy_process_group()
 
 
-def micro_batches(job: Job, layout: dict[str, int]) -> tuple[int, int]:
+def micro_batches(job: Job, layout: Layout) -> tuple[int, int]:
     """How many micro-batches a rank takes in a step, and the sequences of the largest."""
-    sequences, dp_size = job.train.global_batch_size, layout["dp_replicate"] * layout["dp_shard"]
+    sequences, dp_size = job.train.global_batch_size, layout.dp
     count = count_micro_batches(job, sequences, dp_size)
     return count, math.ceil(sequences / dp_size / count)
 
 
-def dry_step(job: Job, model: nn.Module, mesh: DeviceMesh) -> Figures:
+def dry_step(job: Job, model: nn.Module, mesh: Mesh) -> Figures:
     """The figures of a step after the first, for a sharded meta model, which is used up."""
-    count, sequences = micro_batches(job, layout_of(mesh))
+    count, sequences = micro_batches(job, mesh.layout)
     with compat.fake_tensors(), _unpacked_sequences(), Probe() as probe:
         model.to_empty(device="cpu")
         optimizer = build_optimizer(job, model)

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from fp8dist import compat, conversion_report
@@ -15,6 +14,8 @@ from fp8dist.inventory import ConversionReport
 from fp8dist.kernels.grid import ceil_div, round_up
 from fp8dist.kernels.layout import ALIGNMENT
 from fp8dist.launch.job import Float8, Job, JobError
+from fp8dist.launch.layout import Layout
+from fp8dist.launch.mesh import Mesh
 from fp8dist.launch.model.build import build_model, check_fit, constructor
 from fp8dist.launch.model.parallelize import blocks, shard_blocks, split_layers
 from fp8dist.launch.plan.dry_step import Figures, dry_step, fake_mesh
@@ -29,7 +30,7 @@ class Plan:
     """The figures are for one step of the first rank, whose shards are the largest."""
 
     job: Job
-    layout: dict[str, int]
+    layout: Layout
     ranks_per_node: int
     conversion: ConversionReport
     padding: dict[str, str]
@@ -57,7 +58,7 @@ def plan(job: Job, world_size: int, ranks_per_node: int, *, every_layer: bool = 
     return Plan(job, layout, ranks_per_node, conversion, padding, figures, baseline)
 
 
-def _split_model(job: Job, mesh: DeviceMesh) -> nn.Module:
+def _split_model(job: Job, mesh: Mesh) -> nn.Module:
     """The whole model before FSDP, whose set-up costs time for each layer and each rank."""
     model = build_model(job, constructor(job))
     check_fit(job, model, top_token=0)
@@ -66,7 +67,7 @@ def _split_model(job: Job, mesh: DeviceMesh) -> nn.Module:
     return model
 
 
-def _extrapolate(job: Job, model: nn.Module, mesh: DeviceMesh, every_layer: bool) -> Figures:
+def _extrapolate(job: Job, model: nn.Module, mesh: Mesh, every_layer: bool) -> Figures:
     """Steps a few blocks of each kind, and then one more to learn what each of the rest adds."""
     kinds = [] if every_layer else [kind for kind in _kinds(model) if len(kind) > _DEPTH + 1]
     # Layers are dropped after tensor parallelism, whose plan may name them by their index.
@@ -96,7 +97,7 @@ def _kinds(model: nn.Module) -> list[list[str]]:
     return list(kinds.values())
 
 
-def _step_without(names: list[str], job: Job, model: nn.Module, mesh: DeviceMesh) -> Figures:
+def _step_without(names: list[str], job: Job, model: nn.Module, mesh: Mesh) -> Figures:
     _drop(model, names)
     gc.collect()  # an optimizer's step looks after every float8 layer that is still alive
     with _explained("cannot be sharded", mesh):
@@ -114,9 +115,9 @@ def _drop(model: nn.Module, names: list[str]) -> None:
         del parent[list(parent).index(block)]
 
 
-def _padding(model: nn.Module, mesh: DeviceMesh) -> Iterator[tuple[str, str]]:
+def _padding(model: nn.Module, mesh: Mesh) -> Iterator[tuple[str, str]]:
     """The layers whose shapes do not suit FSDP's equal shards, or the float8 matmul."""
-    shards = mesh["dp_shard"].size()
+    shards = mesh.layout.fsdp
     for name, layer in model.named_modules():
         if not isinstance(layer, nn.Linear | nn.Embedding | Float8Conv1D):
             continue
@@ -136,7 +137,7 @@ def _padding(model: nn.Module, mesh: DeviceMesh) -> Iterator[tuple[str, str]]:
 
 
 @contextmanager
-def _explained(failure: str, mesh: DeviceMesh) -> Iterator[None]:
+def _explained(failure: str, mesh: Mesh) -> Iterator[None]:
     """Whatever PyTorch or the model raises here, it would raise on the cluster."""
     try:
         yield
@@ -148,7 +149,7 @@ def _explained(failure: str, mesh: DeviceMesh) -> Iterator[None]:
             "plan has only shapes. Try this job with a short real run instead."
         ) from None
     except Exception as error:
-        cause = " ".join(str(error).split())[:400]
+        size, cause = mesh.layout.world_size, " ".join(str(error).split())[:400]
         raise JobError(
-            f"On {mesh.size()} ranks the model {failure}: {type(error).__name__}: {cause}"
+            f"On {size} ranks the model {failure}: {type(error).__name__}: {cause}"
         ) from None

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from fp8dist import text
 from fp8dist.launch.job import JobError
+from fp8dist.launch.layout import Layout
 from fp8dist.launch.plan.dry_step import Figures, micro_batches
 from fp8dist.launch.plan.planner import Plan
 from fp8dist.launch.plan.probe import Route
@@ -27,7 +28,7 @@ def describe(plan: Plan, speeds: Speeds) -> str:
     titles = ["this job", "bf16" if job.train.dtype == "bfloat16" else job.train.dtype]
     count, sequences = micro_batches(job, plan.layout)
     sections = [
-        f"{' '.join(f'{axis}={size}' for axis, size in plan.layout.items())}, with "
+        f"{plan.layout}, with "
         f"{plan.ranks_per_node} ranks a node. In a step, each rank takes {count} × {sequences} "
         f"sequences of {job.data.sequence_length} tokens.",
         str(plan.conversion),
@@ -89,15 +90,10 @@ def _routes(figures: Figures) -> Iterator[tuple[Route, int, float]]:
             yield route, calls, route.sent(figures["bytes", route])
 
 
-def _axes(route: Route, layout: dict[str, int]) -> str:
+def _axes(route: Route, layout: Layout) -> str:
     """The mesh axes along which the ranks of a route differ."""
-    names: list[str] = []
-    stride = 1
-    for name, size in reversed(layout.items()):
-        if len({rank // stride % size for rank in route.ranks}) > 1:
-            names.insert(0, name)
-        stride *= size
-    return " × ".join(names)
+    places = [layout.coordinates(rank) for rank in route.ranks]
+    return " × ".join(name for name in places[0] if len({at[name] for at in places}) > 1)
 
 
 def _traffic(plan: Plan) -> Iterator[list[str]]:

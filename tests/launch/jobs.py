@@ -14,7 +14,8 @@ from unittest import mock
 
 import psutil
 
-from fp8dist.launch import worker, world
+from fp8dist.launch import mesh, worker, world
+from fp8dist.launch.layout import Layout
 from tests import ranks
 
 HERE = Path(__file__).parent
@@ -74,9 +75,8 @@ def trajectory(records):
 
 def fake_mesh(rank=0, dp=1, tp=1):
     """As much of a mesh as `Batches` asks about."""
-    mesh = mock.MagicMock(device_type="cpu", size=lambda: dp * tp, get_rank=lambda: rank)
-    mesh["tp"].size.return_value = tp
-    return mesh
+    layout = Layout(dp_shard=dp, tp=tp)
+    return mock.Mock(device_type="cpu", layout=layout, dp_rank=rank // tp)
 
 
 def snapshot(folder):
@@ -88,7 +88,7 @@ def _work(job, arguments, during):
     output = io.StringIO()
     with (
         mock.patch.object(worker, "connect", _connect),
-        mock.patch.object(world, "init_device_mesh", _init_device_mesh),
+        mock.patch.object(mesh, "init_device_mesh", _init_device_mesh),
         contextlib.redirect_stdout(output),
         contextlib.redirect_stderr(output),
         during(),
@@ -99,7 +99,7 @@ def _work(job, arguments, during):
 
 # A pool runs many jobs, and new groups for each would use up its sockets.
 _connect = functools.cache(world.connect)
-_init_device_mesh = functools.cache(world.init_device_mesh)
+_init_device_mesh = functools.cache(mesh.init_device_mesh)
 
 
 class Process(contextlib.AbstractContextManager):
