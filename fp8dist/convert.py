@@ -9,9 +9,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from fp8dist.config import SECOND_CASTS, Float8LinearConfig, Recipe, load_recipe
+from fp8dist.config import SECOND_CASTS, Float8LinearConfig, Recipe, ScalingType, load_recipe
 from fp8dist.layers import Float8Conv1D, Float8Layer, Float8Linear
 from fp8dist.layers.base import HISTORY_SUFFIX, convert_layer, restore_layer
+from fp8dist.layers.experts import experts_kind, routers_beside, stacked_parameters
 from fp8dist.names import matches
 from fp8dist.runtime import checks, hooks, weights_of
 from fp8dist.runtime.model import ensure_state, remove_state, weights_under
@@ -29,6 +30,7 @@ def convert_to_float8_training(
     config: Recipe | None = None,
     data_parallel_group: dist.ProcessGroup | None = None,
     conv1d: bool = False,
+    experts: bool = False,
 ) -> M:
     """Converts the linear layers of `module` in place, and returns it.
 
@@ -42,12 +44,18 @@ def convert_to_float8_training(
         data_parallel_group: under DDP, the ranks that share amaxes. FSDP's are known without it.
         conv1d: also convert transformers' `Conv1D`, the linear layer of GPT-2. The filter then
             sees those too.
+        experts: also convert the modules that hold a mixture's experts as stacked weights, which
+            the filter then sees too. Their routers stay in high precision.
     """
     recipe = load_recipe(Float8LinearConfig() if config is None else config)
-    kinds = {name: _float8_kind(layer, conv1d=conv1d) for name, layer in module.named_modules()}
+    kinds = {
+        name: _float8_kind(layer, conv1d=conv1d, experts=experts)
+        for name, layer in module.named_modules()
+    }
     layers = {name: module.get_submodule(name) for name, kind in kinds.items() if kind}
     _check_patterns(recipe, list(layers))
     unused = {m.out_proj for m in module.modules() if _never_calls_its_projection(m)}
+    routers = _routers(module) if experts else set()
     changes: dict[str, Float8LinearConfig] = {}
     reasons: dict[str, str] = {}
     for name, layer in layers.items():
@@ -59,6 +67,8 @@ def convert_to_float8_training(
             )
         if layer in unused:
             decision = "nn.MultiheadAttention reads its weight and never calls it"
+        elif layer in routers:
+            decision = "it is a router, whose rounding would change the choice of experts"
         elif module_filter_fn is not None and not module_filter_fn(layer, name):
             decision = "module_filter_fn left it out"
         else:
@@ -67,6 +77,8 @@ def convert_to_float8_training(
             reasons[name] = decision
         elif not isinstance(layer, Float8Layer) or not (config is None or _has(layer, decision)):
             changes[name] = decision
+            if experts_kind(layer):
+                _check_recipe_of_experts(name, decision)
     checks.check_not_sharded([layers[name] for name in changes], "convert_to_float8_training")
 
     for name, decision in changes.items():
@@ -135,10 +147,22 @@ def is_conv1d(module: nn.Module) -> bool:
     )
 
 
-def _float8_kind(module: nn.Module, *, conv1d: bool) -> type[Float8Layer] | None:
+def _float8_kind(module: nn.Module, *, conv1d: bool, experts: bool) -> type[Float8Layer] | None:
     if isinstance(module, nn.Linear):
         return Float8Linear
-    return Float8Conv1D if conv1d and is_conv1d(module) else None
+    if conv1d and is_conv1d(module):
+        return Float8Conv1D
+    return experts_kind(module) if experts else None
+
+
+def _routers(module: nn.Module) -> set[nn.Linear]:
+    return {
+        router
+        for parent in module.modules()
+        for child in parent.children()
+        if experts_kind(child)
+        for router in routers_beside(child, parent)
+    }
 
 
 def _has(layer: Float8Layer, config: Float8LinearConfig) -> bool:
@@ -150,21 +174,37 @@ def _never_calls_its_projection(module: nn.Module) -> bool:
 
 
 def _obstacle(layer: nn.Module) -> str | None:
-    author = next(kind for kind in type(layer).__mro__ if "forward" in vars(kind))
-    is_standard = author is nn.Linear or author.__name__ == "Conv1D"
-    if not is_standard and not isinstance(layer, Float8Layer):
+    if not isinstance(layer, Float8Layer) and _has_its_own_forward(layer):
         return f"{type(layer).__name__} has its own forward"
     if "forward" in vars(layer):
         return "its forward was replaced"
     if parametrize.is_parametrized(layer):
         return "it is parametrized"
-    weight = layer.weight
-    assert isinstance(weight, Tensor)
+    weight = stacked_parameters(layer).get("down_proj") if experts_kind(layer) else layer.weight
+    if not isinstance(weight, Tensor) or (experts_kind(layer) and weight.ndim != 3):
+        return "its down_proj is no parameter with a matrix for each expert"
     if nn.parameter.is_lazy(weight):
         return "it is lazy; run the model once before converting it"
     if not weight.dtype.is_floating_point or weight.dtype.itemsize == 1:
         return f"its weight is {weight.dtype}"
     return None
+
+
+def _has_its_own_forward(layer: nn.Module) -> bool:
+    """Whether a subclass has replaced the `forward` that our class stands in for."""
+    author, *others = [kind for kind in type(layer).__mro__ if "forward" in vars(kind)]
+    if experts_kind(layer):  # transformers' interface wraps it, and a user's module opts in
+        return others != [nn.Module] and not hasattr(author.forward, "__wrapped__")  # type: ignore[attr-defined]
+    return author is not nn.Linear and author.__name__ != "Conv1D"
+
+
+def _check_recipe_of_experts(name: str, config: Float8LinearConfig) -> None:
+    casts = (config.cast_config_weight, config.cast_config_weight_for_grad_input)
+    if any(cast and cast.scaling_type is ScalingType.DELAYED for cast in casts):
+        raise ValueError(
+            f"The recipe of '{name}' scales weights by their history, which experts cannot. Make "
+            "its cast_config_weight dynamic, as the recipe 'delayed' does."
+        )
 
 
 def _recipe_for(name: str, recipe: Float8LinearConfig) -> Float8LinearConfig | str:

@@ -7,10 +7,13 @@ from torch import Tensor, nn
 from fp8dist.config import recipe_name, travels_as_float8
 from fp8dist.convert import is_conv1d
 from fp8dist.layers import readers
+from fp8dist.layers.experts import experts_kind
 from fp8dist.runtime import state_of, weights_of
 from fp8dist.runtime.model import tied_weights
 from fp8dist.text import layer_table
 from fp8dist.weights import WeightState
+
+_EXPERTS_ARE_OFF = "experts=True converts it"
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,8 @@ class ConversionReport:
             f"{converted} of {len(self.layers)} layers are float8, "
             f"with {self.float8_share:.1%} of the {self.total_parameters:,} parameters."
         )
+        if off := sum(layer.parameters for layer in self.layers if _EXPERTS_ARE_OFF in layer.notes):
+            summary += f" experts=True would add {off / self.total_parameters:.1%}."
         return f"{summary}\n{layer_table(outcomes)}".rstrip()
 
 
@@ -63,15 +68,16 @@ def conversion_report(module: nn.Module) -> ConversionReport:
     }
     layers, weights = [], {}
     for name, layer in module.named_modules():
-        if states := weights_of(layer):
+        if (states := weights_of(layer)) and _why_left(layer, is_float8=True) is None:
             counts = {id(w): _count(w) for w in (getattr(layer, key) for key in states)}
             weights.update(counts)
             notes = [note for w in states.values() for note in _notes(w, w in tied)]
             notes += [inputs[layer]] if layer in inputs else []
             recipe = recipe_name(next(iter(states.values())).config)
             layers.append(LayerReport(name, sum(counts.values()), recipe, (*dict.fromkeys(notes),)))
-        elif (reason := _why_left(layer)) is not None:
-            own = [layer.weight] if isinstance(layer, nn.Linear) else layer.parameters(False)
+        elif (reason := _why_left(layer, is_float8=False)) is not None:
+            stored = [p for key, p in layer.named_parameters(recurse=False) if "bias" not in key]
+            own = [layer.weight] if isinstance(layer, nn.Linear) else stored
             matrices = sum(_count(p) for p in own if nn.parameter.is_lazy(p) or p.ndim > 1)
             layers.append(LayerReport(name, matrices, None, (reason,)))
     total = sum(_count(parameter) for parameter in module.parameters())
@@ -82,9 +88,13 @@ def _count(parameter: Tensor) -> int:
     return 0 if nn.parameter.is_lazy(parameter) else parameter.numel()
 
 
-def _why_left(layer: nn.Module) -> str | None:
+def _why_left(layer: nn.Module, *, is_float8: bool) -> str | None:
     if (state := state_of(layer)) and state.left_out:
         return state.left_out
+    if is_float8:
+        return None
+    if experts_kind(layer):
+        return _EXPERTS_ARE_OFF
     if isinstance(layer, nn.Linear):
         return "it was not part of a conversion"
     if is_conv1d(layer):

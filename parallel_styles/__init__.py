@@ -1,5 +1,6 @@
 """Tensor-parallel styles and FSDP2 sharding that communicate in float8."""
 
+from fp8dist.parallel_styles.expert_parallel import Float8ExpertParallel
 from fp8dist.parallel_styles.fsdp import fully_shard_float8
 from fp8dist.parallel_styles.plans import transformers_plan
 from fp8dist.parallel_styles.tensor_parallel import (
@@ -10,6 +11,7 @@ from fp8dist.parallel_styles.tensor_parallel import (
 
 __all__ = [
     "Float8ColwiseParallel",
+    "Float8ExpertParallel",
     "Float8RowwiseParallel",
     "PrepareFloat8ModuleInput",
     "fully_shard_float8",

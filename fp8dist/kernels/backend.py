@@ -18,12 +18,14 @@ from torch import Tensor
 from fp8dist import compat
 from fp8dist.kernels import hardware, layout, reference, tiling
 from fp8dist.kernels.grid import Block
+from fp8dist.kernels.groups import Rows, gathered
 from fp8dist.kernels.quantized import Quantized, Target
 
 
-def amax(x: Tensor | Quantized, block: Block, offset: tuple[int, ...]) -> Tensor:
+def amax(x: Tensor | Quantized | Rows, block: Block, offset: tuple[int, ...]) -> Tensor:
     """The float32 amax of each block of a matrix that starts `offset` into its first block."""
-    if uses_triton(x.data if isinstance(x, Quantized) else x):
+    x = gathered(x) if isinstance(x, Rows) else x
+    if len(block) == 2 and uses_triton(x.data if isinstance(x, Quantized) else x):
         found: Tensor | None = _launchers().amax(x, block, offset)
         if found is not None:
             return found
@@ -47,10 +49,11 @@ def amax_many(requests: Sequence[tuple[Tensor, Block, tuple[int, ...]]]) -> list
 
 
 def quantize(
-    x: Tensor | Quantized, targets: Sequence[Target], start: tuple[int, ...] = (0, 0)
+    x: Tensor | Quantized | Rows, targets: Sequence[Target], start: tuple[int, ...] = (0, 0)
 ) -> list[Quantized]:
     """Casts a matrix, which begins at `start` in the global one, once for each target."""
-    if uses_triton(x.data if isinstance(x, Quantized) else x):
+    x = gathered(x) if isinstance(x, Rows) else x
+    if len(start) == 2 and uses_triton(x.data if isinstance(x, Quantized) else x):
         if len(targets) > 2:
             return quantize(x, targets[:2], start) + quantize(x, targets[2:], start)
         casts: list[Quantized] | None = _launchers().quantize(x, targets, start)
@@ -60,8 +63,12 @@ def quantize(
 
 
 def record(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
-    """For each (largest, amax) of one float32 value each, raises `largest` to a finite `amax`."""
-    if pairs and uses_triton(pairs[0][0]) and all(type(amax) is Tensor for _, amax in pairs):
+    """For each (largest, amax) in float32, raises `largest` to a finite `amax`."""
+    if (
+        pairs
+        and uses_triton(pairs[0][0])
+        and all(type(a) is Tensor and a.numel() == 1 for _, a in pairs)
+    ):
         _launchers().record(pairs)
         return
     for largest, amax in pairs:

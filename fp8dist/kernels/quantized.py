@@ -43,7 +43,11 @@ class Quantized(NamedTuple):
     swizzled: Swizzled | None = None
 
     def t(self) -> "Quantized":
-        """The transpose of a matrix, as a view."""
+        """The transpose of a matrix, or of each in a stack, as a view."""
+        if len(self.block) == 3:
+            (one, *extents), (zero, *starts) = self.block, self.offset
+            grid = (one, *extents[::-1]), (zero, *starts[::-1])
+            return Quantized(self.data.mT, self.scale.mT, *grid, self.straddles, self.amax)
         data, scale, block, offset, straddles, amax, swizzled = self
         scale = scale if block == (None, None) else scale.t()
         return Quantized(data.t(), scale, block[::-1], offset[::-1], straddles, amax, swizzled)

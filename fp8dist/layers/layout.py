@@ -23,6 +23,7 @@ class Local(NamedTuple):
     scatter: Scatter | None = None
     mesh: DeviceMesh | None = None
     output_placements: tuple[Placement, ...] = ()
+    experts: Span = Span()
 
 
 class _Rule(NamedTuple):

@@ -9,14 +9,15 @@ from torch import Tensor
 
 from fp8dist import compat, kernels
 from fp8dist.config import Float8GemmConfig, travels_as_float8
-from fp8dist.kernels import Quantized, Target
+from fp8dist.kernels import Quantized, Rows, Target
 from fp8dist.layers import compiling
 from fp8dist.layers.operands import Saved, observed_amax, schedule, warn_if_cast_otherwise
+from fp8dist.layers.routing import Order
 from fp8dist.layers.spec import MatmulSpec, Scatter, without_autocast
 from fp8dist.runtime.forward import BackwardCasts, SharedInput
 from fp8dist.scaling import delayed
-from fp8dist.scaling.dynamic import CastRequest, Operand, cast_together
-from fp8dist.scaling.spans import Span
+from fp8dist.scaling.dynamic import CastCache, CastRequest, Operand, cast_together
+from fp8dist.scaling.spans import Span, Spans
 from fp8dist.tensor import collectives
 from fp8dist.tensor.casts import as_matrix, cast_local, is_float8
 from fp8dist.tensor.float8_tensor import high_precision, unwrap
@@ -87,7 +88,9 @@ class _Matmul(torch.autograd.Function):
         if later is None:
             return _output(casts.x, casts.weight, bias, x.shape, spec)
         later.append(functools.partial(_output, casts.x, casts.weight, bias, x.shape, spec))
-        shape = [*x.shape[:-1], weight.shape[0]]
+        shape = [*x.shape[:-1], weight.shape[-2]]
+        if spec.routing is not None:
+            shape[0] = spec.routing.route.rows(spec.routing.outputs)
         if spec.scatter is not None:
             dim = spec.scatter.dim
             shape[dim] = Span(shape[dim], (spec.scatter.axis,)).bounds()[1]
@@ -129,11 +132,14 @@ def _cast_for_forward(
 ) -> _ForwardCasts:
     casts, requantize = spec.casts, spec.weight.config.requantize_for_backward
     x_in, w_in = as_matrix(unwrap(x)), unwrap(weight)
-    if isinstance(x_in, Quantized):
+    routing = spec.routing
+    if isinstance(x_in, Quantized) and routing is None:
         warn_if_cast_otherwise(x_in, casts.input, "input", spec.weight)
     if isinstance(w_in, Quantized):
         warn_if_cast_otherwise(w_in, casts.weight, "weight", spec.weight)
-    x_plan = schedule(x_in, casts.input, casts.input_for_grad_weight, requantize=requantize)
+    rows = x_in if routing is None else _to_experts(x_in, "input", routing.inputs, spec)
+    second, grouped = casts.input_for_grad_weight, routing is not None
+    x_plan = schedule(rows, casts.input, second, requantize=requantize, grouped=grouped)
     w_plan = schedule(
         w_in,
         casts.weight,
@@ -142,11 +148,10 @@ def _cast_for_forward(
         saves_cast=spec.keeps_weight_cast,
     )
     x_cache = None if shared is None else shared.forward
+    w_targets = w_plan.targets(saves=spec.needs_dx)
     xs, ws = cast_together(
-        CastRequest(x_in, x_plan.targets(saves=spec.needs_dw), (spec.tokens, spec.ins), x_cache),
-        CastRequest(
-            w_in, w_plan.targets(saves=spec.needs_dx), (spec.outs, spec.ins), spec.weight_cache
-        ),
+        _of_tokens(rows, x_plan.targets(saves=spec.needs_dw), spec.ins, spec, x_cache),
+        CastRequest(w_in, w_targets, _weight_spans(spec), spec.weight_cache),
     )
     is_delayed = bool(spec.weight.histories)
     return _ForwardCasts(
@@ -173,6 +178,8 @@ def _output(
     with without_autocast(w.data if isinstance(w, Quantized) else w):
         options = spec.weight.config.gemm_config_output
         y = _product(x, w, (1, 1), spec.casts.input, options, spec, fused_bias)
+    if spec.routing is not None:
+        return spec.routing.route.leave(y, spec.routing.outputs)
     if len(shape) != 2:
         y = compat.reshape_new(y, (*shape[:-1], y.shape[1]))
     if spec.scatter is None:
@@ -189,33 +196,34 @@ def _gradients(
         return None, None, []
     config = spec.weight.config
     first, second = spec.casts.grad_output, spec.casts.grad_output_for_grad_weight
-    if isinstance(g, Quantized):
+    routing = spec.routing
+    if isinstance(g, Quantized) and routing is None:
         warn_if_cast_otherwise(as_matrix(g), first, "gradient", spec.weight)
     if spec.scatter is not None:
         g = _gather_gradient(g, x_shape[spec.scatter.dim], spec.scatter, spec)
     g = as_matrix(g)
+    rows = g if routing is None else _to_experts(g, "grad_output", routing.outputs, spec)
     # A gradient is never requantized where it is at hand: small rows would lose all precision.
     for_dx, for_dw = first, second
-    if isinstance(g, Quantized):
-        later = schedule(g, first, second, requantize=True).later
+    if isinstance(rows, Quantized):
+        later = schedule(rows, first, second, requantize=True, grouped=routing is not None).later
         for_dx, for_dw = None, later[0] if later else None
     g_targets = (None if weight is None else for_dx, None if x is None else for_dw)
-    requests = [CastRequest(g, g_targets, (spec.tokens, spec.outs))]
+    requests = [_of_tokens(rows, g_targets, spec.outs, spec)]
     if weight is not None:
         assert weight.operand is not None
-        w, spans = compiling.not_before(weight.operand, g), (spec.outs, spec.ins)
+        w, spans = compiling.not_before(weight.operand, g), _weight_spans(spec)
         if len(weight.later) == 2:
             ((w,),) = cast_together(CastRequest(w, weight.later[:1], spans))
         requests.append(CastRequest(w, weight.later[-1:] or (None,), spans, weight.cache))
     if x is not None:
         assert x.operand is not None
-        requests.append(
-            CastRequest(x.operand, x.later or (None,), (spec.tokens, spec.ins), x.cache)
-        )
+        requests.append(_of_tokens(x.operand, x.later or (None,), spec.ins, spec, x.cache))
     results = cast_together(*requests)
     (g_dx, g_dw), dx, dw = results[0], None, None
     if weight is not None:
         dx = _product(g_dx, results[1][0], (1, 0), first, config.gemm_config_grad_input, spec)
+        dx = dx if routing is None else routing.route.leave(dx, routing.inputs)
         dx = dx if len(x_shape) == 2 else compat.reshape_new(dx, x_shape)
     if x is not None:
         dw = _product(g_dw, results[-1][0], (0, 0), second, config.gemm_config_grad_weight, spec)
@@ -235,15 +243,57 @@ def _product(
     bias: Tensor | None = None,
 ) -> Tensor:
     """Contracts these `dims` of `a` and `b`, in high precision if the recipe has no `cast`."""
+    fast, emulate = options.use_fast_accum, spec.weight.config.emulate
     if cast is None:
         a, b = high_precision(a, spec.dtype), high_precision(b, spec.dtype)
+    if spec.routing is not None:
+        other = spec.casts.input_for_grad_weight
+        spans = dims == (0, 0) and all([t and t.format.block[0] is None for t in (cast, other)])  # noqa: C419
+        groups = spec.routing.route.groups
+        return kernels.grouped_mm(
+            a,
+            b,
+            groups,
+            spec.dtype,
+            dims=dims,
+            fast_accum=fast,
+            emulate=emulate,
+            scales_span_groups=spans,
+        )
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
         a, b = a if dims[0] == 1 else a.t(), b if dims[1] == 0 else b.t()
         return torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
     assert isinstance(a, Quantized) and isinstance(b, Quantized)  # noqa: PT018
-    fast, emulate = options.use_fast_accum, spec.weight.config.emulate
     return kernels.scaled_mm(
         a, b, spec.dtype, dims=dims, bias=bias, fast_accum=fast, emulate=emulate
     )
+
+
+def _of_tokens(
+    rows: Operand | Rows,
+    targets: tuple[Target | None, ...],
+    features: Span,
+    spec: MatmulSpec,
+    cache: CastCache | None = None,
+) -> CastRequest:
+    """The request for casts of `x` or `g`."""
+    if spec.routing is None:
+        return CastRequest(rows, targets, (spec.tokens, features), cache)
+    return CastRequest(rows, targets, groups=spec.routing.route.token_groups(spec.tokens.axes))
+
+
+def _weight_spans(spec: MatmulSpec) -> Spans:
+    if spec.routing is None:
+        return spec.outs, spec.ins
+    return Span(), spec.outs, spec.ins  # no block crosses from one expert to the next
+
+
+def _to_experts(x: Operand, tensor: str, order: Order, spec: MatmulSpec) -> Operand | Rows:
+    """`x` or `g` as grouped rows. Between ranks it travels in float8, if the recipe allows."""
+    assert spec.routing is not None
+    as_float8 = travels_as_float8(spec.weight.config, tensor, both_casts=spec.needs_dw)
+    cast = getattr(spec.casts, tensor) if as_float8 else None
+    return spec.routing.route.enter(x, order, cast, spec.tokens.axes)
 
 
 def _gather_gradient(g: Operand, size: int, scatter: Scatter, spec: MatmulSpec) -> Operand:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from fp8dist import compat
 from fp8dist.config import DTYPE_NAMES
-from fp8dist.kernels import Block, Quantized, Target
+from fp8dist.kernels import Block, Quantized, Rows, Target
+from fp8dist.kernels.groups import TILE
 from fp8dist.scaling.dynamic import CastCache, Operand
 from fp8dist.weights import WeightState
 
@@ -29,23 +30,26 @@ class Schedule(NamedTuple):
 
 
 def schedule(
-    operand: Operand,
+    operand: Operand | Rows,
     first: Target | None,
     second: Target | None,
     *,
     requantize: bool,
     saves_cast: bool = True,
+    grouped: bool = False,
 ) -> Schedule:
     """Plans the way from `operand` to its two casts.
 
     With `requantize`, the second derives from the first. Without `saves_cast`, the operand itself
-    is saved, and cast again later.
+    is saved, and cast again later. `grouped` says that the rows are the tokens of several experts.
     """
     if second is None:
         return Schedule(None if isinstance(operand, Quantized) else first, None)
     if isinstance(operand, Quantized):
         fits = first is not None and first.format == second.format
-        fits = fits and operand.block == second.format.block
+        # A scale that spans an expert's tokens is repeated for each tile of them.
+        block = (second.format.block[0] or TILE, second.format.block[1]) if grouped else None
+        fits = fits and operand.block == (block or second.format.block)
         return Schedule(None, None, later=() if fits else (second,))
     if first is not None and requantize and first.format != second.format:
         if saves_cast:

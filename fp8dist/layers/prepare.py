@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from fp8dist import compat
 from fp8dist.config import Casts
 from fp8dist.layers.layout import Local
-from fp8dist.layers.spec import MatmulSpec, autocast_dtype
+from fp8dist.layers.spec import MatmulSpec, Routing, autocast_dtype
 from fp8dist.runtime import ModuleState, checks, hooks
 from fp8dist.scaling.spans import Span
 from fp8dist.weights import WeightState, amax
@@ -19,6 +19,7 @@ def spec(
     parameter: Tensor,
     local: Local,
     dtype: torch.dtype,
+    routing: Routing | None = None,
 ) -> MatmulSpec:
     """Describes this call of the matmul by `parameter`, of which `local` holds this rank's part."""
     config, grad, compiling = weight.config, torch.is_grad_enabled(), torch.compiler.is_compiling()
@@ -33,7 +34,9 @@ def spec(
         compat.set_even_in_checkpoint(state.model, "expects_backward", True)
     tokens = local.tokens
     if config.reduce_amax_over_data_parallel:
-        tokens += state.model.batch_axes(weight, local.outs.axes + local.ins.axes + tokens)
+        tokens += state.model.batch_axes(
+            weight, local.experts.axes + local.outs.axes + local.ins.axes + tokens
+        )
     casts, under_fsdp = weight.casts(), compat.is_fsdp_managed(layer)
     forward = None if under_fsdp else state.current_forward()
     if forward is not None and weight in forward.weight_amaxes:
@@ -51,6 +54,7 @@ def spec(
         ins=local.ins,
         outs=local.outs,
         scatter=local.scatter,
+        routing=routing,
         needs_dx=grad and local.x.requires_grad,
         needs_dw=grad and local.weight.requires_grad,
         trains=trains and layer.training,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fp8dist.config import Casts
+from fp8dist.layers.routing import Order, Route
 from fp8dist.runtime import ModelState
 from fp8dist.scaling.dynamic import CastCache
 from fp8dist.scaling.spans import MeshAxis, Span
@@ -18,6 +19,14 @@ class Scatter(NamedTuple):
 
     dim: int
     axis: MeshAxis
+
+
+class Routing(NamedTuple):
+    """How the rows of a grouped matmul arrive, and how they leave."""
+
+    route: Route
+    inputs: Order
+    outputs: Order
 
 
 class MatmulSpec(NamedTuple):
@@ -33,6 +42,8 @@ class MatmulSpec(NamedTuple):
     ins: Span
     outs: Span
     scatter: Scatter | None
+    routing: Routing | None
+    """For a stack of weights, of which each row of `x` meets one."""
     needs_dx: bool
     needs_dw: bool
     """Whether a backward may ask for these. A given one may ask for less."""

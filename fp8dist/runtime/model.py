@@ -33,6 +33,10 @@ class ModuleState:
         """Why a conversion passed this layer over."""
         self.scatter_dim: int | None = None
         """The dim along which a row-parallel layer scatters its own output."""
+        self.expert_axis: MeshAxis | None = None
+        """The axis over which an expert module's experts are split."""
+        self.expert_gradient_factor: float | None = None
+        """What turns the sum of their gradients over that axis into the average."""
         self.casts_its_inputs = False
         """Whether a style casts the module's inputs for the layers inside it."""
         self.begins_before_fsdp = False
@@ -65,6 +69,11 @@ class ModuleState:
     def scatter_output(self, dim: int) -> None:
         """Has a row-parallel layer reduce-scatter its own output along a token dim."""
         self.scatter_dim = dim
+
+    def split_experts(self, axis: MeshAxis, ranks_per_batch: int) -> None:
+        """Has an expert module send its tokens along `axis`, to the ranks of their experts."""
+        self.expert_axis = axis if axis.ranks > 1 else None
+        self.expert_gradient_factor = ranks_per_batch / axis.ranks
 
     def cast_inputs_ahead(self) -> None:
         """Notes that a style casts the module's inputs, which the conversion report describes."""

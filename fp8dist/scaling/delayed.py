@@ -12,23 +12,27 @@ from fp8dist.scaling.dynamic import all_reduce_amax
 
 
 class AmaxHistory:
-    """The amaxes of one tensor of one layer.
+    """The amaxes of one tensor of one layer, or of each of its experts.
 
     These are no buffers, since `.bfloat16()` would round a buffer and DDP would overwrite it.
     Each has its own storage, since views of one tensor share a version counter.
     """
 
-    def __init__(self, length: int, algo: str, device: torch.device) -> None:
+    def __init__(
+        self, length: int, algo: str, device: torch.device, experts: int | None = None
+    ) -> None:
         self.algo = algo
+        shape = (length,) if experts is None else (experts, length)
         with torch.inference_mode(False):
-            self.values = torch.zeros(length, dtype=torch.float32, device=device)
+            self.values = torch.zeros(shape, dtype=torch.float32, device=device)
             """One amax for each step, the newest first. `state_dict()` hands out this tensor."""
-            self.amax = self.values.new_zeros(1, 1)
+            self.amax = self.values.new_zeros(experts or 1, 1)
             """What this step's scale is derived from. It changes only between steps."""
-            self.pending = self.values.new_zeros(1, 1)
+            self.pending = self.values.new_zeros(experts or 1, 1)
             """The largest finite amax that this rank has seen in this step."""
-        self.ready = False
-        """Whether `amax` is set. Kept on the host, since it decides on a collective."""
+        self.ready = experts is not None
+        """Whether to cast by `amax`. Kept on the host, since it decides on a collective. The casts
+        of experts decide on the device, for each expert."""
         self._version = compat.version(self.values)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -49,7 +53,7 @@ class AmaxHistory:
         if is_eager:
             return Target(target.format, target.dim, self.amax)
         # A graph cannot notice a write, so it reads the history itself.
-        amax = _summarize(self.values[None], self.algo)
+        amax = _summarize(torch.atleast_2d(self.values), self.algo)
         return Target(target.format, target.dim, torch.where(amax > 0, amax, self.amax))
 
     def notice_writes(self) -> None:
@@ -63,14 +67,15 @@ class AmaxHistory:
 
     def load(self, values: Tensor | None) -> None:
         """Takes a saved history of any length, or starts afresh."""
-        length = len(self.values)
+        length = self.values.shape[-1]
         if values is None or values.is_meta:
             values = torch.zeros_like(self.values)
-        values = values.detach().float()[:length].nan_to_num(nan=0.0, posinf=0.0)
-        self.values.copy_(reference.pad(values, 0, 0, length - len(values)))
-        self.amax.copy_(_summarize(self.values[None], self.algo))
+        values = values.detach().float()[..., :length].nan_to_num(nan=0.0, posinf=0.0)
+        self.values.copy_(reference.pad(values, values.ndim - 1, 0, length - values.shape[-1]))
+        self.amax.copy_(_summarize(torch.atleast_2d(self.values), self.algo))
         self.pending.zero_()
-        self.ready = compat.has_memory(self.amax) and bool(self.amax > 0)
+        if self.values.ndim == 1:
+            self.ready = compat.has_memory(self.amax) and bool(self.amax > 0)
         self._version = compat.version(self.values)
 
     def move(self, device: torch.device) -> None:
@@ -78,7 +83,7 @@ class AmaxHistory:
         if self.values.device == device:
             return
         self.notice_writes()
-        self.ready = self.ready and device.type != "meta"
+        self.ready = self.ready and (device.type != "meta" or self.values.ndim > 1)
         self._change_tensors(
             lambda old: torch.zeros_like(old, device=device) if old.is_meta else old.to(device)
         )
@@ -105,24 +110,26 @@ def advance(histories: Sequence[AmaxHistory], groups: Sequence[str]) -> None:
     if groups:
         (seen,) = all_reduce_amax([seen], groups)
     compat.foreach_zero_([history.pending for history in histories])
+    rows = seen.split([len(history.pending) for history in histories])
     kinds: dict[tuple[int, str], list[int]] = {}
     for index, history in enumerate(histories):
-        kinds.setdefault((len(history.values), history.algo), []).append(index)
-    for (_, algo), indices in kinds.items():
-        alike = [histories[index] for index in indices]
-        new = seen if len(kinds) == 1 else torch.stack([seen[index] for index in indices])
-        old = torch.stack([history.values for history in alike])
-        values = torch.where(new > 0, torch.cat([new, old[:, :-1]], dim=1), old)
+        kinds.setdefault((history.values.shape[-1], history.algo), []).append(index)
+    for (length, algo), indices in kinds.items():
         # Through `.data`, since a graph that awaits its backward may have saved these.
-        compat.foreach_copy_([history.values.data for history in alike], values.unbind())
-        amaxes = [history.amax.data for history in alike]
-        compat.foreach_copy_(amaxes, _summarize(values, algo).split(1))
-    if not all(history.ready for history in histories):
+        alike = [histories[index].values.data.view(-1, length) for index in indices]
+        amaxes = [histories[index].amax.data for index in indices]
+        new = seen if len(kinds) == 1 else torch.cat([rows[index] for index in indices])
+        old, counts = torch.cat(alike), [len(values) for values in alike]
+        values = torch.where(new > 0, torch.cat([new, old[:, :-1]], dim=1), old)
+        compat.foreach_copy_(alike, values.split(counts))
+        compat.foreach_copy_(amaxes, _summarize(values, algo).split(counts))
+    if empty := [index for index, history in enumerate(histories) if not history.ready]:
         # The only read from the device, and only until every history has its first entry.
+        first = torch.cat([rows[index] for index in empty]).flatten()
         traced = seen.is_meta or isinstance(seen, compat.TRACING_TENSORS)
-        entered = [True] * len(histories) if traced else (seen > 0).flatten().tolist()
-        for history, entry in zip(histories, entered, strict=True):
-            history.ready = history.ready or entry
+        entered = [True] * len(empty) if traced else (first > 0).tolist()
+        for index, entry in zip(empty, entered, strict=True):
+            histories[index].ready = entry
 
 
 def _summarize(values: Tensor, algo: str) -> Tensor:

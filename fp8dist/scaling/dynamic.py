@@ -12,6 +12,8 @@ from torch import Tensor
 from fp8dist import compat, kernels
 from fp8dist.kernels import Block, Format, Quantized, Target, needs_amax, reference
 from fp8dist.kernels.grid import block_offset, count_blocks, first_blocks
+from fp8dist.kernels.groups import Rows, gathered
+from fp8dist.scaling import grouped
 from fp8dist.scaling.spans import UNSPLIT, Spans
 
 Operand = Tensor | Quantized
@@ -21,19 +23,20 @@ CastCache = dict[tuple[Format, int], Quantized]
 class CastRequest(NamedTuple):
     """A local matrix and the casts wanted of it. A target of `None` yields the matrix itself."""
 
-    source: Operand
+    source: Operand | Rows
     targets: tuple[Target | None, ...]
     spans: Spans = UNSPLIT
     cache: CastCache | None = None
     """Earlier casts of this matrix, by format and dim. New ones are added."""
+    groups: grouped.TokenGroups | None = None
+    """If the rows are the tokens of several experts. They then take the place of `spans`."""
 
 
 def cast_together(*requests: CastRequest) -> list[list[Operand]]:
     """Runs the casts. Amaxes that the same ranks must agree on share one all-reduce."""
     is_split = False
-    for (
-        request
-    ) in requests:  # loops, since a comprehension is a call, and this runs for every layer
+    # Loops, since a comprehension is a call, and this runs for every layer.
+    for request in requests:
         for span in request.spans:
             is_split = is_split or bool(span.axes)
     agreed = _agree(requests) if is_split else {}
@@ -48,7 +51,9 @@ def cast_together(*requests: CastRequest) -> list[list[Operand]]:
                     else t
                     for t in targets
                 ]
-            if is_split:
+            if request.groups is not None:
+                casts = grouped.cast(request.source, targets, request.groups, all_reduce_amax)
+            elif is_split:
                 casts = cast_shard(request.source, targets, request.spans)
             else:
                 casts = kernels.quantize(request.source, targets, (0,) * len(request.spans))
@@ -57,14 +62,18 @@ def cast_together(*requests: CastRequest) -> list[list[Operand]]:
         operands: list[Operand] = []
         for wanted in request.targets:
             if wanted is None:
-                operands.append(request.source)
+                operands.append(_as_it_is(request.source))
                 continue
             cast = made[wanted[:2]]
             operands.append(cast)
             for probe in wanted.probes:
-                probe(request.source, cast, request.spans)
+                probe(_as_it_is(request.source), cast, request.spans)
         results.append(operands)
     return results
+
+
+def _as_it_is(source: Operand | Rows) -> Operand:
+    return gathered(source) if isinstance(source, Rows) else source
 
 
 def _missing(request: CastRequest) -> list[Target]:
@@ -75,7 +84,7 @@ def _missing(request: CastRequest) -> list[Target]:
     return missing
 
 
-def cast_shard(source: Operand, targets: Sequence[Target], spans: Spans) -> list[Quantized]:
+def cast_shard(source: Operand | Rows, targets: Sequence[Target], spans: Spans) -> list[Quantized]:
     """Casts a shard on the global grid of blocks, with whatever amaxes the targets bring."""
     if not [span for span in spans if span.axes]:
         return kernels.quantize(source, targets, (0,) * len(spans))
@@ -98,7 +107,7 @@ def _agree(requests: Sequence[CastRequest]) -> dict[tuple[int, Block], Tensor]:
     for groups, keys in calls.items():
         local, tables = [], []
         for index, block in keys:
-            source, _, spans, _ = requests[index]
+            source, spans = requests[index].source, requests[index].spans
             local.append(kernels.amax(source, block, offset(spans, block)))
             tables.append(to_table(local[-1], spans, block, everywhere=False))
         for at, table in enumerate(all_reduce_amax(tables, groups)):

@@ -31,7 +31,7 @@ def needing_agreement(
     """The weight, if its ranks must agree on amaxes before any of them can cast it."""
     if not isinstance(weight, DTensor) or is_float8(weight):
         return None
-    target = state.stored_cast(weight.ndim)
+    target = state.stored_cast()
     if target is None or not needs_amax(target):
         return None
     sharded = ShardedWeight(weight, state.spans(weight), target.format.block)

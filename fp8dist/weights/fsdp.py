@@ -43,7 +43,7 @@ def before_gather(
 
     `table` holds the weight's amaxes, if the ranks have agreed on them for this forward.
     """
-    target, spans = state.stored_cast(weight.ndim), state.spans(weight)
+    target, spans = state.stored_cast(), state.spans(weight)
     assert target is not None
     block = target.format.block
     sharded = amax.ShardedWeight(weight, spans, block)
@@ -62,7 +62,13 @@ def before_gather(
         offset, straddles = dynamic.offset(after, block), dynamic.straddles(after, block)
         gathered = Quantized(q.data, scale, block, offset, straddles, q.amax)
     if probe := state.probes.get("weight"):
-        probe(*((shard.t(), q.t(), spans[::-1]) if state.transposed else (shard, q, spans)))
+        probe(
+            *(
+                (shard.mT, q.t(), (*spans[:-2], spans[-1], spans[-2]))
+                if state.transposed
+                else (shard, q, spans)
+            )
+        )
     data = pad_shard(q.data, mesh, whole).view(torch.uint8)
     gathered = gathered._replace(data=torch.empty(whole, dtype=q.data.dtype, device="meta"))
     return (data, q.scale.contiguous()) if scales_travel else (data,), Gathering(state, gathered)

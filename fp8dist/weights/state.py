@@ -44,8 +44,12 @@ class WeightState:
         """The name of its layer in the model, for messages."""
         self.transposed = transposed
         """Whether the matrix is stored as (in, out), and not as `nn.Linear`'s (out, in)."""
+        self._recipe = _for_stack(config._casts) if weight.ndim == 3 else config._casts
+        experts = weight.shape[0] if weight.ndim == 3 else None
         self.histories = {
-            tensor: AmaxHistory(config.amax_history_len, config.amax_compute_algo, weight.device)
+            tensor: AmaxHistory(
+                config.amax_history_len, config.amax_compute_algo, weight.device, experts
+            )
             for tensor in SECOND_CASTS
             if _is_delayed(config, tensor)
         }
@@ -112,31 +116,30 @@ class WeightState:
         compiling = torch.compiler.is_compiling()
         watched = not compiling and self.probes
         if not (self.histories or watched or compiling):
-            return self.config._casts
+            return self._recipe
         changes = {}
         for name in Casts._fields if compiling else ():
-            target = getattr(self.config._casts, name)
+            target = getattr(self._recipe, name)
             if target is not None and target.format.static_scale is not None:
                 fixed = compat.specialized(target.format.static_scale)
                 changes[name] = target._replace(format=target.format._replace(static_scale=fixed))
         for first, history in self.histories.items():
             for name in (first, SECOND_CASTS[first]):
-                target = getattr(self.config._casts, name)
+                target = getattr(self._recipe, name)
                 if target is not None and target.format.observe:
                     changes[name] = history.resolve(target)
         for name, probe in self.probes.items() if watched else ():
-            if target := changes.get(name) or getattr(self.config._casts, name):
+            if target := changes.get(name) or getattr(self._recipe, name):
                 changes[name] = target._replace(probes=(probe,))
-        return self.config._casts._replace(**changes)
+        return self._recipe._replace(**changes)
 
-    def stored_cast(self, ndim: int) -> Target | None:
+    def stored_cast(self) -> Target | None:
         """Forward's cast of the weight, with its blocks in the order of the parameter's dims."""
         target = self.casts().weight
-        if target is None or (ndim == 2 and not self.transposed):
+        if target is None or not self.transposed:
             return target
-        matrix = target.format.block[::-1] if self.transposed else target.format.block
-        format = target.format._replace(block=(1,) * (ndim - 2) + matrix)
-        return target._replace(format=format, dim=ndim - 1)
+        *stack, outs, ins = target.format.block
+        return target._replace(format=target.format._replace(block=(*stack, ins, outs)))
 
     def cached_casts(self, weight: Tensor) -> CastCache | None:
         """The casts of the weight since the last optimizer step, or write that autograd saw."""
@@ -155,6 +158,18 @@ class WeightState:
 
     def drop_cached_casts(self) -> None:
         self._casts = None
+
+
+def _for_stack(casts: Casts) -> Casts:
+    """The casts of a stack of weights, each matrix of which has blocks of its own."""
+
+    def stacked(target: Target | None) -> Target | None:
+        if target is None:
+            return None
+        return Target(target.format._replace(block=(1, *target.format.block)), target.dim + 1)
+
+    second = stacked(casts.weight_for_grad_input)
+    return casts._replace(weight=stacked(casts.weight), weight_for_grad_input=second)
 
 
 def _is_delayed(config: Float8LinearConfig, tensor: str) -> bool:

@@ -1,0 +1,169 @@
+"""The experts of a mixture, whose weights are stacks of matrices."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Partial
+
+from fp8dist import compat
+from fp8dist.config import SECOND_CASTS
+from fp8dist.kernels.groups import TILE
+from fp8dist.layers import matmul, prepare
+from fp8dist.layers.base import HISTORY_SUFFIX, Float8Layer
+from fp8dist.layers.layout import Local
+from fp8dist.layers.routing import Order, Route, find_route
+from fp8dist.layers.spec import Routing
+from fp8dist.scaling.spans import Span
+from fp8dist.tensor.casts import is_float8
+
+_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
+
+
+class Float8Experts(Float8Layer):
+    """A module with transformers' experts interface, whose matmuls are grouped float8 matmuls.
+
+    Each expert gives what a `Float8Linear` gives on that expert's tokens.
+    """
+
+    has_gate: bool
+    has_bias: bool
+    is_transposed: bool
+    down_proj: nn.Parameter
+    act_fn: Callable[[Tensor], Tensor]
+    _apply_gate: Callable[[Tensor], Tensor]
+    _apply_post_expert_norm: Callable[[Tensor, Tensor], Tensor]
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """Takes (tokens, width), and each token's (tokens, k) experts and their weights."""
+        x = hidden_states.reshape(-1, hidden_states.shape[-1])
+        shape = x.shape[0], top_k_index.shape[-1]
+        choices, weights = top_k_index.reshape(shape), top_k_weights.reshape(shape)
+        y = self._run_experts(x, choices)
+        has_norm = getattr(self, "has_post_expert_norm", False)
+        if self.has_bias or has_norm:
+            # Here, and not at the experts, so that no gradient of theirs has been through a cast.
+            count = self.down_proj.shape[0]
+            experts, weights = choices.reshape(-1).clamp_max(count - 1), weights * (choices < count)
+            if self.has_bias:
+                y = y + self._local("down_proj_bias", whole=True).to(y.dtype)[experts]
+            if has_norm:
+                y = self._apply_post_expert_norm(y, experts)
+        mixed = (y.view(*shape, y.shape[1]) * weights[..., None]).sum(1)
+        return mixed.to(x.dtype).view(*hidden_states.shape[:-1], y.shape[1])
+
+    def extra_repr(self) -> str:
+        return f"{self.down_proj.shape[0]} experts, {self._describe_recipe()}"
+
+    def _stored_weights(self) -> dict[str, bool]:
+        first = "gate_up_proj" if self.has_gate else "up_proj"
+        return {first: self.is_transposed, "down_proj": self.is_transposed}
+
+    def _run_experts(self, x: Tensor, choices: Tensor) -> Tensor:
+        """The output of each chosen expert, with a row for each choice."""
+        if self._float8.expert_axis is not None and torch.compiler.is_compiling():
+            return _run_experts_eagerly(self, x, choices)  # the sizes of its messages vary
+        x = x.dequantize() if is_float8(x) else x
+        first, second = self._float8.weights
+        route = find_route(choices, self.down_proj.shape[0], self._float8.expert_axis)
+        hidden = self._multiply(first, x, route, Order.TOKENS, Order.GROUPS)
+        if self.has_bias and (own := route.groups.ends.shape[0]):
+            bias = self._local(f"{first}_bias").to(hidden.dtype)
+            by_tile = bias[route.groups.owners.clamp_max(own - 1), None]
+            hidden = (hidden.unflatten(0, (-1, TILE)) + by_tile).flatten(0, 1)
+        hidden = self._apply_gate(hidden) if self.has_gate else self.act_fn(hidden)
+        return self._multiply(second, hidden, route, Order.GROUPS, Order.CHOICES)
+
+    def _multiply(
+        self, name: str, x: Tensor, route: Route, inputs: Order, outputs: Order
+    ) -> Tensor:
+        state, weight = self._float8.weights[name], self._local(name)
+        weight = weight.mT if state.transposed else weight
+        if compat.is_exporting():
+            x, weight, _ = prepare.for_export(x, weight, None)
+        if x.shape[1] != weight.shape[2]:
+            raise RuntimeError(
+                f"{name} takes rows that are {weight.shape[2]} wide, not {x.shape[1]}."
+            )
+        axis = self._float8.expert_axis
+        local = Local(x, weight, None, experts=Span(route.count, () if axis is None else (axis,)))
+        dtype, routing = prepare.output_dtype(x, weight), Routing(route, inputs, outputs)
+        spec = prepare.spec(self, self._float8, state, getattr(self, name), local, dtype, routing)
+        return matmul.matmul(x, weight, None, spec, None)
+
+    def _local(self, name: str, *, whole: bool = False) -> Tensor:
+        """This rank's experts of a stacked parameter, or with `whole` all of them."""
+        parameter: Tensor = getattr(self, name)
+        if not isinstance(parameter, DTensor):
+            return parameter
+        factor = self._float8.expert_gradient_factor
+        if factor is None:
+            raise TypeError(
+                f"{name} of a float8 expert module is a DTensor. Split experts with "
+                "Float8ExpertParallel, and under FSDP call them through the sharded module."
+            )
+        local = (
+            parameter.full_tensor(grad_placements=[Partial()]) if whole else parameter.to_local()
+        )
+        return local if factor == 1 else _ScaleGradient.apply(local, factor)  # type: ignore[no-any-return]
+
+
+_run_experts_eagerly = compat.never_compiled(Float8Experts._run_experts)
+
+# Distributed checkpoints look up each key of `state_dict()` as an attribute.
+for _key in (f"{name}_{tensor}{HISTORY_SUFFIX}" for name in _WEIGHTS for tensor in SECOND_CASTS):
+    setattr(Float8Experts, _key, property(lambda self, key=_key: self._history_values(key)))  # type: ignore[misc]
+
+
+class Float8Llama4Experts(Float8Experts):
+    """Llama 4's experts. Each gets a row for every token, which is zero unless it was chosen."""
+
+    has_gate, has_bias, is_transposed = True, False, True
+
+    def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
+        x, count = hidden_states.reshape(-1, hidden_states.shape[-1]), self.down_proj.shape[0]
+        experts = torch.arange(count, device=x.device).repeat_interleave(x.shape[0] // count)
+        # A row of zeros gives zeros and no gradient, so it is neither sent nor multiplied.
+        return self._run_experts(x, torch.where((x != 0).any(1), experts, count)[:, None])
+
+    def _apply_gate(self, hidden: Tensor) -> Tensor:  # type: ignore[override]
+        gate, up = hidden.chunk(2, dim=-1)
+        return up * self.act_fn(gate)
+
+
+class _ScaleGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, factor: float) -> Tensor:
+        ctx.factor = factor
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad.mul_(ctx.factor), None  # in place, since the layer has just made it
+
+
+def experts_kind(module: nn.Module) -> type[Float8Experts] | None:
+    """The float8 class that would serve `module`, if it holds experts of a form that we know."""
+    if any(base.__name__ == "Llama4TextExperts" for base in type(module).__mro__):
+        return Float8Llama4Experts
+    declares = all(hasattr(module, flag) for flag in ("has_gate", "has_bias", "is_transposed"))
+    return Float8Experts if declares and hasattr(module, "down_proj") else None
+
+
+def stacked_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    """The weights and biases of an expert module, which have one entry for each expert."""
+    names = [name + ending for name in _WEIGHTS for ending in ("", "_bias")]
+    return {name: p for name in names if (p := compat.parameter(module, name)) is not None}
+
+
+def routers_beside(experts: nn.Module, parent: nn.Module) -> list[nn.Linear]:
+    """The linear layers of `parent` that choose among `experts`, or weigh a shared expert."""
+    count = len(stacked_parameters(experts).get("down_proj", ()))
+    return [
+        layer
+        for name, layer in parent.named_modules()
+        if isinstance(layer, nn.Linear)
+        and ("router" in name or name.partition(".")[0].endswith("gate"))
+        and ("router" in name or layer.out_features in (1, count))
+    ]

@@ -1,0 +1,184 @@
+"""The way of tokens to their experts and back, on one rank or across several.
+
+A token makes `k` choices of an expert. The experts' matmuls work on one matrix, in which the rows
+of each expert lie together, padded to whole tiles. A `Route` moves rows into that matrix and out of
+it. Each move's gradient is the other move.
+"""
+
+import enum
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fp8dist import kernels
+from fp8dist.kernels import Groups, Quantized, Rows, Target
+from fp8dist.kernels.grid import ceil_div
+from fp8dist.kernels.groups import TILE
+from fp8dist.scaling.dynamic import CastRequest, Operand, cast_together
+from fp8dist.scaling.grouped import TokenGroups
+from fp8dist.scaling.spans import MeshAxis, Span
+from fp8dist.tensor import collectives
+
+
+class Order(enum.Enum):
+    """What the rows of a tensor are."""
+
+    TOKENS = "one for each token"
+    CHOICES = "one for each choice of each token"
+    GROUPS = "grouped by expert, and padded"
+
+
+class _Sorted(NamedTuple):
+    """Items in the order of their experts. Those that go to none come last."""
+
+    experts: Tensor
+    items: Tensor
+    starts: Tensor
+    """The position of each expert's first item, and then that of the first without one."""
+
+
+class _Placement(NamedTuple):
+    """Where items lie among the rows of a matrix. Both indices are -1 for none."""
+
+    item_of_row: Tensor
+    row_of_item: Tensor
+
+
+class _Exchange(NamedTuple):
+    """The all-to-all between the ranks of tokens and those of experts."""
+
+    axis: MeshAxis
+    message: _Placement
+    """Of the choices among the rows that this rank sends."""
+    experts: Tensor
+    """Of each row that it sends."""
+    sends: list[int]
+    receives: list[int]
+
+
+class Route(NamedTuple):
+    """The moves of one call of an expert layer."""
+
+    choices_per_token: int
+    count: int
+    """The number of experts on all ranks."""
+    first: int
+    """The index of this rank's first expert."""
+    groups: Groups
+    placement: _Placement
+    """Of the choices, or across ranks of the rows that arrive, among the grouped rows."""
+    exchange: _Exchange | None
+
+    def token_groups(self, batch_axes: tuple[MeshAxis, ...]) -> TokenGroups:
+        """The expert of each tile of grouped rows, for their casts."""
+        owners, own = self.groups.owners, self.groups.ends.shape[0]
+        if self.exchange is not None:
+            owners = torch.where(owners < own, owners + self.first, self.count)
+        return TokenGroups(owners, TILE, self.count, batch_axes)
+
+    def enter(
+        self, x: Operand, order: Order, cast: Target | None, batch_axes: tuple[MeshAxis, ...]
+    ) -> Operand | Rows:
+        """`x` as grouped rows, with zeros for padding. Between ranks it travels as `cast`."""
+        if isinstance(x, Quantized):
+            assert order is Order.GROUPS
+            return x
+        items = self.placement.item_of_row
+        if order is Order.GROUPS:  # a bias or an activation may have filled the padding
+            rows = torch.arange(items.shape[0], device=items.device)
+            return Rows(x, torch.where(items >= 0, rows, -1))
+        exchange = self.exchange
+        index = items if exchange is None else exchange.message.item_of_row
+        if order is Order.TOKENS:
+            index = index // self.choices_per_token  # which keeps -1
+        if exchange is None:
+            return Rows(x, index)
+        counts = exchange.sends, exchange.receives, exchange.axis.group
+        if cast is None:
+            (received,) = collectives.all_to_all([kernels.take_rows(x, index)], *counts)
+            return Rows(received, items)
+        groups = TokenGroups(exchange.experts, 1, self.count, (exchange.axis, *batch_axes))
+        ((q,),) = cast_together(CastRequest(Rows(x, index), (cast,), groups=groups))
+        assert isinstance(q, Quantized)
+        parts = collectives.all_to_all([q.data, q.scale], *counts)
+        data, scale = (kernels.take_rows(part, items) for part in parts)
+        if cast.format.block[0] is None:  # all rows of an expert have the same scale
+            return Quantized(data, scale[::TILE], (TILE, q.block[1]), q.offset, amax=q.amax)
+        return Quantized(data, scale, q.block, q.offset, amax=q.amax)
+
+    def leave(self, grouped: Tensor, order: Order) -> Tensor:
+        """Grouped rows in `order`, in high precision. A token gets the sum of its choices."""
+        if order is Order.GROUPS:
+            return grouped
+        index = self.placement.row_of_item
+        if (exchange := self.exchange) is not None:
+            counts = exchange.receives, exchange.sends, exchange.axis.group
+            (grouped,) = collectives.all_to_all([kernels.take_rows(grouped, index)], *counts)
+            index = exchange.message.row_of_item
+        if order is Order.TOKENS:
+            index = index.view(-1, self.choices_per_token)
+        return kernels.take_rows(grouped, index)
+
+    def rows(self, order: Order) -> int:
+        """The number of rows of a tensor in `order`."""
+        if order is Order.GROUPS:
+            return self.placement.item_of_row.shape[0]
+        placement = self.placement if self.exchange is None else self.exchange.message
+        choices = placement.row_of_item.shape[0]
+        return choices if order is Order.CHOICES else choices // self.choices_per_token
+
+
+def find_route(choices: Tensor, count: int, axis: MeshAxis | None) -> Route:
+    """The route for `choices`, of shape (tokens, k), among `count` experts that `axis` splits.
+
+    A choice of `count` or more goes to no expert. On one rank, nothing is read from the device.
+    """
+    per_token, experts = choices.shape[1], choices.reshape(-1).long().clamp_max(count)
+    first, own, exchange = 0, count, None
+    if axis is not None:
+        first, own = Span(count, (axis,)).bounds()
+        exchange, experts = _plan_exchange(_sort(experts, count), count, axis)
+    groups, placement = _pad_groups(_sort(experts, own), own)
+    return Route(per_token, count, first, groups, placement, exchange)
+
+
+def _sort(experts: Tensor, count: int) -> _Sorted:
+    experts, items = experts.sort(stable=True)
+    starts = torch.searchsorted(experts, torch.arange(count + 1, device=experts.device))
+    return _Sorted(experts, items, starts)
+
+
+def _pad_groups(sorted: _Sorted, count: int) -> tuple[Groups, _Placement]:
+    device, items = sorted.items.device, sorted.items.shape[0]
+    # An empty expert gets a tile too, which the native matmul needs.
+    sizes = sorted.starts[1:] - sorted.starts[:-1]
+    lengths = ((sizes + TILE - 1) // TILE).clamp_min(1) * TILE
+    ends, tiles = lengths.cumsum(0), items // TILE + count
+    owners = torch.searchsorted(ends, torch.arange(tiles, device=device) * TILE, right=True)
+    shifts = F.pad(ends - lengths - sorted.starts[:-1], (0, 1))
+    rows = torch.arange(items, device=device) + shifts[sorted.experts]
+    rows = torch.where(sorted.experts < count, rows, -1)
+    return Groups(ends.int(), owners), _placement(sorted.items, rows, tiles * TILE)
+
+
+def _placement(items: Tensor, rows: Tensor, length: int) -> _Placement:
+    """From each item's row, which may be -1."""
+    # The spare entry at the end takes the items that have no row.
+    item_of_row = items.new_full((length + 1,), -1).index_put((rows,), items)[:length]
+    return _Placement(item_of_row, torch.empty_like(items).index_put((items,), rows))
+
+
+def _plan_exchange(sorted: _Sorted, count: int, axis: MeshAxis) -> tuple[_Exchange, Tensor]:
+    """Tells each rank how many rows to expect. Returns the expert here of each row that arrives."""
+    device, share = sorted.items.device, ceil_div(count, axis.ranks)
+    sizes = F.pad(sorted.starts.diff(), (0, share * axis.ranks - count)).view(axis.ranks, share)
+    one_each = [1] * axis.ranks
+    (arriving,) = collectives.all_to_all([sizes], one_each, one_each, axis.group)
+    sends, receives = torch.stack([sizes, arriving]).sum(2).tolist()  # the one read from the device
+    rows = torch.arange(sorted.items.shape[0], device=device)
+    message = _placement(sorted.items, torch.where(sorted.experts < count, rows, -1), sum(sends))
+    here = torch.arange(share, device=device).repeat(axis.ranks)
+    here = here.repeat_interleave(arriving.view(-1), output_size=sum(receives))
+    return _Exchange(axis, message, sorted.experts[: sum(sends)], sends, receives), here
