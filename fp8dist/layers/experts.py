@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial
 
@@ -68,9 +69,9 @@ class Float8Experts(Float8Layer):
         first, second = self._float8.weights
         route = find_route(choices, self.down_proj.shape[0], self._float8.expert_axis)
         hidden = self._multiply(first, x, route, Order.TOKENS, Order.GROUPS)
-        if self.has_bias and (own := route.groups.ends.shape[0]):
-            bias = self._local(f"{first}_bias").to(hidden.dtype)
-            by_tile = bias[route.groups.owners.clamp_max(own - 1), None]
+        if self.has_bias:
+            bias = F.pad(self._local(f"{first}_bias").to(hidden.dtype), (0, 0, 0, 1))
+            by_tile = bias[route.groups.owners, None]  # with zeros past the last group
             hidden = (hidden.unflatten(0, (-1, TILE)) + by_tile).flatten(0, 1)
         hidden = self._apply_gate(hidden) if self.has_gate else self.act_fn(hidden)
         return self._multiply(second, hidden, route, Order.GROUPS, Order.CHOICES)
