@@ -63,14 +63,16 @@ class Launch:
         """The compiled kernel for tensors like these, from Triton's own cache if it is there."""
         if not isinstance(self.kernel, triton.JITFunction):
             return self.kernel  # the interpreter has nothing to build
-        return self.kernel.warmup(*tensors, *self._stand_ins, grid=(1,), num_warps=self.warps)
+        return self.kernel.warmup(
+            *map(_for_triton, tensors), *self._stand_ins, grid=(1,), num_warps=self.warps
+        )
 
 
 def _runner(kernel: Any, programs: int, device: int) -> Callable[..., None]:
     """`kernel[grid]`, less what it prepares for Triton's profiler while none is listening."""
     usual: Callable[..., None] = kernel[programs, 1, 1]
     if not isinstance(kernel, triton.compiler.CompiledKernel):
-        return usual
+        return lambda *arguments: usual(*map(_for_triton, arguments))
     launcher, function, metadata = kernel.run, kernel.function, kernel.packed_metadata
     current_stream, runtime = triton.runtime.driver.active.get_current_stream, knobs.runtime
 
@@ -82,6 +84,12 @@ def _runner(kernel: Any, programs: int, device: int) -> Callable[..., None]:
         launcher(programs, 1, 1, stream, function, metadata, None, None, None, *arguments)
 
     return run
+
+
+def _for_triton(x: object) -> object:
+    """Triton has no e8m0, so kernels see its bytes."""
+    is_e8m0 = isinstance(x, Tensor) and x.dtype == torch.float8_e8m0fnu
+    return x.view(torch.uint8) if is_e8m0 else x  # type: ignore[attr-defined]
 
 
 def _replace_varying(value: Any, replace: Callable[[int], int]) -> Any:

@@ -69,7 +69,9 @@ def _allocate(
         scale = torch.empty_strided(
             cast.scale_shape, cast.scale_strides, dtype=cast.scale_dtype, device=device
         )
-    tiles = scale.new_empty(cast.swizzled_size) if cast.swizzled_size else None
+    tiles = None
+    if cast.swizzled_size:
+        tiles = torch.empty(cast.swizzled_size, dtype=torch.float8_e8m0fnu, device=device)
     return data, scale, found if cast.reads_found else given, tiles
 
 

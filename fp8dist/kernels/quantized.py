@@ -58,9 +58,10 @@ class Quantized(NamedTuple):
             return None
         source, tiles = self.swizzled
         scale = self.scale
-        # The same memory and size, so a transpose at most.
-        same = source.data_ptr() == scale.data_ptr() and source.numel() == scale.numel()
-        return tiles.view(torch.float8_e8m0fnu) if same else None
+        if source is scale:
+            return tiles
+        is_transpose = source.data_ptr() == scale.data_ptr() and source.numel() == scale.numel()
+        return tiles if is_transpose else None
 
 
 class Format(NamedTuple):

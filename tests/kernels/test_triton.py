@@ -57,7 +57,7 @@ def dirty_memory():
     with (
         mock.patch.object(torch, "empty_strided", dirty(torch.empty_strided)),
         mock.patch.object(torch, "empty_like", dirty(torch.empty_like)),
-        mock.patch.object(torch.Tensor, "new_empty", dirty(torch.Tensor.new_empty)),
+        mock.patch.object(torch, "empty", dirty(torch.empty)),
     ):
         yield
 
