@@ -21,8 +21,7 @@ from torch._inductor.virtualized import V
 
 import fp8dist
 from benchmarks.swiglu import SwiGLU
-from fp8dist import kernels
-from fp8dist.kernels import hardware, native
+from fp8dist.kernels import hardware
 
 TOKENS, WIDTH, HIDDEN = 8192, 4096, 14336
 
@@ -37,7 +36,6 @@ def as_on_a_gpu():
         mock.patch.object(scheduler, "is_gpu", return_value=True),
         mock.patch.object(scheduler.BaseSchedulerNode, "is_cpu", return_value=False),
         mock.patch.object(scheduler.Scheduler, "create_backend", triton_backend),
-        mock.patch.object(kernels, "scaled_mm", native_mm),
         mock.patch.object(hardware, "support", h100),
     ):
         yield
@@ -99,10 +97,6 @@ def h100(device):
 
 def triton_backend(owner, device):
     return TritonScheduling(owner)
-
-
-def native_mm(a, b, out_dtype, *, bias=None, fast_accum=False, emulate=False):
-    return native.scaled_mm(a, b, native.kind_of(a, b), out_dtype, bias, fast_accum)
 
 
 def measure(model, tokens=TOKENS):
