@@ -55,6 +55,32 @@ def tokenize(
         print(tokenize_job(loaded))
 
 
+@app.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})
+def tune(
+    words: Annotated[list[str], typer.Argument(metavar="JOB.yaml [KEY=VALUE]... [TORCHRUN FLAGS]")],
+    share: Annotated[
+        float | None, typer.Option(help="Percent of the matmul work to leave in high precision.")
+    ] = None,
+    gap: Annotated[float | None, typer.Option(help="Percent by which the loss may rise.")] = None,
+    out: Annotated[Path, typer.Option(help="The recipe file to write.")] = Path("tuned.yaml"),
+    singly: Annotated[bool, typer.Option("--singly", help="Split what servers fuse.")] = False,
+    sequences: Annotated[int, typer.Option(min=1, help="How many to rank the layers on.")] = 16,
+) -> None:
+    """Find the layers that float8 harms most, and write a recipe that leaves them out.
+
+    The budget is --share or --gap, and by default a share of 10. The ranks are those of `train`.
+    """
+    from fp8dist.launch.job_file import load_job
+    from fp8dist.launch.torchrun import split_arguments, start
+    from fp8dist.launch.tune.settings import Settings
+
+    out = out.expanduser()
+    settings = Settings(out=out, share=share, gap=gap, singly=singly, sequences=sequences)
+    path, overrides, _ = split_arguments(words)
+    settings.check(load_job(path, overrides))
+    raise typer.Exit(start(words, ("fp8dist.launch.tune", settings.model_dump_json())))
+
+
 @app.command()
 def plan(
     job: Annotated[str, typer.Argument(metavar="JOB.yaml")],

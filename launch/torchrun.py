@@ -27,8 +27,11 @@ def split_arguments(words: Sequence[str]) -> tuple[str, list[str], list[str]]:
     return paths[0], overrides, rest
 
 
-def start(words: Sequence[str]) -> int:
-    """Runs a job under torchrun, and returns the exit code."""
+def start(words: Sequence[str], worker: Sequence[str] = ("fp8dist.launch",)) -> int:
+    """Runs a job under torchrun, and returns the exit code.
+
+    `worker` is the module that each rank runs, with any arguments that come before the job's.
+    """
     path, overrides, flags = split_arguments(words)
     job = load_job(path, overrides)
 
@@ -45,8 +48,8 @@ def start(words: Sequence[str]) -> int:
     given = [flag.replace("_", "-") for flag in (*flags, *preset)]
     if not any(flag.startswith(_RENDEZVOUS_FLAGS) for flag in given):
         flags = ["--standalone", "--local-addr=127.0.0.1", *flags]
-    args = torchrun.parse_args([*flags, "-m", "fp8dist.launch", path, *overrides])
-    if args.training_script != "fp8dist.launch":
+    args = torchrun.parse_args([*flags, "-m", *worker, path, *overrides])
+    if args.training_script != worker[0]:
         raise JobError(f"'{args.training_script}' is neither key=value nor a flag of torchrun.")
     gpus = torch.cuda.device_count()
     try:

@@ -3,25 +3,28 @@
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import torch.distributed as dist
 
 from fp8dist.launch.failures import explain_collective
-from fp8dist.launch.job import Exit, JobError, Parallel
+from fp8dist.launch.job import Exit, Job, JobError, Parallel
 from fp8dist.launch.job_file import load_job
 from fp8dist.launch.train import train
-from fp8dist.launch.world import connect
+from fp8dist.launch.world import World, connect
+
+Work = Callable[[Job, World], bool]
+"""What the ranks do with a job. It returns false if it was stopped before its end."""
 
 
-def main(path: str, overrides: Sequence[str]) -> NoReturn:
+def main(path: str, overrides: Sequence[str], work: Work = train) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a batch system's locale may be ASCII
     if os.environ.get("LOCAL_RANK", "0") != "0":
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        code = run(path, overrides)
+        code = run(path, overrides, work)
     except RuntimeError as error:
         if (explanation := explain_collective(error)) is None:
             raise
@@ -32,7 +35,7 @@ def main(path: str, overrides: Sequence[str]) -> NoReturn:
     sys.exit(code)
 
 
-def run(path: str, overrides: Sequence[str]) -> int:
+def run(path: str, overrides: Sequence[str], work: Work = train) -> int:
     """Runs a job on this rank, and returns the exit code."""
     try:
         timeout = load_job(path, overrides).parallel.timeout
@@ -42,7 +45,7 @@ def run(path: str, overrides: Sequence[str]) -> int:
     try:
         with world.together():
             job = load_job(path, overrides)
-        code = Exit.DONE if train(job, world) else Exit.STOPPED
+        code = Exit.DONE if work(job, world) else Exit.STOPPED
     except JobError as error:
         code = Exit.REFUSED
         if world.rank == 0:

@@ -1,0 +1,75 @@
+"""What a tuning leaves: a table, a plot and a recipe file."""
+
+import dataclasses
+import glob
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import yaml
+from matplotlib.figure import Figure
+
+from fp8dist.config import Float8LinearConfig, named_recipe, recipe_names
+from fp8dist.launch.tune.probe import Gap
+from fp8dist.launch.tune.ranking import Ranking
+
+_WORST_SHOWN = 5
+
+
+def table(ranking: Ranking, gaps: Mapping[int, Gap], chosen: int) -> str:
+    """The worst layers, and a row for each count that was measured."""
+    lines = ["Float8 harms these most, for their work:"]
+    for unit in ranking.units[:_WORST_SHOWN]:
+        names = ", ".join([unit.layers[0], *(name.rpartition(".")[2] for name in unit.layers[1:])])
+        harm = unit.harm / (ranking.predicted[0] or 1)
+        lines.append(f"  {names}: {harm:.1%} of the harm, {unit.share:.1f}% of the work")
+    lines += [
+        f"\nOn held-out text, whose loss is {gaps[0].baseline:.4f} in high precision:",
+        "  high precision      KL divergence, nats      gap, % of the loss",
+        "  work    layers      predicted   measured     predicted   by KL   by the loss",
+    ]
+    for count, gap in sorted(gaps.items()):
+        predicted = ranking.predicted[count]
+        lines.append(
+            f"  {ranking.shares[count]:5.1f}%  {len(ranking.left_out(count)):6}"
+            f"      {predicted:9.5f}   {gap.kl:8.5f}"
+            f"     {gap.percent(predicted):9.2f}   {gap.percent(gap.kl):5.2f}"
+            f"   {gap.percent(gap.loss):+.2f} ± {gap.percent(gap.loss_error):.2f}"
+            + "  <- chosen"
+            * (count == chosen)
+        )
+    return "\n".join(lines)
+
+
+def plot(path: Path, ranking: Ranking, gaps: Mapping[int, Gap], chosen: int) -> None:
+    """The gap against the share of the work in high precision."""
+    figure = Figure((7, 4), layout="constrained")
+    axes, percent = figure.subplots(), gaps[0].percent
+    shares = [ranking.shares[count] for count in gaps]
+    axes.plot(ranking.shares, [percent(kl) for kl in ranking.predicted], label="predicted")
+    axes.plot(shares, [percent(gap.kl) for gap in gaps.values()], "o", label="measured, by KL")
+    axes.errorbar(
+        shares,
+        [percent(gap.loss) for gap in gaps.values()],
+        [percent(gap.loss_error) for gap in gaps.values()],
+        fmt="x",
+        label="measured, by the loss",
+    )
+    axes.axvline(ranking.shares[chosen], color="black", linestyle=":", label="chosen")
+    axes.set(xlabel="matmul work in high precision, %", ylabel="gap, % of the loss")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path, dpi=100)
+
+
+def recipe_text(config: Float8LinearConfig, left_out: Sequence[str]) -> str:
+    """The file of a recipe that is `config`, but for the layers `left_out`."""
+    general = dataclasses.replace(config, layers=())
+    fields = yaml.safe_load(config.to_yaml())
+    # The first pattern that matches a layer decides.
+    layers = dict.fromkeys(map(glob.escape, left_out), "none")
+    layers |= {name: own for name, own in fields.pop("layers").items() if name not in layers}
+    named = next((name for name in recipe_names() if named_recipe(name) == general), None)
+    text = yaml.safe_dump(
+        {**({"extends": named} if named else fields), "layers": layers}, sort_keys=False
+    )
+    return f"# From `fp8dist tune`. The layers that float8 harms most come first.\n{text}"

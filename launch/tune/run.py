@@ -1,0 +1,113 @@
+"""Loads a job's model on all ranks, ranks its layers, and measures the choices near the budget."""
+
+import bisect
+import math
+from collections.abc import Sequence
+
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from fp8dist.launch.data import corpus
+from fp8dist.launch.data.batches import Batches
+from fp8dist.launch.files import replace_text
+from fp8dist.launch.job import Job, JobError, Parallel
+from fp8dist.launch.model import hub, weights
+from fp8dist.launch.model.build import build_model, check_fit, constructor, recipe
+from fp8dist.launch.model.parallelize import blocks, compute_dtype
+from fp8dist.launch.tune import results
+from fp8dist.launch.tune.probe import Gap, Probe
+from fp8dist.launch.tune.ranking import Ranking, matmul_work
+from fp8dist.launch.tune.settings import DEFAULT_SHARE, Settings
+from fp8dist.launch.world import World
+
+_PLOTTED_SHARES = (0, 5, 10, 20, 30, 50)
+
+
+def tune(settings: Settings, job: Job, world: World) -> bool:
+    """Writes the tuned recipe and its plot, and prints the figures behind them."""
+    with world.together():
+        settings.check(job)
+        if world.rank == 0:
+            settings.out.parent.mkdir(parents=True, exist_ok=True)
+    job = _for_tuning(job, max(settings.sequences, world.size))
+    probe, batches = _load(job, world)
+    world.say(
+        f"Ranking {len(probe.layers)} layers on {job.train.global_batch_size} sequences, "
+        f"and measuring on {batches.held_out} others."
+    )
+    harms = probe.harms(batches.training(1))
+    if broken := next((name for name, harm in harms.items() if not math.isfinite(harm)), None):
+        raise JobError(f"The output or the gradient of {broken} is not finite. Check the weights.")
+    top_k = getattr(hub.text_config(probe.model), "num_experts_per_tok", None)
+    work = {name: matmul_work(layer, top_k) for name, layer in probe.layers.items()}
+    ranking = Ranking(harms, work, singly=settings.singly)
+    chosen, gaps = _choose(settings, ranking, probe, batches)
+    world.say(results.table(ranking, gaps, chosen))
+    if chosen == len(ranking.units):
+        raise JobError(f"No layer can be in float8 within a gap of {settings.gap}%. Raise --gap.")
+    with world.together():
+        if world.rank == 0:
+            config = recipe(job)
+            assert config is not None
+            results.plot(settings.plot, ranking, gaps, chosen)
+            replace_text(settings.out, results.recipe_text(config, ranking.left_out(chosen)))
+    world.say(f"\nWrote {settings.plot}, and the recipe: train with float8.recipe={settings.out}")
+    return True
+
+
+def _for_tuning(job: Job, sequences: int) -> Job:
+    """The job's base model and recipe under FSDP alone, since the harm is one device's."""
+    job = job.model_copy(deep=True)
+    job.parallel = Parallel(timeout=job.parallel.timeout)
+    job.train.global_batch_size = sequences
+    return job
+
+
+def _load(job: Job, world: World) -> tuple[Probe, Batches]:
+    mesh, prepared = world.mesh(job), None
+    with world.together():
+        construct = constructor(job)
+        probe = Probe(build_model(job, construct))
+        if world.rank == 0:
+            prepared = corpus.prepare(job, corpus.load_tokenizer(job))
+    data = world.gather(prepared)[0]
+    assert data is not None
+    with world.together():
+        batches = Batches(job, data, mesh)
+        if not batches.held_out:
+            raise job.error("validation.sequences", "is 0, but tuning measures on held-out text.")
+        check_fit(job, probe.model, data.top_token)
+    policy = MixedPrecisionPolicy(compute_dtype(job, mesh.device_type))
+    for module in (*blocks(probe.model), probe.model):
+        fully_shard(module, mesh=mesh.fsdp, mp_policy=policy)
+    with world.together():
+        weights.allocate(job, probe.model, construct, world.device)
+        weights.load_pretrained(job, probe.model, construct)
+    return probe, batches
+
+
+def _choose(
+    settings: Settings, ranking: Ranking, probe: Probe, batches: Batches
+) -> tuple[int, dict[int, Gap]]:
+    """The count of units that the budget calls for, and all that were measured on the way."""
+    gaps: dict[int, Gap] = {}
+
+    def measure(counts: Sequence[int]) -> None:
+        if new := sorted(set(counts) - gaps.keys()):
+            found = probe.gaps(batches.validation(), [ranking.left_out(count) for count in new])
+            gaps.update(zip(new, found, strict=True))
+
+    plotted = [ranking.count_within(share) for share in _PLOTTED_SHARES]
+    if (budget := settings.gap) is None:
+        chosen = ranking.count_within(DEFAULT_SHARE if settings.share is None else settings.share)
+        measure([*plotted, chosen])
+        return chosen, gaps
+
+    def meets_budget(count: int) -> bool:
+        measure([count])
+        return gaps[count].percent(gaps[count].kl) <= budget
+
+    measure(plotted)
+    # A search by measurement, since the prediction leaves out how the layers' errors combine.
+    enough = min(filter(meets_budget, plotted), default=len(ranking.units))
+    first = max((count + 1 for count in plotted if count < enough), default=0)
+    return bisect.bisect_left(range(enough), True, first, key=meets_budget), gaps
