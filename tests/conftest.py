@@ -5,6 +5,8 @@ import sys
 import pytest
 import torch
 
+from tests.sampling import sample_grids
+
 
 @pytest.fixture(autouse=True)
 def _seed():
@@ -17,7 +19,9 @@ def pytest_configure(config):
         os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="-1")
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
+    sample_grids(items)
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -25,7 +25,7 @@ def may_be_checkpointed() -> bool:
 
 def graph_is_retained() -> bool:
     """Whether the running backward leaves its graph fit for another."""
-    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined, no-any-return]
+    return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def wanted_gradients(ctx: Any, count: int) -> list[bool]:
@@ -43,6 +43,6 @@ def wanted_gradients(ctx: Any, count: int) -> list[bool]:
 
 def _will_run(node: Any) -> bool:
     try:
-        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined, no-any-return]
+        return torch._C._will_engine_execute_node(node)
     except RuntimeError:  # raised for just those leaves that `autograd.grad` was given
         return True

@@ -33,10 +33,10 @@ def running_fsdp_roots() -> list[nn.Module]:
     """The outermost sharded modules that are in their forward now."""
     states = [reference() for reference in _composable_state._module_state_mapping.values()]
     return [
-        state._modules[0]  # type: ignore[union-attr]
+        state._modules[0]
         for state in dict.fromkeys(states)
         if getattr(getattr(state, "_state_ctx", None), "iter_forward_root", False) is state
-        and len(state._modules) == 1  # type: ignore[union-attr]
+        and len(state._modules) == 1
     ]
 
 

@@ -64,7 +64,7 @@ def read_shipped(kind: type[Config], name: object) -> Config:
     """The recipe of this name, in any case."""
     if str(name).lower() not in recipe_names():
         raise ValueError(f"Unknown recipe '{name}'. {suggest(name, recipe_names())}")
-    return _read_once(kind, _FOLDER / f"{str(name).lower()}.yaml")  # type: ignore[arg-type, return-value]
+    return _read_once(kind, _FOLDER / f"{str(name).lower()}.yaml")  # type: ignore[arg-type, no-any-return]
 
 
 _read_once = functools.cache(read)

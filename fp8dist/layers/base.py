@@ -111,7 +111,7 @@ class Float8Layer(nn.Module):
         return next((history.values for history in found), None)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         for key, _, history in self._histories():
             if history is not None:
                 destination[prefix + key] = history.values
@@ -119,7 +119,7 @@ class Float8Layer(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         # Histories are optional both ways, so that a run can change its recipe.
         saved = {key: state_dict.pop(prefix + key, None) for key, _, _ in self._histories()}
-        super()._load_from_state_dict(state_dict, prefix, *args)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(state_dict, prefix, *args)
         self._follow_weights()
         for key, name, history in self._histories():
             if history is not None and (saved[key] is not None or prefix + name in state_dict):
@@ -137,7 +137,7 @@ class Float8Layer(nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # The class of a converted module exists only in this process.
-        return new_layer, _parts(type(self)), self.__getstate__()  # type: ignore[no-untyped-call]
+        return new_layer, _parts(type(self)), self.__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -162,7 +162,7 @@ def restore_layer(layer: Float8Layer) -> None:
 
 def new_layer(kind: type[Float8Layer], plain: type) -> Float8Layer:
     """An empty layer, for pickle and `copy` to fill."""
-    return object.__new__(_float8_class(kind, plain))
+    return object.__new__(_float8_class(kind, plain))  # type: ignore[arg-type]
 
 
 @functools.cache

@@ -88,7 +88,7 @@ class Float8Experts(Float8Layer):
                 f"{name} takes rows that are {weight.shape[2]} wide, not {x.shape[1]}."
             )
         axis = self._float8.expert_axis
-        local = Local(x, weight, None, experts=Span(route.count, () if axis is None else (axis,)))
+        local = Local(x, weight, None, experts=Span(route.total, () if axis is None else (axis,)))
         dtype, routing = prepare.output_dtype(x, weight), Routing(route, inputs, outputs)
         spec = prepare.spec(self, self._float8, state, getattr(self, name), local, dtype, routing)
         return matmul.matmul(x, weight, None, spec, None)
@@ -107,7 +107,7 @@ class Float8Experts(Float8Layer):
         local = (
             parameter.full_tensor(grad_placements=[Partial()]) if whole else parameter.to_local()
         )
-        return local if factor == 1 else _ScaleGradient.apply(local, factor)  # type: ignore[no-any-return]
+        return local if factor == 1 else _ScaleGradient.apply(local, factor)
 
 
 _run_experts_eagerly = compat.never_compiled(Float8Experts._run_experts)
@@ -128,7 +128,7 @@ class Float8Llama4Experts(Float8Experts):
         # A row of zeros gives zeros and no gradient, so it is neither sent nor multiplied.
         return self._run_experts(x, torch.where((x != 0).any(1), experts, count)[:, None])
 
-    def _apply_gate(self, hidden: Tensor) -> Tensor:  # type: ignore[override]
+    def _apply_gate(self, hidden: Tensor) -> Tensor:
         gate, up = hidden.chunk(2, dim=-1)
         return up * self.act_fn(gate)
 

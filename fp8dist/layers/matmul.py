@@ -18,7 +18,7 @@ from fp8dist.runtime.forward import BackwardCasts, SharedInput
 from fp8dist.scaling import delayed
 from fp8dist.scaling.dynamic import CastCache, CastRequest, Operand, cast_together
 from fp8dist.scaling.spans import Span, Spans
-from fp8dist.tensor import collectives
+from fp8dist.tensor import blocks, collectives
 from fp8dist.tensor.casts import as_matrix, cast_local, is_float8
 from fp8dist.tensor.float8_tensor import high_precision, unwrap
 
@@ -198,7 +198,7 @@ def _gradients(
     first, second = spec.casts.grad_output, spec.casts.grad_output_for_grad_weight
     routing = spec.routing
     if isinstance(g, Quantized) and routing is None:
-        warn_if_cast_otherwise(as_matrix(g), first, "gradient", spec.weight)
+        warn_if_cast_otherwise(blocks.to_matrix(g), first, "gradient", spec.weight)
     if spec.scatter is not None:
         g = _gather_gradient(g, x_shape[spec.scatter.dim], spec.scatter, spec)
     g = as_matrix(g)

@@ -62,7 +62,7 @@ class Route(NamedTuple):
     """The moves of one call of an expert layer."""
 
     choices_per_token: int
-    count: int
+    total: int
     """The number of experts on all ranks."""
     first: int
     """The index of this rank's first expert."""
@@ -75,8 +75,8 @@ class Route(NamedTuple):
         """The expert of each tile of grouped rows, for their casts."""
         owners, own = self.groups.owners, self.groups.ends.shape[0]
         if self.exchange is not None:
-            owners = torch.where(owners < own, owners + self.first, self.count)
-        return TokenGroups(owners, TILE, self.count, batch_axes)
+            owners = torch.where(owners < own, owners + self.first, self.total)
+        return TokenGroups(owners, TILE, self.total, batch_axes)
 
     def enter(
         self, x: Operand, order: Order, cast: Target | None, batch_axes: tuple[MeshAxis, ...]
@@ -99,7 +99,7 @@ class Route(NamedTuple):
         if cast is None:
             (received,) = collectives.all_to_all([kernels.take_rows(x, index)], *counts)
             return Rows(received, items)
-        groups = TokenGroups(exchange.experts, 1, self.count, (exchange.axis, *batch_axes))
+        groups = TokenGroups(exchange.experts, 1, self.total, (exchange.axis, *batch_axes))
         ((q,),) = cast_together(CastRequest(Rows(x, index), (cast,), groups=groups))
         assert isinstance(q, Quantized)
         parts = collectives.all_to_all([q.data, q.scale], *counts)

@@ -63,7 +63,7 @@ class ModuleState:
         model.members[self] = None
 
     def parameters(self) -> Iterable[nn.Parameter]:
-        module = self._module and self._module()
+        module = None if self._module is None else self._module()
         return () if module is None else module.parameters()
 
     def scatter_output(self, dim: int) -> None:

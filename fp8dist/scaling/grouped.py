@@ -21,9 +21,9 @@ class TokenGroups(NamedTuple):
     """The expert of each row of a matrix."""
 
     experts: Tensor
-    """The expert of each run of `run` rows, among those of all ranks. `count` stands for none."""
+    """The expert of each run of `run` rows, among those of all ranks. `total` stands for none."""
     run: int
-    count: int
+    total: int
     axes: tuple[MeshAxis, ...]
     """Those whose ranks hold other tokens of the same experts, and share their amaxes."""
 
@@ -68,7 +68,7 @@ def _amax_by_expert(source: Tensor | Quantized | Rows, block: Block, groups: Tok
     """A row for each expert, and a last one for the rows of none."""
     # As integers, NaN is the largest value on every device.
     bits = kernels.amax(source, block, (0, 0)).view(torch.int32) & 0x7FFFFFFF
-    table = bits.new_zeros(groups.count + 1, bits.shape[1])
+    table = bits.new_zeros(groups.total + 1, bits.shape[1])
     index = groups.experts[:, None].expand_as(bits)
     return table.scatter_reduce(0, index, bits, "amax").view(torch.float32)
 

@@ -40,6 +40,7 @@ def histories(model):
 
 @pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "delayed"])
 @pytest.mark.parametrize("layout", ["ddp", "hsdp", "fsdp_tp"])
+@pytest.mark.sample
 @on_ranks(4)
 def test_reducing_over_data_parallel_ranks_equals_the_whole_batch(recipe, layout):
     plain, x, grad = SwiGLU(), torch.randn(4, 6, 32), torch.randn(4, 6, 32)

@@ -239,13 +239,20 @@ def like(parameter, value):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.sample
 def test_equals_one_device(name, recipe):
     layout = LAYOUTS[name]
     ranks.run(layout.replicate * layout.shard * layout.tp, check, layout, recipe)
 
 
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_every_recipe_under_the_hardest_layout(recipe):
+    ranks.run(4, check, LAYOUTS["fsdp_tp_sp_uneven"], recipe)
+
+
 @pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "blockwise"])
 @pytest.mark.parametrize("name", ["tp_sp", "fsdp_by_flag"])
+@pytest.mark.sample
 def test_the_comparison_fails_without_the_amax_all_reduce(name, recipe):
     def without_all_reduce():
         skip = mock.patch.object(dynamic, "all_reduce_amax", lambda amaxes, groups: list(amaxes))

@@ -32,7 +32,10 @@ from tests.helpers import (
 )
 from tests.ranks import on_ranks
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:torch.distributed is disabled"),
+    pytest.mark.sample,
+]
 every_recipe = pytest.mark.parametrize("recipe", RECIPES)
 every_gather = pytest.mark.parametrize("gather", ["float8", "flag", "high_precision"])
 

@@ -46,6 +46,7 @@ def compare(model, single, x, placement, output_placement):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("shape", [(7, 200), (2, 5, 200), (0, 200), (2, 0, 200), (1, 1, 200)])
+@pytest.mark.sample
 @on_ranks(2)
 def test_every_input_and_output_layout(recipe, shape):
     # Without requantization, a gradient's second cast is that of one device too.

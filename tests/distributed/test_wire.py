@@ -40,6 +40,7 @@ def watch_step(model, x):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("by_flag", [False, True])
+@pytest.mark.sample
 @on_ranks(2, 3)
 def test_fsdp_gathers_bytes_after_one_all_reduce(recipe, by_flag):
     model = converted(blocks(2), recipe, enable_fsdp_float8_all_gather=by_flag)
