@@ -194,7 +194,7 @@ def _has_its_own_forward(layer: nn.Module) -> bool:
     """Whether a subclass has replaced the `forward` that our class stands in for."""
     author, *others = [kind for kind in type(layer).__mro__ if "forward" in vars(kind)]
     if experts_kind(layer):  # transformers' interface wraps it, and a user's module opts in
-        return others != [nn.Module] and not hasattr(author.forward, "__wrapped__")  # type: ignore[attr-defined]
+        return len(others) > 1 and not hasattr(author.forward, "__wrapped__")  # type: ignore[attr-defined]
     return author is not nn.Linear and author.__name__ != "Conv1D"
 
 
