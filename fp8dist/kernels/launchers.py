@@ -39,12 +39,12 @@ def quantize(
     if plan is None:
         return None
     found = plan.amax and zeros.launch_with(plan.amax.launch, plan.amax.length, data, data_scale)
-    first = _allocate(plan.casts[0], targets[0].amax, found, device, None)
+    first = allocate(plan.casts[0], targets[0].amax, found, device, None)
     second = _NO_OUTPUT
     if len(targets) == 2:
         is_shared = plan.equal_scales and targets[0].amax is targets[1].amax
         scale = first[1] if is_shared else None
-        second = _allocate(plan.casts[1], targets[1].amax, found, device, scale)
+        second = allocate(plan.casts[1], targets[1].amax, found, device, scale)
     seen = None
     if plan.observes:
         seen = zeros.launch_with(plan.launch, 1, data, data_scale, *first, *second)
@@ -55,7 +55,7 @@ def quantize(
     return [_result(plan.casts[0], first, seen), _result(plan.casts[1], second, seen)]
 
 
-def _allocate(
+def allocate(
     cast: plans.CastPlan,
     given: Tensor | None,
     found: Tensor | None,

@@ -142,6 +142,12 @@ def copy(shape: Pair, strides: Pair, rows: int, cols: int, before: int) -> Launc
 RECORD = Launch(kernels.record, 1, warps=1)
 
 
+def lone_cast(request: Request, shape: Pair) -> tuple[CastPlan, Output]:
+    """For another kernel that casts its own tiles, which hold whole blocks or need no amax."""
+    cast = _cast(request, shape, (0, 0), large=(), swizzles=False)
+    return cast, _output(cast, request, None)
+
+
 def _is_supported(source: Source, written: list[torch.dtype], device: torch.device) -> bool:
     """Whether this is a matrix with elements, and a GPU converts its float8 dtypes in hardware."""
     shape, _, scales = source
@@ -161,7 +167,7 @@ def _amax(source: Source, blocks: Sequence[Block], shift: Pair) -> AmaxPlan:
         SQUARE.programs(shape[0], shape[1], shift),
         matrix(shape, strides),
         _source_grid(scales),
-        tuple(_grid((cols, 1), block, at) for block, ((_, cols), at) in grids.items()),
+        tuple(grid((cols, 1), block, at) for block, ((_, cols), at) in grids.items()),
         Varying(length),
         shift,
         *SQUARE,
@@ -208,12 +214,12 @@ def _output(cast: CastPlan, request: Request, found: AmaxPlan | None) -> Output:
     else:
         rule = kernels.E8M0 if format.rule == "e8m0" else kernels.POWER_OF_2
         constant = exponent_addend(format)
-    amax = scale = _grid(cast.scale_strides, format.block)
+    amax = scale = grid(cast.scale_strides, format.block)
     if given is not None:
-        amax = _grid(_broadcast(*given, cast.scale_shape), format.block)
+        amax = grid(_broadcast(*given, cast.scale_shape), format.block)
     elif cast.reads_found and found is not None:
         (_, across), start = found.grids[format.block]
-        amax = _grid((across, 1), format.block, start)
+        amax = grid((across, 1), format.block, start)
     return Output(
         data=matrix(cast.padded, cast.strides),
         scale=scale,
@@ -244,10 +250,10 @@ def matrix(shape: Pair, strides: Pair) -> Matrix:
 
 
 def _source_grid(scales: Scales | None) -> Grid | None:
-    return None if scales is None else _grid(scales[0], scales[1])
+    return None if scales is None else grid(scales[0], scales[1])
 
 
-def _grid(strides: Pair, block: Block, start: int = 0) -> Grid:
+def grid(strides: Pair, block: Block, start: int = 0) -> Grid:
     return Grid(Varying(start), Varying(strides[0]), Varying(strides[1]), *_extents(block))
 
 
