@@ -31,6 +31,7 @@ def convert_to_float8_training(
     data_parallel_group: dist.ProcessGroup | None = None,
     conv1d: bool = False,
     experts: bool = False,
+    context_parallel_group: dist.ProcessGroup | None = None,
 ) -> M:
     """Converts the linear layers of `module` in place, and returns it.
 
@@ -46,6 +47,8 @@ def convert_to_float8_training(
             sees those too.
         experts: also convert the modules that hold a mixture's experts as stacked weights, which
             the filter then sees too. Their routers stay in high precision.
+        context_parallel_group: the ranks that hold other parts of the same sequences. Amaxes
+            that span all tokens then span these ranks.
     """
     recipe = load_recipe(Float8LinearConfig() if config is None else config)
     kinds = {
@@ -85,9 +88,9 @@ def convert_to_float8_training(
         convert_layer(layers[name], kinds[name], decision)  # type: ignore[arg-type]
     for name, reason in reasons.items():
         leave_out(layers[name], reason)
-    if data_parallel_group is not None:
-        recipes = [weights_of(layer).values() for layer in layers.values()]
-        checks.compare_recipes(recipes, data_parallel_group)
+    for group in (data_parallel_group, context_parallel_group):
+        if group is not None:
+            checks.compare_recipes([weights_of(layer).values() for layer in layers.values()], group)
     if not any(weights_under(module.modules())):
         why = "; ".join(sorted(set(reasons.values()))) or "the module has no nn.Linear"
         warnings.warn(
@@ -100,6 +103,8 @@ def convert_to_float8_training(
     checks.compare_new_recipes(model.weights())  # where parallel styles came first
     if data_parallel_group is not None:
         model.data_parallel = group_axis(data_parallel_group.group_name)
+    if context_parallel_group is not None:
+        model.context_parallel = group_axis(context_parallel_group.group_name)
     for encoder in module.modules():
         if isinstance(encoder, nn.TransformerEncoder) and encoder.use_nested_tensor:
             # In evaluation it would hand its layers a nested tensor.

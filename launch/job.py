@@ -124,6 +124,7 @@ class Float8(Section):
 
 class Parallel(Section):
     tp: Count = 1
+    cp: Count = 1
     dp_shard: Count | None = None
     dp_replicate: Count = 1
     sequence_parallel: bool = True
@@ -205,15 +206,27 @@ class Job(Section):
             flat |= {f"{name}.{k}": v for k, v in value.items()} if is_section else {name: value}
         return flat
 
+    def fewest_ranks(self) -> int:
+        """The ranks that the layout takes, with one shard if `parallel.dp_shard` is not set."""
+        parallel = self.parallel
+        return parallel.dp_replicate * (parallel.dp_shard or 1) * parallel.cp * parallel.tp
+
     def layout(self, world_size: int, ranks_per_node: int) -> Layout:
         """The size of each mesh axis. Raises if the ranks do not fit."""
-        tp, replicas = self.parallel.tp, self.parallel.dp_replicate
-        shards = self.parallel.dp_shard or max(1, world_size // (tp * replicas))
-        if tp * shards * replicas != world_size:
+        tp, cp, replicas = self.parallel.tp, self.parallel.cp, self.parallel.dp_replicate
+        shards = self.parallel.dp_shard or max(1, world_size // self.fewest_ranks())
+        layout = Layout(dp_replicate=replicas, dp_shard=shards, cp=cp, tp=tp)
+        if layout.world_size != world_size:
+            axes = {name: n for name, n in reversed(layout.named().items()) if name != "ep"}
             raise JobError(
-                "impossible layout: parallel.tp × parallel.dp_shard × "
-                f"parallel.dp_replicate is {tp} × {shards} × {replicas} = {tp * shards * replicas}"
-                f", but the world size is {world_size}. Change these keys or --nproc-per-node."
+                f"impossible layout: {' × '.join(f'parallel.{name}' for name in axes)} is "
+                f"{' × '.join(map(str, axes.values()))} = {layout.world_size}, but the world size "
+                f"is {world_size}. Change these keys or --nproc-per-node."
+            )
+        if self.data.sequence_length % cp:
+            raise self.error(
+                "parallel.cp",
+                f"{cp} does not divide data.sequence_length, which is {self.data.sequence_length}.",
             )
         if ranks_per_node % tp:
             raise self.error(
@@ -227,7 +240,7 @@ class Job(Section):
                 f"{self.train.global_batch_size} sequences leave some of the {shards * replicas} "
                 "data-parallel ranks idle. Raise it, or use fewer ranks.",
             )
-        return Layout(dp_replicate=replicas, dp_shard=shards, tp=tp)
+        return layout
 
 
 def origin(origins: dict[str, str], key: str) -> str:

@@ -94,5 +94,5 @@ def start(words: Sequence[str], worker: Sequence[str] = ("fp8dist.launch",)) -> 
 def _default_ranks(job: Job, nodes: int, gpus: int) -> int:
     """What a complete layout needs on each node, else every GPU, else two CPU ranks."""
     parallel = job.parallel
-    needed = parallel.tp * parallel.dp_replicate * (parallel.dp_shard or 1) // max(1, nodes)
+    needed = job.fewest_ranks() // max(1, nodes)
     return max(1, needed) if parallel.dp_shard else gpus or max(2, needed)

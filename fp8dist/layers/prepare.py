@@ -33,9 +33,11 @@ def spec(
     elif weight.histories and trains:
         compat.set_even_in_checkpoint(state.model, "expects_backward", True)
     tokens = local.tokens
-    if config.reduce_amax_over_data_parallel:
+    if config.reduce_amax_over_data_parallel or state.model.context_parallel is not None:
         tokens += state.model.batch_axes(
-            weight, local.experts.axes + local.outs.axes + local.ins.axes + tokens
+            weight,
+            local.experts.axes + local.outs.axes + local.ins.axes + tokens,
+            dispatched=bool(local.experts.axes),
         )
     casts, under_fsdp = weight.casts(), compat.is_fsdp_managed(layer)
     forward = None if under_fsdp else state.current_forward()

@@ -16,7 +16,8 @@ class _Peers(NamedTuple):
 
     mesh: DeviceMesh | None
     axes: tuple[MeshAxis, ...]
-    data_parallel: MeshAxis | None
+    named: tuple[MeshAxis, ...]
+    """The data- and context-parallel groups that the user has named."""
     device: torch.device
 
 
@@ -26,23 +27,22 @@ class HistoryUpdate:
     def __init__(self) -> None:
         self._batches: dict[_Peers, list[delayed.AmaxHistory]] = {}
 
-    def add(self, weight: WeightState, data_parallel: MeshAxis | None) -> None:
+    def add(self, weight: WeightState, named: tuple[MeshAxis, ...]) -> None:
         for history in weight.histories.values():
             history.notice_writes()
-            peers = _Peers(weight.mesh, weight.mesh_axes, data_parallel, history.values.device)
+            peers = _Peers(weight.mesh, weight.mesh_axes, named, history.values.device)
             self._batches.setdefault(peers, []).append(history)
 
     @torch.no_grad()
     def run(self, group: dist.ProcessGroup | None = None) -> None:
         """Advances them all. `group` names further ranks that share them."""
         for peers, histories in self._batches.items():
-            if (peers.axes or peers.data_parallel) and not dist.is_initialized():
+            if (peers.axes or peers.named) and not dist.is_initialized():
                 continue  # its job has ended
             groups = [axis.group for axis in peers.axes]
             if peers.mesh is not None:
                 groups = list(joint_groups(peers.mesh, groups))
-            if peers.data_parallel is not None:
-                groups.append(peers.data_parallel.group)
+            groups += [axis.group for axis in peers.named]
             if group is not None:
                 groups.append(group.group_name)
             delayed.advance(histories, list(dict.fromkeys(groups)))

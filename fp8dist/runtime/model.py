@@ -102,6 +102,8 @@ class ModelState:
         ModelState.live[self] = None
         self.data_parallel: MeshAxis | None = None
         """The user's group, for data parallelism that the weights' meshes do not show."""
+        self.context_parallel: MeshAxis | None = None
+        """The ranks that hold other parts of the same sequences."""
         self.ran_backward = False
         """Whether any layer has run its backward in this step."""
         self.expects_backward = False
@@ -113,7 +115,7 @@ class ModelState:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy starts without layers. Those that were copied with it join again.
-        kept = ("data_parallel", "ran_backward", "expects_backward")
+        kept = ("data_parallel", "context_parallel", "ran_backward", "expects_backward")
         return ModelState, (), {name: getattr(self, name) for name in kept}
 
     def add(self, module: nn.Module) -> None:
@@ -121,6 +123,7 @@ class ModelState:
         state = ensure_state(module)
         previous = state.model
         self.data_parallel = self.data_parallel or previous.data_parallel
+        self.context_parallel = self.context_parallel or previous.context_parallel
         self.ran_backward |= previous.ran_backward
         self.expects_backward |= previous.expects_backward
         state.join(self, module)
@@ -168,14 +171,14 @@ class ModelState:
             if only is None or weight in only:
                 weight.drop_cached_casts()
                 if weight.histories_are_due:
-                    update.add(weight, self.data_parallel)
+                    update.add(weight, self._named_axes())
                 weight.histories_are_due = False
 
     def ends_step_with_peers(self) -> bool:
         """Whether `end_step` would lead to an all-reduce now."""
         ran = self.ran_backward or self.expects_backward
         return any(
-            w.histories and (ran or w.histories_are_due) and (w.mesh_axes or self.data_parallel)
+            w.histories and (ran or w.histories_are_due) and (w.mesh_axes or self._named_axes())
             for w in self.weights()
         )
 
@@ -197,16 +200,28 @@ class ModelState:
             if dist.is_initialized():  # a sharded optimizer holds other parameters on each rank
                 for mesh in dict.fromkeys(w.mesh for w in self.weights() if w.mesh is not None):
                     foreign &= checks.all_agree(foreign, mesh)
-                if self.data_parallel is not None:
-                    group = compat.group_named(self.data_parallel.group)
-                    foreign &= checks.all_agree(foreign, group)
+                for axis in self._named_axes():
+                    foreign &= checks.all_agree(foreign, compat.group_named(axis.group))
             self._is_trained_by[optimizer] = not foreign
         return self._is_trained_by[optimizer]
 
     def _parameters(self) -> set[nn.Parameter]:
         return {parameter for member in self.members for parameter in member.parameters()}
 
+    def _named_axes(self) -> tuple[MeshAxis, ...]:
+        return tuple([a for a in (self.data_parallel, self.context_parallel) if a is not None])
+
     def batch_axes(
+        self, weight: WeightState, model_parallel: Sequence[MeshAxis], *, dispatched: bool = False
+    ) -> tuple[MeshAxis, ...]:
+        """The axes whose ranks hold other tokens, and yet share the amaxes that span all tokens.
+
+        Tokens that were `dispatched` to their experts' ranks are no longer split by context.
+        """
+        context = () if dispatched or self.context_parallel is None else (self.context_parallel,)
+        return context + self._data_parallel_axes(weight, (*model_parallel, *context))
+
+    def _data_parallel_axes(
         self, weight: WeightState, model_parallel: Sequence[MeshAxis]
     ) -> tuple[MeshAxis, ...]:
         """The axes whose ranks hold other batches, if the recipe asks to reduce amax over them."""

@@ -17,7 +17,7 @@ from fp8dist.launch.mesh import Mesh
 
 
 class MicroBatch(NamedTuple):
-    """Three tensors of (sequences, length), which can be cut along either dim."""
+    """Three tensors of (sequences, length), or of this rank's stretch of each sequence."""
 
     inputs: Tensor
     targets: Tensor
@@ -43,6 +43,7 @@ class Batches:
     def __init__(self, job: Job, corpus: Corpus, mesh: Mesh) -> None:
         self.job, self.order, self.device_type = job, Order(job, corpus), mesh.device_type
         self.dp_size, self.dp_rank = mesh.layout.dp, mesh.dp_rank
+        self.cp_size, self.cp_rank = mesh.layout.cp, mesh.cp_rank
         self.held_out = self.order.held_out
         self.is_packed = any(tokens.packing == "whole" for tokens in corpus.parts)
         self.is_all_targets = all(tokens.targets == tokens.length for tokens in corpus.parts)
@@ -77,8 +78,9 @@ class Batches:
             ours = positions[part * count // parts : (part + 1) * count // parts]
             # A rank with nothing left still joins the collectives, with a weight of zero.
             rows = np.stack([read(position) for position in ours or positions[:1]])
-            weight = self.dp_size / targets if ours and targets else 0.0
+            weight = self.dp_size * self.cp_size / targets if ours and targets else 0.0
             seed = (self.job.train.seed, step, ours.start)
+            seed += (self.cp_rank,) if self.cp_size > 1 else ()
             yield MicroBatch(*self._tensors(rows), weight, seed, self.is_packed)
 
     def _tensors(self, rows: Words) -> tuple[Tensor, Tensor, Tensor]:
@@ -86,8 +88,9 @@ class Batches:
         labels = np.where(rows & words.NO_TARGET, words.IGNORE, ids)
         columns = np.arange(rows.shape[1] - 1)
         last_start = np.maximum.accumulate(np.where(rows[:, :-1] & words.STARTS, columns, 0), 1)
+        stretch = np.split(columns, self.cp_size)[self.cp_rank]
         inputs, targets, positions = (
-            torch.from_numpy(np.ascontiguousarray(array)).to(self.device_type)
+            torch.from_numpy(np.ascontiguousarray(array[:, stretch])).to(self.device_type)
             for array in (ids[:, :-1], labels[:, 1:], columns - last_start)
         )
         return inputs, targets, positions

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from fp8dist.launch.job import Job
 from fp8dist.launch.mesh import Mesh
 from fp8dist.launch.model import hub
+from fp8dist.launch.model.context_parallel import split_sequences
 from fp8dist.launch.model.user_code import load_function
 from fp8dist.names import tied_parameters
 from fp8dist.parallel_styles import fully_shard_float8, transformers_plan
@@ -27,7 +28,9 @@ def parallelize(job: Job, model: nn.Module, mesh: Mesh) -> None:
 
 
 def split_layers(job: Job, model: nn.Module, mesh: Mesh) -> None:
-    """The first half of `parallelize`: tensor parallelism."""
+    """The first half of `parallelize`: context and tensor parallelism."""
+    if mesh.cp is not None:
+        split_sequences(job, model, mesh.cp)
     if mesh.layout.tp > 1:
         _tensor_parallel(job, model, mesh.tp)
 

@@ -51,7 +51,9 @@ def dry_step(job: Job, model: nn.Module, mesh: Mesh) -> Figures:
     with compat.fake_tensors(), _unpacked_sequences(), Probe() as probe:
         model.to_empty(device="cpu")
         optimizer = build_optimizer(job, model)
-        tokens = torch.zeros(sequences, job.data.sequence_length, dtype=torch.int64)
+        tokens = torch.zeros(
+            sequences, job.data.sequence_length // mesh.layout.cp, dtype=torch.int64
+        )
         batch = functools.partial(MicroBatch, tokens, tokens, tokens, 1.0, (0,))
         # FSDP sets itself up in the first step, and delayed scaling has no history yet.
         _step(job, model, optimizer, [batch()])

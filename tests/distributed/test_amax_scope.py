@@ -67,6 +67,27 @@ def test_reducing_over_data_parallel_ranks_equals_the_whole_batch(recipe, layout
         assert_same_but_for_summation(*pair)
 
 
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "delayed"])
+@on_ranks(2)
+def test_context_parallel_ranks_scale_as_one_device(recipe):
+    plain, x, grad = SwiGLU(), torch.randn(2, 6, 32), torch.randn(2, 6, 32)
+    x[:, -1] *= 30
+    alone, model = converted(plain, recipe), converted(plain, recipe)
+    convert_to_float8_training(model, context_parallel_group=dist.group.WORLD)
+
+    def mine(tensor):
+        return tensor.chunk(2, dim=1)[dist.get_rank()]
+
+    expected, actual = step(alone, x, grad), step(model, mine(x), mine(grad))
+    for part in actual[2:]:
+        dist.all_reduce(part)
+    for pair in zip(actual, [*map(mine, expected[:2]), *expected[2:]], strict=True):
+        assert_same_but_for_summation(*pair)
+    for each in (alone, model):
+        sync_float8_amax_and_scale_history(each)
+    torch.testing.assert_close(histories(model), histories(alone))
+
+
 @on_ranks(2)
 def test_under_ddp_each_rank_keeps_its_history_unless_it_is_given_a_group():
     model = converted(nn.Linear(4, 4), "delayed")

@@ -76,7 +76,7 @@ def trajectory(records):
 def fake_mesh(rank=0, dp=1, tp=1):
     """As much of a mesh as `Batches` asks about."""
     layout = Layout(dp_shard=dp, tp=tp)
-    return mock.Mock(device_type="cpu", layout=layout, dp_rank=rank // tp)
+    return mock.Mock(device_type="cpu", layout=layout, dp_rank=rank // tp, cp_rank=0)
 
 
 def snapshot(folder):

@@ -190,6 +190,7 @@ def test_other_mistakes(load, text, override, message):
     [
         ("parallel.tp=3", 4, 4, "3 × 1 × 1 = 3, but the world size is 4"),
         ("parallel.tp=2 parallel.dp_shard=2", 2, 2, "2 × 2 × 1 = 4, but the world size is 2"),
+        ("parallel.cp=3", 3, 3, "3 does not divide data.sequence_length"),
         ("parallel.tp=4", 4, 2, "stays inside a node"),
         ("train.global_batch_size=3", 4, 4, "3 sequences leave some of the 4"),
     ],

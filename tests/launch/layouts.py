@@ -1,0 +1,72 @@
+"""Short jobs whose figures would show a token, a layer or a gradient in the wrong place."""
+
+import json
+
+import pytest
+
+from tests.architectures import FAMILIES, TEXT
+from tests.launch import jobs
+from tests.launch.corpora import lines, reference_text
+
+_WINDOWS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_SETTINGS = {
+    **dict.fromkeys(("cohere2", "gemma3_text", "olmo3"), TEXT | _WINDOWS),
+    **{family: TEXT | {"sliding_window": 5} for family in ("mistral", "phi3")},
+    "qwen2": TEXT | _WINDOWS | {"use_sliding_window": True},
+    "gpt2": {"n_embd": 32, "n_head": 4, "vocab_size": 256},
+    "granite": TEXT | {"embedding_multiplier": 3.0, "logits_scaling": 2.0},
+    "qwen2_moe": TEXT
+    | {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
+}
+
+
+class Comparer:
+    """Runs a small model on packed documents, and keeps what one rank makes of each job."""
+
+    def __init__(self, folders):
+        self.folders, self.alone = folders, {}
+        self.text = folders.mktemp("text") / "text.jsonl"
+        words = reference_text()[:3000].split()
+        self.text.write_text(lines({"text": " ".join(words[i : i + 2])} for i in range(400)))
+
+    def job(self, family="llama"):
+        config = _SETTINGS.get(family) or FAMILIES.get(family, TEXT)
+        job = {
+            "output_dir": "unused",
+            "model": {"config": {"model_type": family, **config, "num_hidden_layers": 4}},
+            "data": {"files": str(self.text), "sequence_length": 24, "packing": "whole"},
+            "float8": {"recipe": "none"},
+            "train": {"steps": 2, "global_batch_size": 4, "micro_batch_size": 1},
+            "optimizer": {"lr": 0.01, "warmup_steps": 0, "decay": "constant"},
+            "validation": {"sequences": 3},
+        }
+        path = self.text.with_name(f"{family}.yaml")
+        path.write_text(json.dumps(job))
+        return path
+
+    def train(self, ranks, overrides, family="llama", folder=None):
+        folder = folder or self.folders.mktemp("run")
+        return jobs.train(ranks, self.job(family), folder, *overrides.split())
+
+    def one_rank(self, overrides="", family="llama"):
+        if (family, overrides) not in self.alone:
+            self.alone[family, overrides] = self.train(1, overrides, family)
+        return self.alone[family, overrides]
+
+    def check(self, ranks, layout, overrides="", family="llama"):
+        """In float8, rounding carries the order of sums into the next step: one is compared."""
+        steps = 1 if "float8.recipe" in overrides else None
+        ours = self.train(ranks, f"{overrides} {layout}", family)
+        assert_same_steps(ours[:steps], self.one_rank(overrides, family)[:steps])
+
+    def refusal(self, ranks, overrides, family="llama"):
+        return jobs.refusal(ranks, self.job(family), self.folders.mktemp("run"), *overrides.split())
+
+
+def assert_same_steps(ours, theirs, rel=1e-4):
+    for step, expected in zip(jobs.trajectory(ours), jobs.trajectory(theirs), strict=True):
+        assert step == pytest.approx(expected, rel=rel)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)

@@ -1,0 +1,45 @@
+"""A job whose sequences are split between ranks computes what one rank does."""
+
+import pytest
+
+from fp8dist.launch.model.families import FAMILIES
+from tests.launch.jobs import ROOT
+from tests.launch.layouts import slow
+
+
+@pytest.mark.parametrize("family", [f if f == "qwen2" else slow(f) for f in FAMILIES])
+def test_each_family_with_packed_documents_and_its_windows(layouts, family):
+    assert f"`{family}`" in (ROOT / "docs" / "layouts.md").read_text()
+    layouts.check(2, "parallel.cp=2", family=family)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layout", "overrides"),
+    [
+        (2, "parallel.cp=2", "float8.recipe=tensorwise data.packing=stream"),
+        slow(4, "parallel.cp=4", ""),  # more ranks than key-value heads
+        slow(4, "parallel.cp=2 parallel.tp=2", "float8.recipe=delayed"),
+        slow(4, "parallel.cp=2 train.activation_checkpointing=true", "float8.recipe=rowwise"),
+        slow(2, "parallel.cp=2 train.compile=true", ""),
+        slow(8, "parallel.cp=2 parallel.tp=2 parallel.dp_replicate=2", ""),
+    ],
+)
+def test_with_the_other_axes_and_float8(layouts, ranks, layout, overrides):
+    layouts.check(ranks, layout, overrides)
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "message"),
+    [
+        ("gpt2", "", "parallel.cp: cannot split a GPT2LMHeadModel"),
+        (
+            "llama",
+            "model.config.num_attention_heads=1 model.config.num_key_value_heads=1",
+            "1 head",
+        ),
+        ("llama", "model.config.attn_implementation=eager", "needs sdpa attention, not eager"),
+        ("llama", 'model.config.rope_parameters={"rope_type":"dynamic","factor":2.0}', "'dynamic'"),
+    ],
+)
+def test_attention_that_cannot_be_split_is_refused(layouts, family, overrides, message):
+    assert message in layouts.refusal(2, f"parallel.cp=2 {overrides}", family)
