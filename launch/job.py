@@ -128,6 +128,8 @@ class Parallel(Section):
     dp_shard: Count | None = None
     dp_replicate: Count = 1
     sequence_parallel: bool = True
+    reduce_dtype: AnyCase[Literal["float32", "bfloat16"]] = "float32"
+    sync_once: bool = False
     timeout: Annotated[Float, Field(ge=5)] = 600
 
 

@@ -29,7 +29,11 @@ def compute_gradients(
     model.zero_grad()
     losses = []
     for batch in batches:
-        model.set_requires_all_reduce(batch is batches[-1])  # replicas meet once a step
+        is_last = batch is batches[-1]
+        if job.parallel.sync_once:
+            model.set_requires_gradient_sync(is_last)
+            model.set_reshard_after_backward(is_last)
+        model.set_requires_all_reduce(is_last)  # replicas always meet once a step
         loss = loss_of(model, batch)
         loss.backward()
         losses.append(loss.detach())

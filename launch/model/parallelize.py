@@ -37,9 +37,13 @@ def split_layers(job: Job, model: nn.Module, mesh: Mesh) -> None:
 
 def shard_blocks(job: Job, model: nn.Module, mesh: Mesh) -> None:
     """The second half of `parallelize`: activation checkpointing, compile and FSDP."""
-    policy = MixedPrecisionPolicy(compute_dtype(job, mesh.device_type), reduce_dtype=torch.float32)
+    policy = MixedPrecisionPolicy(compute_dtype(job, mesh.device_type), _reduce_dtype(job))
     shard = functools.partial(
-        fully_shard_float8, mesh=mesh.fsdp, mp_policy=policy, float8_reduce=job.float8.reduce
+        fully_shard_float8,
+        mesh=mesh.fsdp,
+        mp_policy=policy,
+        float8_reduce=job.float8.reduce,
+        reshard_after_forward=False if job.parallel.sync_once else None,
     )
     for block in blocks(model):
         # Wrapping `forward` leaves the parameters' names alone, and FSDP's hooks outside.
@@ -57,10 +61,20 @@ def shard_blocks(job: Job, model: nn.Module, mesh: Mesh) -> None:
 
 
 def compute_dtype(job: Job, device_type: str) -> torch.dtype:
-    """The dtype of activations. Master weights and gradient sums are float32 regardless."""
+    """The dtype of activations. Master weights are float32 regardless."""
     if job.train.dtype == "auto":
         return torch.float32 if device_type == "cpu" else torch.bfloat16
     return torch.bfloat16 if job.train.dtype == "bfloat16" else torch.float32
+
+
+def _reduce_dtype(job: Job) -> torch.dtype:
+    if job.parallel.reduce_dtype == "float32":
+        return torch.float32
+    if job.float8.reduce:
+        raise job.error(
+            "parallel.reduce_dtype", "float8.reduce already sends gradients in float8. Choose one."
+        )
+    return torch.bfloat16
 
 
 def blocks(module: nn.Module) -> Iterator[nn.Module]:

@@ -58,8 +58,7 @@ def dry_step(job: Job, model: nn.Module, mesh: Mesh) -> Figures:
         # FSDP sets itself up in the first step, and delayed scaling has no history yet.
         _step(job, model, optimizer, [batch()])
         probe.counts.clear()
-        # All micro-batches but the last are alike, so one stands for them.
-        weights = [count - 1, 1] if count > 1 else [1]
+        weights = _alike(count, first_differs=job.parallel.sync_once)
         mark_phases(model, optimizer, probe, iter(weights))
         _step(job, model, optimizer, [batch() for _ in weights])
     memory = {
@@ -76,6 +75,12 @@ def dry_step(job: Job, model: nn.Module, mesh: Mesh) -> Figures:
         if -len(probe.peaks) <= phase < len(probe.peaks):
             figures["peak", phase] = probe.peaks[phase]
     return figures
+
+
+def _alike(count: int, *, first_differs: bool) -> list[int]:
+    """The lengths of the runs of micro-batches that do the same, so that one stands for each."""
+    runs = [1, count - 2, 1] if first_differs and count > 1 else [count - 1, 1]
+    return [length for length in runs if length]
 
 
 def _step(

@@ -89,8 +89,14 @@ def watching_second_step(path):
             "float8.reduce=true train.global_batch_size=12 train.micro_batch_size=1 "
             "train.activation_checkpointing=true",
         ),
+        (
+            TINY,
+            "parallel.cp=2 parallel.sync_once=true parallel.reduce_dtype=bfloat16 "
+            "train.global_batch_size=8 train.micro_batch_size=1 data.sequence_length=16 "
+            "model.config.num_hidden_layers=1",
+        ),
     ],
-    ids=["llama with tp", "hsdp with float8 reduction and accumulation"],
+    ids=["llama with tp", "hsdp with float8 reduction and accumulation", "cp, syncing once"],
 )
 def test_a_plan_equals_a_real_run_on_four_ranks(apart, tmp_path, job, overrides):
     overrides = overrides.split()
