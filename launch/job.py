@@ -1,5 +1,6 @@
 """The schema of a job. docs/job-keys.md lists the same keys, and a test keeps it so."""
 
+import math
 import os
 import sys
 from collections.abc import Iterator
@@ -119,12 +120,14 @@ class Data(Section):
 class Float8(Section):
     recipe: str = "tensorwise"
     skip: OneOrMany[str] | None = None
+    experts: bool = True
     reduce: bool = False
 
 
 class Parallel(Section):
     tp: Count = 1
     cp: Count = 1
+    ep: Count = 1
     dp_shard: Count | None = None
     dp_replicate: Count = 1
     sequence_parallel: bool = True
@@ -143,6 +146,7 @@ class Train(Section):
     activation_checkpointing: bool = False
     compile: bool = False
     max_skipped_steps: Count = 5
+    balancing_loss: bool = True
 
 
 class Optimizer(Section):
@@ -155,6 +159,7 @@ class Optimizer(Section):
     decay: AnyCase[Literal["cosine", "linear", "constant"]] = "cosine"
     decay_until: Count | None = None
     min_lr_ratio: Annotated[Float, Field(ge=0, le=1)] = 0.1
+    router_bias_rate: Annotated[Float, Field(ge=0)] = 0.0
 
 
 class Validation(Section):
@@ -209,21 +214,30 @@ class Job(Section):
         return flat
 
     def fewest_ranks(self) -> int:
-        """The ranks that the layout takes, with one shard if `parallel.dp_shard` is not set."""
+        """The ranks that the layout takes, with few shards if `parallel.dp_shard` is not set."""
         parallel = self.parallel
-        return parallel.dp_replicate * (parallel.dp_shard or 1) * parallel.cp * parallel.tp
+        shards = parallel.dp_shard or parallel.ep // math.gcd(
+            parallel.ep, parallel.cp * parallel.tp
+        )
+        return parallel.dp_replicate * shards * parallel.cp * parallel.tp
 
     def layout(self, world_size: int, ranks_per_node: int) -> Layout:
         """The size of each mesh axis. Raises if the ranks do not fit."""
         tp, cp, replicas = self.parallel.tp, self.parallel.cp, self.parallel.dp_replicate
-        shards = self.parallel.dp_shard or max(1, world_size // self.fewest_ranks())
-        layout = Layout(dp_replicate=replicas, dp_shard=shards, cp=cp, tp=tp)
+        shards = self.parallel.dp_shard or max(1, world_size // (replicas * cp * tp))
+        layout = Layout(dp_replicate=replicas, dp_shard=shards, cp=cp, tp=tp, ep=self.parallel.ep)
         if layout.world_size != world_size:
             axes = {name: n for name, n in reversed(layout.named().items()) if name != "ep"}
             raise JobError(
                 f"impossible layout: {' × '.join(f'parallel.{name}' for name in axes)} is "
                 f"{' × '.join(map(str, axes.values()))} = {layout.world_size}, but the world size "
                 f"is {world_size}. Change these keys or --nproc-per-node."
+            )
+        if (layout.fsdp * tp) % layout.ep:
+            raise self.error(
+                "parallel.ep",
+                f"it regroups the ranks of parallel.dp_shard × parallel.cp × parallel.tp, and "
+                f"{layout.ep} does not divide their {layout.fsdp * tp}. Lower it, or add ranks.",
             )
         if self.data.sequence_length % cp:
             raise self.error(

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from fp8dist import sync_float8_amax_and_scale_history
 from fp8dist.diagnostics.monitor import Numerics, monitor_numerics
 from fp8dist.launch import flops
+from fp8dist.launch.balance import balance_of
 from fp8dist.launch.data.batches import Batches
 from fp8dist.launch.job import Job, JobError
 from fp8dist.launch.optimizer import learning_rate, update
@@ -88,8 +89,12 @@ def _step(run: Run, wants_to_stop: Callable[[], bool]) -> tuple[dict[str, Any], 
         "grad_norm": norms.max().item(),
         "lr": learning_rate(job, step),
     }
+    if balance := balance_of(run.model):
+        record |= balance.end_step()
     if math.isfinite(record["loss"]) and math.isfinite(record["grad_norm"]):
         update(run.optimizer, record["lr"])
+        if balance:
+            balance.move_biases()
         run.position = Position(step)
     else:
         if _monitors_every(job) and not is_monitored:

@@ -11,6 +11,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
+from fp8dist.launch.balance import balance_of
 from fp8dist.launch.data.batches import MicroBatch
 from fp8dist.launch.job import Job
 from fp8dist.launch.loss import loss_of
@@ -27,6 +28,8 @@ def compute_gradients(
     """
     assert isinstance(model, FSDPModule)
     model.zero_grad()
+    if balance := balance_of(model):
+        balance.begin_step()
     losses = []
     for batch in batches:
         is_last = batch is batches[-1]
@@ -34,6 +37,8 @@ def compute_gradients(
             model.set_requires_gradient_sync(is_last)
             model.set_reshard_after_backward(is_last)
         model.set_requires_all_reduce(is_last)  # replicas always meet once a step
+        if balance:
+            balance.batch = batch
         loss = loss_of(model, batch)
         loss.backward()
         losses.append(loss.detach())

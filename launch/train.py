@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from torch import nn
 
 from fp8dist import conversion_report
+from fp8dist.launch.balance import balance_of
 from fp8dist.launch.data import corpus, summary
 from fp8dist.launch.data.batches import Batches
 from fp8dist.launch.data.isolation import check_isolation
@@ -89,6 +90,8 @@ def _set_up(job: Job, world: World, mesh: Mesh, model: nn.Module, construct: Con
             world.say(summary.describe(job, batches.order))
             if config is not None:
                 world.say(str(conversion_report(model)))
+            if balance := balance_of(model):
+                world.say(balance.describe())
             world.say(
                 f"{sum(p.numel() for p in model.parameters()):,} parameters "
                 f"on {world.size} × {world.device.type} "

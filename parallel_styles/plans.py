@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -13,27 +13,40 @@ from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     ParallelStyle,
     PrepareModuleInput,
-    PrepareModuleOutput,
     RowwiseParallel,
-    SequenceParallel,
     parallelize_module,
 )
 
 from fp8dist import compat
 from fp8dist.layers import Float8Linear
+from fp8dist.layers.experts import expert_modules
 from fp8dist.names import tied_parameters
+from fp8dist.parallel_styles.plain import (
+    KeepingFrozen,
+    OwnTokens,
+    PlainParameters,
+    PlainTokens,
+    SharedByHeads,
+)
 from fp8dist.parallel_styles.tensor_parallel import (
     Float8ColwiseParallel,
     Float8RowwiseParallel,
     PrepareFloat8ModuleInput,
 )
+from fp8dist.runtime import state_of
 
 # What each entry gives as its output, for colwise, or takes as its input, for rowwise.
 _COLWISE: dict[str, Placement] = {"colwise": Shard(-1), "colwise_gather_output": Replicate()}
 _ROWWISE: dict[str, Placement] = {"rowwise": Shard(-1), "rowwise_split_input": Replicate()}
 _EMBEDDING = "embedding_rowwise"
 _HEAD_NORM = "replicated_with_grad_allreduce"
-_KNOWN = (*_COLWISE, *_ROWWISE, _EMBEDDING, _HEAD_NORM)
+_LATENT = "mla_kv_a_proj"
+_KNOWN = (*_COLWISE, *_ROWWISE, _EMBEDDING, _HEAD_NORM, _LATENT)
+# transformers leaves GPT-OSS's attention whole, since it cannot split the sinks.
+_ATTENTION_WITH_SINKS = {
+    **{f"model.layers.*.self_attn.{x}_proj": "colwise" for x in "qkv"},
+    "model.layers.*.self_attn.o_proj": "rowwise",
+}
 
 
 def transformers_plan(
@@ -49,30 +62,48 @@ def transformers_plan(
     length, and the norms work on their own part of it. The mesh size must divide the number of
     key-value heads.
 
+    In a mixture of experts, apply `Float8ExpertParallel(ranks_per_batch=mesh.size())` to the
+    experts first. Each rank then routes its own part of the sequence, through routers and shared
+    experts that all ranks hold. Without that style, every rank computes the whole mixture.
+
     Raises:
         ValueError: if the model has no plan, its plan has an unknown entry, or it has a parameter
             that the plan would leave with only part of its gradient.
     """
-    entries = _entries(model)
+    mixtures = _mixtures(model)
+    entries = _entries(model, mixtures)
     stream = Shard(1) if sequence_parallel else Replicate()
     # Attention and MLP modules: what lies between a block and the layers that the plan names.
     parents = {name.rpartition(".")[0] for name, entry in entries.items() if entry in _COLWISE}
     branches = {name for name in parents if re.search(r"\.\d+\.", f".{name}")}
     # A branch without a rowwise layer gathers each layer's output, and runs whole on every rank.
     split = {b for b in branches for n, e in entries.items() if e in _ROWWISE and _is_in(n, b)}
+    latent = {name.rpartition(".")[0] for name, entry in entries.items() if entry == _LATENT}
 
     plan: dict[str, ParallelStyle] = {}
     for name, module in model.named_modules():
-        parent = name.rpartition(".")[0]
-        if name in split:
+        parent, _, leaf = name.rpartition(".")
+        if mixtures.get(name):
+            plan[name] = OwnTokens(stream, stream)
+        elif name in split and name not in latent:
             plan[name] = _prepare_branch(module, stream)
-        elif name in branches and sequence_parallel:
-            plan[name] = _whole_branch(module)
+        elif (name in mixtures or name in branches - split) and sequence_parallel:
+            plan[name] = PlainTokens(stream, Replicate(), stream)
+        elif parent in latent and leaf in ("q_a_proj", "kv_a_proj_with_mqa"):
+            shared = model.get_submodule(parent).qk_rope_head_dim if name in entries else 0
+            plan[name] = _compress(stream, shared)  # type: ignore[arg-type]
         elif name in entries:
-            arrives = Replicate() if parent in branches else stream
+            reads_stream = parent not in branches or (parent in latent and leaf == "q_proj")
+            arrives = stream if reads_stream else Replicate()
             plan[name] = _translate(module, entries[name], arrives, stream)
-        if name in entries or next(module.parameters(recurse=False), None) is None:
+        own = {key for key, _ in module.named_parameters(recurse=False)}
+        own -= {"sinks"} if name in split - latent else set()  # they are split with the heads
+        if not own or (name in plan and name not in branches):
             continue
+        if any(_is_in(name, mixture) for mixture in mixtures):
+            continue
+        if parent in latent and leaf.endswith("_a_layernorm"):
+            continue  # it sees the whole latent, and the layer after it adds up its gradient
         if branch := next((b for b in branches if _is_in(name, b)), None):
             if any(e == "colwise" for n, e in entries.items() if _is_in(n, branch)):
                 raise ValueError(
@@ -80,7 +111,7 @@ def transformers_plan(
                     "would train them on its own heads or features only. Write a plan for it."
                 )
         elif sequence_parallel and "Norm" in type(module).__name__:
-            plan[name] = _keeping_frozen(SequenceParallel())
+            plan[name] = KeepingFrozen()
         elif sequence_parallel:
             raise ValueError(
                 f"'{name}' is neither in the model's plan nor a norm, so it cannot work on a part "
@@ -93,13 +124,31 @@ def _is_in(name: str, parent: str) -> bool:
     return f"{name}.".startswith(f"{parent}.")
 
 
-def _entries(model: nn.Module) -> dict[str, str]:
-    """The model's plan, by the full name of each module."""
-    patterns = getattr(model, "tp_plan", None) or {}
+def _mixtures(model: nn.Module) -> dict[str, bool]:
+    """The modules that hold a router and its experts, and whether those are divided."""
+    mixtures = {}
+    for name, experts in expert_modules(model).items():
+        parent, state = name.rpartition(".")[0], state_of(experts)
+        is_divided = state is not None and state.ranks_per_batch is not None
+        if not parent.rpartition(".")[2].isdigit():
+            mixtures[parent] = is_divided
+        elif is_divided:
+            raise ValueError(
+                f"'{name}' lies directly in its block, so the plan cannot tell which layers see "
+                "a rank's own tokens. Use expert parallelism without tensor parallelism."
+            )
+    return mixtures
+
+
+def _entries(model: nn.Module, mixtures: Iterable[str]) -> dict[str, str]:
+    """The model's plan, by the full name of each module, outside the mixtures of experts."""
+    patterns = dict(getattr(model, "tp_plan", None) or {})
+    if getattr(getattr(model, "config", None), "model_type", None) == "gpt_oss":
+        patterns = {p: e for p, e in patterns.items() if "attn" not in p} | _ATTENTION_WITH_SINKS
     if not any(entry in _ROWWISE for entry in patterns.values()):
         raise ValueError(f"{type(model).__name__} has no tensor-parallel plan for its layers.")
     for pattern, entry in patterns.items():
-        if entry not in _KNOWN:
+        if entry not in _KNOWN and ".experts." not in f"{pattern}.":
             raise ValueError(
                 f"The model's plan has the entry '{entry}' for '{pattern}', which has no "
                 f"translation. The known entries are {', '.join(_KNOWN)}."
@@ -113,7 +162,7 @@ def _entries(model: nn.Module) -> dict[str, str]:
         for pattern, entry in patterns.items():
             if name.count(".") == pattern.count(".") and fnmatchcase(name, pattern):
                 entries[name] = entry
-    return entries
+    return {n: e for n, e in entries.items() if not any(_is_in(n, m) for m in mixtures)}
 
 
 def _translate(
@@ -125,7 +174,7 @@ def _translate(
         return colwise(input_layouts=arrives, output_layouts=_COLWISE[entry])
     if entry == _HEAD_NORM:
         # It sees this rank's heads. Which dim holds them does not matter to a norm over the last.
-        return _keeping_frozen(SequenceParallel(use_local_output=True))
+        return KeepingFrozen(use_local_output=True)
     rowwise = Float8RowwiseParallel if is_float8 else _PlainRowwise
     return rowwise(
         input_layouts=_ROWWISE.get(entry, Replicate()),
@@ -135,17 +184,25 @@ def _translate(
     )
 
 
-def _prepare_branch(branch: nn.Module, stream: Placement, *, local: bool = False) -> ParallelStyle:
-    """Gathers the first argument, whether the block passes it by position or by keyword.
+def _compress(stream: Placement, shared_by_heads: int) -> ParallelStyle:
+    """For a layer that makes a latent of DeepSeek's attention. Only that is gathered."""
 
-    With `local` it arrives as a plain tensor in high precision.
-    """
+    def apply(_: nn.Module, shard: Callable[[ParallelStyle], None]) -> None:
+        if stream.is_shard():
+            shard(OwnTokens(stream, Replicate()))
+        if shared_by_heads:
+            shard(SharedByHeads(shared_by_heads))
+
+    return _Around(apply)
+
+
+def _prepare_branch(branch: nn.Module, stream: Placement) -> ParallelStyle:
+    """Gathers the first argument, whether the block passes it by position or by keyword."""
     names = list(inspect.signature(branch.forward).parameters)
     is_float8 = any(isinstance(layer, Float8Linear) for layer in branch.children())
-    prepare = (PrepareFloat8ModuleInput if is_float8 and not local else PrepareModuleInput)(
+    prepare = (PrepareFloat8ModuleInput if is_float8 else PrepareModuleInput)(
         input_kwarg_layouts={names[0]: stream},
         desired_input_kwarg_layouts={names[0]: Replicate()},
-        use_local_output=local,
     )
 
     def by_keyword(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -154,31 +211,8 @@ def _prepare_branch(branch: nn.Module, stream: Placement, *, local: bool = False
     def apply(module: nn.Module, shard: Callable[[ParallelStyle], None]) -> None:
         module.register_forward_pre_hook(by_keyword, with_kwargs=True)
         shard(prepare)
-
-    return _Around(apply)
-
-
-def _whole_branch(branch: nn.Module) -> ParallelStyle:
-    """Gives a branch the whole sequence, and splits its output along the sequence again."""
-    scatter = PrepareModuleOutput(
-        output_layouts=Replicate(), desired_output_layouts=Shard(1), use_local_output=False
-    )
-
-    def apply(_: nn.Module, shard: Callable[[ParallelStyle], None]) -> None:
-        shard(_prepare_branch(branch, Shard(1), local=True))
-        shard(scatter)
-
-    return _Around(apply)
-
-
-def _keeping_frozen(style: SequenceParallel) -> ParallelStyle:
-    """`SequenceParallel` makes every parameter trainable, also a frozen one."""
-
-    def apply(module: nn.Module, shard: Callable[[ParallelStyle], None]) -> None:
-        trainable = [parameter.requires_grad for parameter in module.parameters()]
-        shard(style)
-        for parameter, flag in zip(module.parameters(), trainable, strict=True):
-            parameter.requires_grad_(flag)
+        if hasattr(module, "sinks"):
+            shard(PlainParameters(Shard(0)))
 
     return _Around(apply)
 

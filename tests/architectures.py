@@ -32,6 +32,7 @@ FAMILIES = {
         **{"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1},
         "moe_intermediate_size": 16,
     },
+    "llama4_text": TEXT | EXPERTS | {"intermediate_size_mlp": 48},
     "qwen3_5_text": TEXT | QWEN3_5,
     "qwen3_5": {
         "text_config": TEXT | QWEN3_5,

@@ -152,6 +152,11 @@ def experts_kind(module: nn.Module) -> type[Float8Experts] | None:
     return Float8Experts if declares and hasattr(module, "down_proj") else None
 
 
+def expert_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """By name, whether they are converted or not."""
+    return {name: module for name, module in model.named_modules() if experts_kind(module)}
+
+
 def stacked_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
     """The weights and biases of an expert module, which have one entry for each expert."""
     names = [name + ending for name in _WEIGHTS for ending in ("", "_bias")]

@@ -35,8 +35,10 @@ class ModuleState:
         """The dim along which a row-parallel layer scatters its own output."""
         self.expert_axis: MeshAxis | None = None
         """The axis over which an expert module's experts are split."""
+        self.ranks_per_batch: int | None = None
+        """How many ranks share each batch of such a module."""
         self.expert_gradient_factor: float | None = None
-        """What turns the sum of their gradients over that axis into the average."""
+        """What turns the sum of its gradients over that axis into the average."""
         self.casts_its_inputs = False
         """Whether a style casts the module's inputs for the layers inside it."""
         self.begins_before_fsdp = False
@@ -73,6 +75,7 @@ class ModuleState:
     def split_experts(self, axis: MeshAxis, ranks_per_batch: int) -> None:
         """Has an expert module send its tokens along `axis`, to the ranks of their experts."""
         self.expert_axis = axis if axis.ranks > 1 else None
+        self.ranks_per_batch = ranks_per_batch
         self.expert_gradient_factor = ranks_per_batch / axis.ranks
 
     def cast_inputs_ahead(self) -> None:

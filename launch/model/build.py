@@ -17,6 +17,7 @@ from fp8dist.launch.model import hub
 from fp8dist.launch.model.user_code import load_function
 from fp8dist.launch.run import record
 from fp8dist.layers import Float8Layer
+from fp8dist.layers.experts import expert_modules, experts_kind
 
 Constructor = Callable[[], nn.Module]
 """Builds and initialises the unconverted model on the default device."""
@@ -89,16 +90,19 @@ def _convert(job: Job, model: nn.Module, config: Float8LinearConfig) -> None:
     layers = [
         name
         for name, layer in model.named_modules()
-        if isinstance(layer, nn.Linear) or (conv1d and is_conv1d(layer))
+        if isinstance(layer, nn.Linear) or (conv1d and is_conv1d(layer)) or experts_kind(layer)
     ]
     skipped = dict.fromkeys(_skipped_layers(job, model, layers), "float8.skip leaves it out")
     skipped |= dict.fromkeys(_layers_without_text(model), "no text passes through it")
+    if not job.float8.experts:
+        skipped |= dict.fromkeys(expert_modules(model), "float8.experts is off")
     try:
         convert_to_float8_training(
             model,
             config=config,
             module_filter_fn=lambda _, name: name not in skipped,
             conv1d=conv1d,
+            experts=job.float8.experts,
         )
     except ValueError as error:
         raise job.error("float8.recipe", str(error)) from None

@@ -12,10 +12,12 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 from torch.utils.checkpoint import checkpoint
 
+from fp8dist.launch.balance import watch_routers
 from fp8dist.launch.job import Job
 from fp8dist.launch.mesh import Mesh
 from fp8dist.launch.model import hub
 from fp8dist.launch.model.context_parallel import split_sequences
+from fp8dist.launch.model.experts import placement_of_stacks, shard_experts, split_experts
 from fp8dist.launch.model.user_code import load_function
 from fp8dist.names import tied_parameters
 from fp8dist.parallel_styles import fully_shard_float8, transformers_plan
@@ -28,7 +30,9 @@ def parallelize(job: Job, model: nn.Module, mesh: Mesh) -> None:
 
 
 def split_layers(job: Job, model: nn.Module, mesh: Mesh) -> None:
-    """The first half of `parallelize`: context and tensor parallelism."""
+    """The first half of `parallelize`: context, expert and tensor parallelism."""
+    watch_routers(job, model, mesh)
+    split_experts(job, model, mesh)
     if mesh.cp is not None:
         split_sequences(job, model, mesh.cp)
     if mesh.layout.tp > 1:
@@ -53,7 +57,8 @@ def shard_blocks(job: Job, model: nn.Module, mesh: Mesh) -> None:
             block.forward = torch.compile(block.forward)
         if job.train.activation_checkpointing:
             block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
-        shard(block)
+        shard_experts(block, mesh, shard, policy)
+        shard(block, shard_placement_fn=placement_of_stacks(block, mesh.layout.fsdp))
     # The root's group takes the embedding and the head, so a tied pair stays one parameter.
     shard(model)
     # The logits may be a view. FSDP warns against changing them in place, which we never do.

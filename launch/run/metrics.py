@@ -21,6 +21,9 @@ from fp8dist.launch.run.record import METRICS, TENSORBOARD
 
 _SHOWN = {
     "loss": "loss {:.4f}",
+    "balancing_loss": "balancing loss {:.3f}",
+    "busiest_expert": "busiest expert {:.1f}×",
+    "idle_experts": "idle experts {:.0%}",
     "grad_norm": "grad norm {:.3f}",
     "lr": "lr {:.2e}",
     "tokens_per_second": "{:,.0f} tokens/s",

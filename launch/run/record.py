@@ -38,6 +38,8 @@ MAY_CHANGE = (
 FORMER_DEFAULTS: dict[str, Any] = {
     "data.check_files": False,
     "data.labels": None,
+    "float8.experts": False,
+    "train.balancing_loss": False,
 }
 """What runs did before a key existed, for each key whose default is something else.
 

@@ -12,10 +12,16 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from fp8dist import convert_to_float8_training
-from fp8dist.parallel_styles import Float8ColwiseParallel, Float8RowwiseParallel
+from fp8dist.convert import leave_out
+from fp8dist.layers.experts import expert_modules
+from fp8dist.parallel_styles import (
+    Float8ColwiseParallel,
+    Float8ExpertParallel,
+    Float8RowwiseParallel,
+)
 from fp8dist.parallel_styles.plans import transformers_plan
 from tests import ranks
-from tests.architectures import QWEN3_5
+from tests.architectures import QWEN3_5, tiny
 from tests.ranks import on_ranks
 
 ARCHITECTURES = ["llama", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3", "olmo2"]
@@ -38,8 +44,10 @@ def toy(kind, recipe=None, *, skip=("lm_head",), **settings):
     return model
 
 
-def assert_equals_one_device(model, *, sequence_parallel=True, tolerance=1e-5):
+def assert_equals_one_device(model, *, sequence_parallel=True, tolerance=1e-5, divide=False):
     sharded = copy.deepcopy(model)
+    for experts in expert_modules(sharded).values() if divide else ():
+        parallelize_module(experts, ranks.mesh(), Float8ExpertParallel(ranks_per_batch=2))
     plan = transformers_plan(sharded, sequence_parallel=sequence_parallel)
     parallelize_module(sharded, ranks.mesh(), plan)
     tokens = torch.randint(51, (2, 7))  # an odd length, and a vocabulary that splits unevenly
@@ -74,6 +82,42 @@ def test_linear_attention_runs_whole_between_split_layers(recipe, sequence_paral
     # A padding token's zeros would pass through this layer, and give the next norm a huge gradient.
     model = toy("qwen3_5_text", recipe, **QWEN3_5, pad_token_id=None)
     assert_equals_one_device(model, sequence_parallel=sequence_parallel)
+
+
+MIXTURES = {
+    **{name: (name, {}) for name in ("mixtral", "qwen3_moe", "granitemoe", "gpt_oss")},
+    "llama4": ("llama4_text", {}),
+    "deepseek": ("deepseek_v3", {}),
+    "deepseek_lite": ("deepseek_v3", {"q_lora_rank": None}),
+}
+
+
+@pytest.mark.sample
+@pytest.mark.parametrize(
+    ("sequence_parallel", "divide", "recipe"),
+    [
+        *((True, True, "tensorwise"), (False, True, "rowwise"), (True, False, "rowwise")),
+        *((True, True, None), (False, False, None)),
+    ],
+)
+@pytest.mark.parametrize("name", MIXTURES)
+@on_ranks(2)
+def test_a_mixture_of_experts_equals_one_device(name, sequence_parallel, divide, recipe):
+    family, settings = MIXTURES[name]
+    model = tiny(family, pad_token_id=None, **settings)
+    if recipe:
+        convert_to_float8_training(model, config=recipe, experts=True)
+    for experts in expert_modules(model).values():
+        leave_out(experts, "there is no recipe")
+    assert_equals_one_device(model, sequence_parallel=sequence_parallel, divide=divide)
+
+
+@on_ranks(2)
+def test_experts_that_would_get_half_their_gradient_are_refused():
+    model = convert_to_float8_training(tiny("mixtral"), experts=True)
+    parallelize_module(model.model.layers[0].mlp.experts, ranks.mesh(), Float8ExpertParallel())
+    with pytest.raises(ValueError, match=r"Use Float8ExpertParallel\(ranks_per_batch=2\)"):
+        parallelize_module(model, ranks.mesh(), transformers_plan(model))
 
 
 @pytest.mark.parametrize("skip", [("lm_head",), ("lm_head", "k_proj", "down_proj"), ()])
