@@ -18,18 +18,17 @@ from torch import Tensor
 from fp8dist import compat
 from fp8dist.kernels import hardware, layout, reference, tiling
 from fp8dist.kernels.grid import Block
-from fp8dist.kernels.groups import Rows, gathered
+from fp8dist.kernels.groups import Rows
 from fp8dist.kernels.quantized import Quantized, Target
 
 
 def amax(x: Tensor | Quantized | Rows, block: Block, offset: tuple[int, ...]) -> Tensor:
     """The float32 amax of each block of a matrix that starts `offset` into its first block."""
-    x = gathered(x) if isinstance(x, Rows) else x
-    if len(block) == 2 and uses_triton(x.data if isinstance(x, Quantized) else x):
+    if uses_triton(_memory(x)):
         found: Tensor | None = _launchers().amax(x, block, offset)
         if found is not None:
             return found
-    return reference.amax(x, block, offset)
+    return reference.amax(gathered(x), block, offset)
 
 
 def amax_many(requests: Sequence[tuple[Tensor, Block, tuple[int, ...]]]) -> list[Tensor]:
@@ -51,15 +50,31 @@ def amax_many(requests: Sequence[tuple[Tensor, Block, tuple[int, ...]]]) -> list
 def quantize(
     x: Tensor | Quantized | Rows, targets: Sequence[Target], start: tuple[int, ...] = (0, 0)
 ) -> list[Quantized]:
-    """Casts a matrix, which begins at `start` in the global one, once for each target."""
-    x = gathered(x) if isinstance(x, Rows) else x
-    if len(start) == 2 and uses_triton(x.data if isinstance(x, Quantized) else x):
+    """Casts a matrix or stack, which begins at `start` in the global one, once for each target."""
+    if uses_triton(_memory(x)):
         if len(targets) > 2:
             return quantize(x, targets[:2], start) + quantize(x, targets[2:], start)
         casts: list[Quantized] | None = _launchers().quantize(x, targets, start)
         if casts is not None:
             return casts
-    return reference.quantize(x, targets, start)
+    return reference.quantize(gathered(x), targets, start)
+
+
+def take_rows(source: Tensor, index: Tensor) -> Tensor:
+    """Row `i` is row `index[i]` of `source`, or zeros where that is -1.
+
+    An index with two dims names several rows for each, which are added up in float32.
+    """
+    needs_grad = source.requires_grad and torch.is_grad_enabled()
+    if uses_triton(source) and source.numel() and index.numel() and not needs_grad:
+        out: Tensor = _launchers().take_rows(source, index)
+        return out
+    return reference.take_rows(source, index)
+
+
+def gathered(x: Tensor | Quantized | Rows) -> Tensor | Quantized:
+    """`x` in memory, for what cannot read `Rows` in place."""
+    return take_rows(x.source, x.index_of_rows) if isinstance(x, Rows) else x
 
 
 def record(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
@@ -89,6 +104,16 @@ def dense(data: Tensor, rows: int, cols: int, before: int = 0) -> Tensor:
     return copy.clone(memory_format=torch.contiguous_format) if copy is data else copy
 
 
+def row_major(data: Tensor) -> Tensor:
+    """A float8 matrix or stack whose last dim is contiguous. It is copied if it has to be."""
+    if data.stride(-1) == 1:
+        return data
+    if uses_triton(data) and data.numel():
+        out: Tensor = _launchers().dense(data, *data.shape[-2:], 0)
+        return out
+    return data.contiguous()
+
+
 def uses_triton(x: Tensor, dtypes: Sequence[torch.dtype] = ()) -> bool:
     """Whether kernels that read `x` and convert to or from these float8 `dtypes` are Triton's."""
     if not compat.has_memory(x):
@@ -100,6 +125,12 @@ def uses_triton(x: Tensor, dtypes: Sequence[torch.dtype] = ()) -> bool:
     if not x.is_cuda or (dtypes and not set(dtypes) <= set(hardware.support(x.device).dtypes)):
         return False
     return _triton_works()
+
+
+def _memory(x: Tensor | Quantized | Rows) -> Tensor:
+    if isinstance(x, Quantized):
+        return x.data
+    return x.source if isinstance(x, Rows) else x
 
 
 @functools.cache

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 TILE = 128
@@ -29,21 +28,3 @@ class Rows(NamedTuple):
 
     source: Tensor
     index_of_rows: Tensor
-
-
-def take_rows(source: Tensor, index: Tensor) -> Tensor:
-    """Row `i` is row `index[i]` of `source`, or zeros where that is -1.
-
-    An index with two dims names several rows for each, which are added up in float32.
-    """
-    if source.shape[0] == 0:
-        return source.new_zeros(index.shape[0], source.shape[1])
-    raw = source.view(torch.uint8) if source.element_size() == 1 else source
-    taken = raw[index.clamp_min(0)].masked_fill_((index < 0)[..., None], 0)
-    if index.ndim == 2:
-        return taken.sum(1)
-    return taken.view(source.dtype) if source.element_size() == 1 else taken
-
-
-def gathered(rows: Rows) -> Tensor:
-    return take_rows(rows.source, rows.index_of_rows)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fp8dist.kernels import layout, plans, zeros
 from fp8dist.kernels.grid import Block, grid_shape
+from fp8dist.kernels.groups import Rows
 from fp8dist.kernels.layout import ALIGNMENT
 from fp8dist.kernels.plans import Pair
 from fp8dist.kernels.quantized import Quantized, Swizzled, Target
@@ -24,13 +25,13 @@ _NO_OUTPUT: Any = (None,) * 4
 
 
 def quantize(
-    x: Tensor | Quantized, targets: Sequence[Target], start: Pair
+    x: Tensor | Quantized | Rows, targets: Sequence[Target], start: Pair
 ) -> list[Quantized] | None:
     """One launch for up to two targets, after one for the amax of blocks that outgrow a tile.
 
     `None` if the kernels cannot make these casts.
     """
-    data, data_scale, source = _source(x)
+    data, data_scale, index, source = _source(x)
     device = data.device
     requests: tuple[plans.Request, ...] = ()
     for format, dim, given, _ in targets:
@@ -38,7 +39,9 @@ def quantize(
     plan = plans.quantize(source, requests, start, device)
     if plan is None:
         return None
-    found = plan.amax and zeros.launch_with(plan.amax.launch, plan.amax.length, data, data_scale)
+    found = plan.amax and zeros.launch_with(
+        plan.amax.launch, plan.amax.length, data, data_scale, index
+    )
     first = allocate(plan.casts[0], targets[0].amax, found, device, None)
     second = _NO_OUTPUT
     if len(targets) == 2:
@@ -47,9 +50,9 @@ def quantize(
         second = allocate(plan.casts[1], targets[1].amax, found, device, scale)
     seen = None
     if plan.observes:
-        seen = zeros.launch_with(plan.launch, 1, data, data_scale, *first, *second)
+        seen = zeros.launch_with(plan.launch, 1, data, data_scale, index, *first, *second)
     else:
-        plan.launch(data, data_scale, *first, *second, None, None)
+        plan.launch(data, data_scale, index, *first, *second, None, None)
     if len(targets) == 1:
         return [_result(plan.casts[0], first, seen)]
     return [_result(plan.casts[0], first, seen), _result(plan.casts[1], second, seen)]
@@ -82,14 +85,16 @@ def _result(cast: plans.CastPlan, tensors: _Tensors, seen: Tensor | None) -> Qua
     return Quantized(data, scale, format.block, cast.offset, False, amax, swizzled)
 
 
-def amax(x: Tensor | Quantized, block: Block, offset: Pair) -> Tensor | None:
+def amax(x: Tensor | Quantized | Rows, block: Block, offset: Pair) -> Tensor | None:
     """The amax of each block, or `None` if the kernels cannot find it."""
-    data, scale, source = _source(x)
+    data, scale, index, source = _source(x)
     plan = plans.amax(source, block, offset, data.device)
     if plan is None:
         return None
-    shape, start = plan.grids[block]
-    found = zeros.launch_with(plan.launch, plan.length, data, scale)
+    shape, start = plan.grids[block[-2:]]
+    found = zeros.launch_with(plan.launch, plan.length, data, scale, index)
+    if len(block) == 3:
+        return found.as_strided((len(data), *shape), (plan.step, shape[1], 1), start)
     return found.as_strided(shape, (shape[1], 1), start)
 
 
@@ -121,18 +126,35 @@ def record(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
 
 def dense(data: Tensor, rows: int, cols: int, before: int) -> Tensor:
     """`reference.dense` in one launch, which reads and writes whole lines of memory."""
-    out = data.new_empty((rows, cols))
+    out = data.new_empty((*data.shape[:-2], rows, cols))
     launch = plans.copy(data.shape, data.stride(), rows, cols, before)
     # As bytes, since a GPU can move float8 dtypes that Triton does not know on it.
     launch(data.view(torch.uint8), out.view(torch.uint8))
     return out
 
 
-def _source(x: Tensor | Quantized) -> tuple[Tensor, Tensor | None, plans.Source]:
+def take_rows(source: Tensor, index: Tensor) -> Tensor:
+    """`reference.take_rows` in one launch, for a result that has elements."""
+    out = source.new_empty((index.shape[0], source.shape[1]))
+    launch = plans.take_rows(out.shape, source.stride(), index.numel() // index.shape[0])
+    if source.element_size() == 1:
+        launch(source.view(torch.uint8), index.contiguous(), out.view(torch.uint8))
+    else:
+        launch(source, index.contiguous(), out)
+    return out
+
+
+def _source(
+    x: Tensor | Quantized | Rows,
+) -> tuple[Tensor, Tensor | None, Tensor | None, plans.Source]:
+    """The data, its scales, the index of its rows, and what a plan needs to know of them."""
+    if not isinstance(x, tuple):
+        return x, None, None, (x.shape, x.stride(), None)
     if isinstance(x, Quantized):
         scales = x.scale.stride(), x.block, x.offset, x.data.dtype
-        return x.data, x.scale, (x.data.shape, x.data.stride(), scales)
-    return x, None, (x.shape, x.stride(), None)
+        return x.data, x.scale, None, (x.data.shape, x.data.stride(), scales)
+    data, index = x
+    return data, None, index.contiguous(), ((len(index), data.shape[1]), data.stride(), None)
 
 
 def device_table(entries: tuple[tuple[int, ...], ...], device: torch.device) -> Tensor:

@@ -1,11 +1,12 @@
 """What to allocate and launch for a cast, worked out once for each shape and format.
 
-A plan follows from sizes and strides alone, and holds no tensor. Importing this module imports
-Triton.
+A plan follows from sizes and strides alone, and holds no tensor. A stack of matrices gets the plan
+of one of them, with a dim in front. Importing this module imports Triton.
 """
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -20,13 +21,13 @@ from fp8dist.kernels.layout import ALIGNMENT
 from fp8dist.kernels.quantized import Format
 from fp8dist.kernels.reference import exponent_addend
 from fp8dist.kernels.tiling import SQUARE
-from fp8dist.kernels.triton_kernels import Grid, Matrix, Output
+from fp8dist.kernels.triton_kernels import Grid, Matrix, Output, Stack
 
 MAX_PLANS = 1024
 """Of each kind. A model needs a few dozen for each token count, and the least recent ones go."""
 
 Pair = tuple[int, ...]
-"""One number for the rows and one for the columns."""
+"""One number for the rows and one for the columns, after one for the matrices of a stack."""
 
 # The keys of the caches are plain tuples, which are several times faster to make than named ones.
 Scales = tuple[Pair, Block, Pair, torch.dtype]
@@ -43,6 +44,8 @@ class AmaxPlan(NamedTuple):
     """Of the buffer that the grids share."""
     grids: dict[Block, tuple[Pair, int]]
     """The shape of each row-major grid, and its start in the buffer."""
+    step: int
+    """The size of the grids of one matrix. In a stack, those of the next follow them."""
 
 
 class CastPlan(NamedTuple):
@@ -77,10 +80,17 @@ def quantize(
     source: Source, requests: tuple[Request, ...], start: Pair, device: torch.device
 ) -> QuantizePlan | None:
     """For one or two casts. `None` if they are left to the reference."""
+    formats = [format for format, _, _ in requests]
+    if not _is_supported(source, [f.block for f in formats], [f.dtype for f in formats], device):
+        return None
+    whole, whole_requests, is_stack = source, requests, len(source[0]) == 3
+    if is_stack:
+        if any(format.observe for format in formats):
+            return None
+        source, start = _one_matrix(source), start[1:]
+        requests = tuple(_for_one_matrix(request) for request in requests)
     shape, strides, scales = source
     blocks = [format.block for format, _, _ in requests]
-    if not _is_supported(source, [format.dtype for format, _, _ in requests], device):
-        return None
     shift = _shift(scales, [(block, block_offset(start, block)) for block in blocks])
     if shift is None:
         return None
@@ -91,24 +101,30 @@ def quantize(
         by_rows=bool(dynamic) and all(dim == 1 for _, dim, _ in requests),
     )
     large = [b for b in dict.fromkeys(dynamic) if not tiling.holds_blocks(tile, b, shape[1], shift)]
-    found = _amax(source, large, shift) if large else None
+    found = _amax(whole, large, shift) if large else None
 
-    casts, outputs, swizzles = [], [], hardware.support(device).swizzles_mx
+    casts, outputs, swizzles = [], [], hardware.support(device).swizzles_mx and not is_stack
     for request in requests:
         casts.append(_cast(request, shape, shift, large, swizzles))
         outputs.append(_output(casts[-1], request, found))
     height, width = (max(cast.padded[dim] for cast in casts) for dim in (0, 1))
     if any(cast.swizzled_size for cast in casts):
         height = round_up(height, 128)  # so that the padding of those scales is written too
+    programs, stack = tile.programs(height, width, shift), None
+    if is_stack:
+        casts = [_stacked(cast, whole[0][0]) for cast in casts]
+        steps = [_steps(*pair, found) for pair in zip(casts, whole_requests, strict=True)]
+        programs, stack = _stack(whole, programs, steps)
     launch = Launch(
         kernels.quantize,
-        tile.programs(height, width, shift),
+        programs,
         matrix(shape, strides),
         _source_grid(scales),
         outputs[0],
         outputs[1] if len(outputs) > 1 else None,
         width,
         shift,
+        stack,
         *tile,
         warps=tile.warps,
     )
@@ -120,10 +136,10 @@ def quantize(
 @functools.lru_cache(MAX_PLANS)
 def amax(source: Source, block: Block, offset: Pair, device: torch.device) -> AmaxPlan | None:
     """`None` if it is left to the reference."""
-    if not _is_supported(source, [], device):
+    if not _is_supported(source, [block], [], device):
         return None
-    shift = _shift(source[2], [(block, offset)])
-    return None if shift is None else _amax(source, [block], shift)
+    shift = _shift(_one_matrix(source)[2], [(block[-2:], offset[-2:])])
+    return None if shift is None else _amax(source, [block[-2:]], shift)
 
 
 @functools.lru_cache(MAX_PLANS)
@@ -135,8 +151,21 @@ def amax_many(programs: int, count: int, block: Block, aligned: bool) -> Launch:
 
 @functools.lru_cache(MAX_PLANS)
 def copy(shape: Pair, strides: Pair, rows: int, cols: int, before: int) -> Launch:
-    fixed = matrix(shape, strides), matrix((rows, cols), (cols, 1)), before, *SQUARE
-    return Launch(kernels.copy, SQUARE.programs(rows, cols, (0, 0)), *fixed, warps=SQUARE.warps)
+    programs, stack = SQUARE.programs(rows, cols, (0, 0)), None
+    if len(shape) == 3:
+        programs, stack = _stack((shape, strides, None), programs, [(rows * cols,)])
+    x, out = matrix(shape[-2:], strides[-2:]), matrix((rows, cols), (cols, 1))
+    return Launch(kernels.copy, programs, x, out, before, stack, *SQUARE, warps=SQUARE.warps)
+
+
+@functools.lru_cache(MAX_PLANS)
+def take_rows(shape: Pair, strides: Pair, terms: int) -> Launch:
+    """For a result of `shape`, from a source with `strides`."""
+    width = min(1 << (shape[1] - 1).bit_length(), 512)
+    tile = tiling.Tile(2048 // width, width)
+    x, out = (Matrix(Varying(shape[0]), shape[1], *steps) for steps in (strides, (shape[1], 1)))
+    programs = tile.programs(shape[0], shape[1], (0, 0))
+    return Launch(kernels.take_rows, programs, x, out, terms, *tile, warps=4)
 
 
 RECORD = Launch(kernels.record, 1, warps=1)
@@ -148,32 +177,82 @@ def lone_cast(request: Request, shape: Pair) -> tuple[CastPlan, Output]:
     return cast, _output(cast, request, None)
 
 
-def _is_supported(source: Source, written: list[torch.dtype], device: torch.device) -> bool:
-    """Whether this is a matrix with elements, and a GPU converts its float8 dtypes in hardware."""
+def _is_supported(
+    source: Source, blocks: list[Block], written: list[torch.dtype], device: torch.device
+) -> bool:
+    """Whether this is a matrix, or a stack of them with blocks of their own, that has elements, and
+    whether a GPU converts its float8 dtypes in hardware.
+    """
     shape, _, scales = source
     dtypes = written if scales is None else [*written, scales[3]]
     converts = device.type != "cuda" or set(dtypes) <= set(hardware.support(device).dtypes)
-    return converts and len(shape) == 2 and 0 not in shape
+    blocks = blocks if scales is None else [*blocks, scales[1]]
+    is_stack = len(shape) == 3 and all(block[0] == 1 for block in blocks)
+    return converts and (len(shape) == 2 or is_stack) and 0 not in shape
+
+
+def _one_matrix(source: Source) -> Source:
+    shape, strides, scales = source
+    if scales is not None:
+        scales = scales[0][-2:], scales[1][-2:], scales[2][-2:], scales[3]
+    return shape[-2:], strides[-2:], scales
+
+
+def _for_one_matrix(request: Request) -> Request:
+    format, dim, given = request
+    return format._replace(block=format.block[1:]), dim - 1, given and (given[0][1:], given[1][1:])
+
+
+def _stacked(cast: CastPlan, count: int) -> CastPlan:
+    return cast._replace(
+        format=cast.format._replace(block=(1, *cast.format.block)),
+        shape=(count, *cast.shape),
+        padded=(count, *cast.padded),
+        strides=(math.prod(cast.padded), *cast.strides),
+        offset=(0, *cast.offset),
+        scale_shape=(count, *cast.scale_shape),
+        scale_strides=(math.prod(cast.scale_shape), *cast.scale_strides),
+    )
+
+
+def _steps(cast: CastPlan, request: Request, found: AmaxPlan | None) -> tuple[int, ...]:
+    """The strides along a stack of a cast's data, of its scales, and of the amaxes it reads."""
+    amax = 0 if found is None else found.step
+    if (given := request[2]) is not None:
+        amax = _broadcast(*given, cast.scale_shape)[0]
+    return cast.strides[0], Varying(cast.scale_strides[0]), Varying(amax)
+
+
+def _stack(source: Source, programs: int, outputs: list[tuple[int, ...]]) -> tuple[int, Stack]:
+    """The number of programs for all matrices, given that for one, and the kernel's argument."""
+    shape, strides, scales = source
+    steps = strides[0], Varying(0 if scales is None else scales[0][0])
+    return shape[0] * programs, Stack(Varying(programs), steps, tuple(outputs))
 
 
 def _amax(source: Source, blocks: Sequence[Block], shift: Pair) -> AmaxPlan:
-    shape, strides, scales = source
+    """`blocks` are those of one matrix."""
+    shape, strides, scales = _one_matrix(source)
     shapes = [tuple(grid_shape(shape, block, block_offset(shift, block))) for block in blocks]
     *starts, size = itertools.accumulate((rows * cols for rows, cols in shapes), initial=0)
     grids = dict(zip(blocks, zip(shapes, starts, strict=True), strict=True))
-    length = zeros.capacity(size)
+    length = zeros.capacity(size * math.prod(source[0][:-2]))
+    programs, stack = SQUARE.programs(shape[0], shape[1], shift), None
+    if len(source[0]) == 3:
+        programs, stack = _stack(source, programs, [(Varying(size),)])
     launch = Launch(
         kernels.amax,
-        SQUARE.programs(shape[0], shape[1], shift),
+        programs,
         matrix(shape, strides),
         _source_grid(scales),
         tuple(grid((cols, 1), block, at) for block, ((_, cols), at) in grids.items()),
         Varying(length),
         shift,
+        stack,
         *SQUARE,
         warps=SQUARE.warps,
     )
-    return AmaxPlan(launch, length, grids)
+    return AmaxPlan(launch, length, grids, size)
 
 
 def _cast(
@@ -232,7 +311,9 @@ def _output(cast: CastPlan, request: Request, found: AmaxPlan | None) -> Output:
 
 
 def _broadcast(shape: Pair, strides: Pair, wanted: Pair) -> Pair:
-    if len(shape) != 2 or any(size not in (1, n) for size, n in zip(shape, wanted, strict=True)):
+    if len(shape) != len(wanted) or any(
+        size not in (1, n) for size, n in zip(shape, wanted, strict=True)
+    ):
         raise ValueError(f"Amaxes of shape {tuple(shape)} do not fit a grid of {wanted} blocks.")
     return tuple(0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
 

@@ -234,3 +234,14 @@ def dense(data: Tensor, rows: int, cols: int, before: int) -> Tensor:
     if compat.known_true(data.stride(0) == cols) and compat.known_true(data.stride(1) == 1):
         return data
     return data.clone(memory_format=torch.contiguous_format)
+
+
+def take_rows(source: Tensor, index: Tensor) -> Tensor:
+    """See `backend.take_rows`."""
+    if source.shape[0] == 0:
+        return source.new_zeros(index.shape[0], source.shape[1])
+    raw = source.view(torch.uint8) if source.element_size() == 1 else source
+    taken = raw[index.clamp_min(0)].masked_fill_((index < 0)[..., None], 0)
+    if index.ndim == 2:
+        return taken.sum(1)
+    return taken.view(source.dtype) if source.element_size() == 1 else taken

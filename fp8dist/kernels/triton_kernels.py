@@ -53,10 +53,22 @@ class Output(NamedTuple):
     """For a scale that has not seen the values, where the clamp would hide an inf."""
 
 
+class Stack(NamedTuple):
+    """Matrices of one shape, which one launch works through."""
+
+    programs: int
+    """For each matrix."""
+    source: tuple[int, int]
+    """The strides from one matrix to the next, of the source and of its scales."""
+    outputs: tuple[tuple[int, ...], ...]
+    """The same for the tensors of each output."""
+
+
 @triton.jit
 def quantize(
     source,
     source_scale,
+    index,
     first_data,
     first_scale,
     first_amax,
@@ -73,16 +85,33 @@ def quantize(
     second,
     width,
     shift,
+    stack,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
 ):
     """Reads the matrix `x` once, and writes the `Output`s `first` and `second`.
 
-    Tensors that do not apply are `None`. `source_scale` is for a float8 source. `observed` starts
-    at zero and is raised to the amax of all of `x`, while `spare` is cleared.
+    Tensors that do not apply are `None`. `source_scale` is for a float8 source, and `index` names
+    the row of `source` for each of `x`. `observed` starts at zero and is raised to the amax of all
+    of `x`, while `spare` is cleared.
     """
-    top, left = _corner(tl.program_id(0), width, shift, ROWS, COLS)
-    values = _load_values(source, source_scale, x, x_grid, top, left, ROWS, COLS)
+    program = tl.program_id(0)
+    if stack is not None:
+        matrix, program = (program // stack.programs).to(tl.int64), program % stack.programs
+        source += matrix * stack.source[0]
+        if source_scale is not None:
+            source_scale += matrix * stack.source[1]
+        first_data += matrix * stack.outputs[0][0]
+        first_scale += matrix * stack.outputs[0][1]
+        if first_amax is not None:
+            first_amax += matrix * stack.outputs[0][2]
+        if second_data is not None:
+            second_data += matrix * stack.outputs[1][0]
+            second_scale += matrix * stack.outputs[1][1]
+            if second_amax is not None:
+                second_amax += matrix * stack.outputs[1][2]
+    top, left = _corner(program, width, shift, ROWS, COLS)
+    values = _load_values(source, source_scale, x, x_grid, top, left, ROWS, COLS, index)
     if observed is not None:
         tl.atomic_max(_as_bits(observed), tl.max(_magnitude(values)), sem="relaxed")
         tl.store(spare, 0.0, tl.program_id(0) == 0)
@@ -95,6 +124,7 @@ def quantize(
 def amax(
     source,
     source_scale,
+    index,
     found,
     spare,
     x,
@@ -102,12 +132,20 @@ def amax(
     grids,
     length,
     shift,
+    stack,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
 ):
     """Reads `x` once, raises each grid in `found` from zero to its amaxes, and clears `spare`."""
-    top, left = _corner(tl.program_id(0), x.cols, shift, ROWS, COLS)
-    values = _load_values(source, source_scale, x, x_grid, top, left, ROWS, COLS)
+    program = tl.program_id(0)
+    if stack is not None:
+        matrix, program = (program // stack.programs).to(tl.int64), program % stack.programs
+        source += matrix * stack.source[0]
+        if source_scale is not None:
+            source_scale += matrix * stack.source[1]
+        found += matrix * stack.outputs[0][0]
+    top, left = _corner(program, x.cols, shift, ROWS, COLS)
+    values = _load_values(source, source_scale, x, x_grid, top, left, ROWS, COLS, index)
     for i in tl.static_range(len(grids)):
         _accumulate(values, found, grids[i], x, top, left, ROWS, COLS)
     _clear(spare, length)
@@ -165,12 +203,37 @@ def record(largest_0, amax_0, largest_1, amax_1, largest_2, amax_2):
 
 
 @triton.jit
-def copy(source, target, x, out, before, ROWS: tl.constexpr, COLS: tl.constexpr):
+def copy(source, target, x, out, before, stack, ROWS: tl.constexpr, COLS: tl.constexpr):
     """Copies bytes to other strides, `before` columns to the right, with zeros around them."""
-    top, left = _corner(tl.program_id(0), out.cols, (0, 0), ROWS, COLS)
+    program = tl.program_id(0)
+    if stack is not None:
+        matrix, program = (program // stack.programs).to(tl.int64), program % stack.programs
+        source += matrix * stack.source[0]
+        target += matrix * stack.outputs[0][0]
+    top, left = _corner(program, out.cols, (0, 0), ROWS, COLS)
     reads, present = _elements(source, x, top, left - before, ROWS, COLS)
     writes, inside = _elements(target, out, top, left, ROWS, COLS)
     tl.store(writes, tl.load(reads, present, other=0), inside)
+
+
+@triton.jit
+def take_rows(
+    source, index, target, x, out, TERMS: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr
+):
+    """Each row of `target` is the sum of the `TERMS` rows of `source` that `index` names for it."""
+    top, left = _corner(tl.program_id(0), out.cols, (0, 0), ROWS, COLS)
+    reads, present = _indexed_elements(source, index, TERMS, x, top, left, ROWS, COLS)
+    values = tl.load(reads, present, other=0)
+    if TERMS > 1:
+        if values.dtype != tl.float64:
+            values = values.to(tl.float32)
+        for term in tl.static_range(1, TERMS):
+            reads, present = _indexed_elements(
+                source, index + term, TERMS, x, top, left, ROWS, COLS
+            )
+            values += tl.load(reads, present, other=0).to(values.dtype)
+    writes, inside = _elements(target, out, top, left, ROWS, COLS)
+    tl.store(writes, values, inside)
 
 
 @triton.jit
@@ -254,22 +317,30 @@ def _to_float8(values, dtype: tl.constexpr):
 
 @triton.jit
 def _load_values(
-    source, source_scale, x, x_grid, top, left, ROWS: tl.constexpr, COLS: tl.constexpr
+    source, source_scale, x, x_grid, top, left, ROWS: tl.constexpr, COLS: tl.constexpr, index=None
 ):
     """A tile in float32, with zeros outside the matrix."""
-    pointers, inside = _elements(source, x, top, left, ROWS, COLS)
+    if index is None:
+        pointers, inside = _elements(source, x, top, left, ROWS, COLS)
+    else:
+        pointers, inside = _indexed_elements(source, index, 1, x, top, left, ROWS, COLS)
     if source_scale is None:
         values = tl.load(pointers, inside, other=0.0).to(tl.float32)
     else:
         raw = tl.load(pointers.to(tl.pointer_type(tl.uint8)), inside, other=0)
         values = raw.to(pointers.dtype.element_ty, bitcast=True).to(tl.float32)
         scale_pointers, present = _blocks(source_scale, x_grid, x, top, left, ROWS, COLS)
-        scale = tl.load(scale_pointers, present, other=0)
-        if scale.dtype == tl.uint8:
-            scale = tl.where(scale == 0xFF, float("nan"), _power_of_2(scale.to(tl.int32)))
+        scale = float_scale(tl.load(scale_pointers, present, other=0))
         # A NaN scale must not turn the padding into NaN.
         values = tl.where(inside, values * _spread(scale, ROWS, COLS), 0.0)
     return values
+
+
+@triton.jit
+def float_scale(scale):
+    if scale.dtype == tl.uint8:
+        scale = tl.where(scale == 0xFF, float("nan"), _power_of_2(scale.to(tl.int32)))
+    return scale
 
 
 @triton.jit
@@ -325,6 +396,18 @@ def _elements(pointer, matrix, top, left, ROWS: tl.constexpr, COLS: tl.constexpr
     row = (top + tl.arange(0, ROWS))[:, None]
     col = (left + tl.arange(0, COLS))[None, :]
     inside = (row >= 0) & (row < matrix.rows) & (col >= 0) & (col < matrix.cols)
+    return pointer + row * matrix.row_stride + col * matrix.col_stride, inside
+
+
+@triton.jit
+def _indexed_elements(
+    pointer, index, STEP: tl.constexpr, matrix, top, left, ROWS: tl.constexpr, COLS: tl.constexpr
+):
+    """`_elements` of a matrix whose row `i` is row `index[i * STEP]` in memory, or none for -1."""
+    at = top + tl.arange(0, ROWS)
+    row = tl.load(index + at * STEP, (at >= 0) & (at < matrix.rows), other=-1).to(tl.int64)[:, None]
+    col = (left + tl.arange(0, COLS))[None, :]
+    inside = (row >= 0) & (col >= 0) & (col < matrix.cols)
     return pointer + row * matrix.row_stride + col * matrix.col_stride, inside
 
 

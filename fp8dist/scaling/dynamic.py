@@ -12,7 +12,7 @@ from torch import Tensor
 from fp8dist import compat, kernels
 from fp8dist.kernels import Block, Format, Quantized, Target, needs_amax, reference
 from fp8dist.kernels.grid import block_offset, count_blocks, first_blocks
-from fp8dist.kernels.groups import Rows, gathered
+from fp8dist.kernels.groups import Rows
 from fp8dist.scaling import grouped
 from fp8dist.scaling.spans import UNSPLIT, Spans
 
@@ -62,18 +62,14 @@ def cast_together(*requests: CastRequest) -> list[list[Operand]]:
         operands: list[Operand] = []
         for wanted in request.targets:
             if wanted is None:
-                operands.append(_as_it_is(request.source))
+                operands.append(kernels.gathered(request.source))
                 continue
             cast = made[wanted[:2]]
             operands.append(cast)
             for probe in wanted.probes:
-                probe(_as_it_is(request.source), cast, request.spans)
+                probe(kernels.gathered(request.source), cast, request.spans)
         results.append(operands)
     return results
-
-
-def _as_it_is(source: Operand | Rows) -> Operand:
-    return gathered(source) if isinstance(source, Rows) else source
 
 
 def _missing(request: CastRequest) -> list[Target]:

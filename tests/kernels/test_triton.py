@@ -380,7 +380,7 @@ def test_the_interpreter_notices_a_stray_access():
         from fp8dist.kernels import launchers
 
         x = torch.ones(4, 4)
-        one_row_more = x, None, ((5, 4), (4, 1), None)
+        one_row_more = x, None, None, ((5, 4), (4, 1), None)
         with (
             mock.patch.object(launchers, "_source", return_value=one_row_more),
             pytest.raises(Exception, match="load is out of bounds"),
