@@ -120,6 +120,7 @@ class Float8Layer(nn.Module):
         # Histories are optional both ways, so that a run can change its recipe.
         saved = {key: state_dict.pop(prefix + key, None) for key, _, _ in self._histories()}
         super()._load_from_state_dict(state_dict, prefix, *args)
+        self._float8.end_forward()
         self._follow_weights()
         for key, name, history in self._histories():
             if history is not None and (saved[key] is not None or prefix + name in state_dict):

@@ -52,7 +52,8 @@ class ForwardPass:
         """Agrees on the amaxes of `weights`, in one all-reduce for each mesh."""
         self.root = root
         """The `id` of the module that was called."""
-        self.is_running = True
+        # A recomputation stops by an exception, and serves only the backward that it is part of.
+        self.is_running = not compat.in_backward()
         tables = amax.agree(list(weights.values())) if weights else []
         self.weight_amaxes = dict(zip(weights, tables, strict=True))
         """The amax of each block of each global weight."""

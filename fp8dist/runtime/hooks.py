@@ -61,7 +61,8 @@ def attach(root: nn.Module) -> ModelState:
             ensure_state(module)
             if not compat.has_hook(module, _begin):
                 module.register_forward_pre_hook(_begin)
-                module.register_forward_hook(_end, always_call=True)
+                # With `always_call`, Dynamo guards on hooks' ids, and compiles each block anew.
+                module.register_forward_hook(_end, always_call=module is root)
     model = ensure_state(root).model
     model.add_all(root)
     for weight in tied_weights([root]):
@@ -111,10 +112,11 @@ def _begin(root: nn.Module, args: Any) -> None:
 def _begin_unless_nested(root: nn.Module, args: Any = None) -> None:
     state = ensure_state(root)
     # A root begins anew when it is recomputed, since selective checkpointing expects the same ops
-    # again, and after a KeyboardInterrupt, which skips `_end`.
+    # again, and after an exception that skipped `_end`.
     if (forward := state.current_forward()) is None or forward.root == id(root):
         watch_pipelines()
-        state.model.begin_forward(root)
+        if state.model.begin_forward(root).weight_amaxes:
+            _once(register_optimizer_step_post_hook, _after_step)  # in case `_end` is skipped
 
 
 def _end(root: nn.Module, *_: Any) -> None:

@@ -82,6 +82,11 @@ class ModuleState:
         """Notes that a style casts the module's inputs, which the conversion report describes."""
         self.casts_its_inputs = True
 
+    def end_forward(self) -> None:
+        """Ends a forward that an exception has cut short, now that the weights have changed."""
+        if self.forward is not None:
+            self.forward.end()
+
     def current_forward(self) -> ForwardPass | None:
         """The forward that covers this moment. Outside one, weights may have changed."""
         if torch.compiler.is_compiling():
@@ -142,7 +147,7 @@ class ModelState:
     def weights(self) -> list[WeightState]:
         return [weight for member in self.members for weight in member.weights.values()]
 
-    def begin_forward(self, root: nn.Module) -> None:
+    def begin_forward(self, root: nn.Module) -> ForwardPass:
         """Begins a forward of the model or of a part of it. With sharded weights, a collective."""
         members = [(m, state) for m in root.modules() if (state := state_of(m)) is not None]
         checks.compare_new_recipes(w for _, state in members for w in state.weights.values())
@@ -160,6 +165,7 @@ class ModelState:
         forward = ForwardPass(id(root), sharded)
         for _, state in members:
             state.forward = forward
+        return forward
 
     def end_step(self, update: HistoryUpdate, only: Container[WeightState] | None = None) -> None:
         """Drops cached weight casts, and adds the amax histories that are due to `update`.
@@ -167,6 +173,8 @@ class ModelState:
         If one layer ran, all are due: ranks can differ in which layers ran, as with routed experts,
         but must reduce the same list. Weights outside `only` stay due until a later call.
         """
+        for member in self.members:
+            member.end_forward()
         ran = self.ran_backward or self.expects_backward
         self.ran_backward = self.expects_backward = False
         for weight in self.weights():

@@ -96,3 +96,19 @@ def test_neither_assigning_a_weight_nor_stepping_does_more_than_it_says():
     with mock.patch.object(gc, "collect") as collect:
         torch.optim.SGD(model.parameters()).step()
     assert not collect.called
+
+
+@pytest.mark.parametrize("change", ["step", "load"])
+@on_ranks(2)
+def test_a_part_that_fails_as_the_root_leaves_no_stale_scale(change):
+    model, x = converted(nn.Sequential(SwiGLU(bias=False)), "tensorwise"), torch.randn(2, 4, 32)
+    block = tensor_parallel(model[0], ranks.mesh(), Replicate())
+    y = block.up(x)
+    with block.down.register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        block(x)
+    if change == "load":
+        model.load_state_dict({key: 4 * value for key, value in model.state_dict().items()})
+    else:
+        block.up.weight.grad = -3 * block.up.weight.detach()
+        torch.optim.SGD([block.up.weight], lr=1).step()
+    torch.testing.assert_close(block.up(x), 4 * y)
