@@ -3,13 +3,12 @@
 from torch import nn
 
 from fp8dist.diagnostics.device import peak_bf16_flops
-from fp8dist.launch.job import Job
 from fp8dist.launch.world import World
 
 
-def peak_tokens_per_second(job: Job, model: nn.Module, world: World) -> float | None:
-    """The job's speed at a utilisation of 1, if the device's peak is known."""
-    peak, flops = peak_bf16_flops(world.device), flops_per_token(model, job.data.sequence_length)
+def peak_tokens_per_second(flops: float, world: World) -> float | None:
+    """The speed at a utilisation of 1, for `flops` a token, if the device's peak is known."""
+    peak = peak_bf16_flops(world.device)
     return peak * world.size / flops if peak and flops else None
 
 

@@ -128,12 +128,21 @@ class Parallel(Section):
     tp: Count = 1
     cp: Count = 1
     ep: Count = 1
+    pp: Count = 1
     dp_shard: Count | None = None
     dp_replicate: Count = 1
+    schedule: AnyCase[Literal["1f1b", "interleaved", "zero_bubble"]] = "1f1b"
     sequence_parallel: bool = True
     reduce_dtype: AnyCase[Literal["float32", "bfloat16"]] = "float32"
     sync_once: bool = False
     timeout: Annotated[Float, Field(ge=5)] = 600
+
+    def stages_per_rank(self) -> int:
+        return 1 if self.pp == 1 or self.schedule == "1f1b" else 2
+
+    def syncs_once(self) -> bool:
+        """Whether FSDP gathers and reduces once a step, as it does in any pipeline."""
+        return self.sync_once or self.pp > 1
 
 
 class Train(Section):
@@ -216,16 +225,16 @@ class Job(Section):
     def fewest_ranks(self) -> int:
         """The ranks that the layout takes, with few shards if `parallel.dp_shard` is not set."""
         parallel = self.parallel
-        shards = parallel.dp_shard or parallel.ep // math.gcd(
-            parallel.ep, parallel.cp * parallel.tp
-        )
-        return parallel.dp_replicate * shards * parallel.cp * parallel.tp
+        within = parallel.cp * parallel.tp
+        shards = parallel.dp_shard or parallel.ep // math.gcd(parallel.ep, within)
+        return parallel.pp * parallel.dp_replicate * shards * within
 
     def layout(self, world_size: int, ranks_per_node: int) -> Layout:
         """The size of each mesh axis. Raises if the ranks do not fit."""
         tp, cp, replicas = self.parallel.tp, self.parallel.cp, self.parallel.dp_replicate
-        shards = self.parallel.dp_shard or max(1, world_size // (replicas * cp * tp))
-        layout = Layout(dp_replicate=replicas, dp_shard=shards, cp=cp, tp=tp, ep=self.parallel.ep)
+        pp, ep = self.parallel.pp, self.parallel.ep
+        shards = self.parallel.dp_shard or max(1, world_size // (pp * replicas * cp * tp))
+        layout = Layout(pp=pp, dp_replicate=replicas, dp_shard=shards, cp=cp, tp=tp, ep=ep)
         if layout.world_size != world_size:
             axes = {name: n for name, n in reversed(layout.named().items()) if name != "ep"}
             raise JobError(
@@ -255,6 +264,15 @@ class Job(Section):
                 "train.global_batch_size",
                 f"{self.train.global_batch_size} sequences leave some of the {shards * replicas} "
                 "data-parallel ranks idle. Raise it, or use fewer ranks.",
+            )
+        count = math.ceil(self.train.global_batch_size / layout.dp / self.train.micro_batch_size)
+        is_looped = self.parallel.stages_per_rank() > 1
+        if count < layout.pp or (is_looped and count % layout.pp):
+            raise self.error(
+                "parallel.pp",
+                f"{self.parallel.schedule} needs {'a multiple of' if is_looped else 'at least'} "
+                f"{layout.pp} micro-batches in a step, and a rank has {count}. Change "
+                "train.global_batch_size or train.micro_batch_size.",
             )
         return layout
 

@@ -21,6 +21,7 @@ from fp8dist.launch.balance import balance_of
 from fp8dist.launch.data.batches import Batches
 from fp8dist.launch.job import Job, JobError
 from fp8dist.launch.optimizer import learning_rate, update
+from fp8dist.launch.pipeline import Pipeline
 from fp8dist.launch.run import checkpoint
 from fp8dist.launch.run.checkpoint import Position
 from fp8dist.launch.run.metrics import Metrics, peak_memory_gib
@@ -38,10 +39,14 @@ class Run:
     optimizer: torch.optim.Optimizer
     batches: Batches
     position: Position
+    pipeline: Pipeline | None = None
 
     @functools.cached_property
     def peak_tokens_per_second(self) -> float | None:
-        return flops.peak_tokens_per_second(self.job, self.model, self.world)
+        if self.pipeline:
+            return flops.peak_tokens_per_second(self.pipeline.flops_per_token, self.world)
+        work = flops.flops_per_token(self.model, self.job.data.sequence_length)
+        return flops.peak_tokens_per_second(work, self.world)
 
 
 def run_steps(run: Run, metrics: Metrics | None) -> bool:
@@ -54,7 +59,8 @@ def run_steps(run: Run, metrics: Metrics | None) -> bool:
             )
             is_last = step == job.train.steps
             if run.batches.held_out and _is_due(step, job.validation.every, is_last):
-                (losses,) = _from_all_ranks(world, evaluate(run.model, run.batches.validation()))
+                loss = evaluate(run.model, run.batches.validation(), run.pipeline)
+                (losses,) = _from_all_ranks(world, loss)
                 record["val_loss"] = losses.mean().item()
             if metrics:
                 metrics.write(record, found)
@@ -80,7 +86,7 @@ def _step(run: Run, wants_to_stop: Callable[[], bool]) -> tuple[dict[str, Any], 
     job, step, started = run.job, run.position.step + 1, time.perf_counter()
     is_monitored = _is_due(step, _monitors_every(job), step == 1)
     with monitor_numerics(run.model, enabled=is_monitored) as found:
-        loss, norm = compute_gradients(job, run.model, run.batches.training(step))
+        loss, norm = compute_gradients(job, run.model, run.batches.training(step), run.pipeline)
     memory = peak_memory_gib(run.world.device)
     losses, norms, memories, stops = _from_all_ranks(run.world, loss, norm, memory, wants_to_stop())
     record: dict[str, Any] = {
@@ -121,7 +127,7 @@ def _repeat_monitored(run: Run, step: int) -> Numerics:
     """Repeats a step that was not applied. Its weights, batch and dropout are as they were."""
     buffers = [(buffer, buffer.clone()) for buffer in run.model.buffers()]
     with monitor_numerics(run.model) as found:
-        compute_gradients(run.job, run.model, run.batches.training(step))
+        compute_gradients(run.job, run.model, run.batches.training(step), run.pipeline)
     for buffer, before in buffers:  # such as a norm's running mean
         buffer.copy_(before)
     return found

@@ -17,6 +17,7 @@ from fp8dist.launch.model import hub, weights
 from fp8dist.launch.model.build import Constructor, build_model, check_fit, constructor, recipe
 from fp8dist.launch.model.parallelize import parallelize
 from fp8dist.launch.optimizer import build_optimizer
+from fp8dist.launch.pipeline import Pipeline
 from fp8dist.launch.run import checkpoint, folder, record
 from fp8dist.launch.run.metrics import Metrics
 from fp8dist.launch.world import World
@@ -29,9 +30,9 @@ def train(job: Job, world: World) -> bool:
         construct = constructor(job)
         model = build_model(job, construct)
     with world.together():  # a block of its own, since sharding may talk to other ranks
-        parallelize(job, model, mesh)
+        pipeline = parallelize(job, model, mesh)
     with folder.claimed(job, world), ExitStack() as stack:
-        run = _set_up(job, world, mesh, model, construct)
+        run = _set_up(job, world, mesh, model, construct, pipeline)
         if run.position.step >= job.train.steps:
             world.say(
                 f"{job.output_dir} is already at step {run.position.step}. "
@@ -44,7 +45,14 @@ def train(job: Job, world: World) -> bool:
         return run_steps(run, metrics)
 
 
-def _set_up(job: Job, world: World, mesh: Mesh, model: nn.Module, construct: Constructor) -> Run:
+def _set_up(
+    job: Job,
+    world: World,
+    mesh: Mesh,
+    model: nn.Module,
+    construct: Constructor,
+    pipeline: Pipeline | None,
+) -> Run:
     tokenizer = prepared = None
     with world.together():
         if world.rank == 0:
@@ -73,7 +81,7 @@ def _set_up(job: Job, world: World, mesh: Mesh, model: nn.Module, construct: Con
             weights.initialize(job, model, construct, world.device)
         optimizer = build_optimizer(job, model)
     position = checkpoint.load(latest, model, optimizer, world) if latest else checkpoint.Position()
-    if batches.is_packed:
+    if batches.is_packed and not pipeline:  # whose families are known to keep documents apart
         with world.together():
             check_isolation(job, model, data.top_token, world.device)
 
@@ -88,16 +96,17 @@ def _set_up(job: Job, world: World, mesh: Mesh, model: nn.Module, construct: Con
             corpus.drop_stale(job, data)
         if world.rank == 0 and has_steps_left:
             world.say(summary.describe(job, batches.order))
+            report = pipeline.report if pipeline else conversion_report(model)
             if config is not None:
-                world.say(str(conversion_report(model)))
+                world.say(str(report))
             if balance := balance_of(model):
                 world.say(balance.describe())
             world.say(
-                f"{sum(p.numel() for p in model.parameters()):,} parameters "
+                f"{report.total_parameters:,} parameters "
                 f"on {world.size} × {world.device.type} "
                 f"({mesh.layout}), "
                 f"writing to {job.output_dir}"
             )
             if latest:
                 world.say(f"Resuming from {latest}")
-    return Run(job, world, model, optimizer, batches, position)
+    return Run(job, world, model, optimizer, batches, position, pipeline)

@@ -11,12 +11,13 @@
 | `DTensor.dequantize`                   | `tensor.casts.dequantize_dtensor`               |
 """
 
+import contextlib
 import functools
 import gc
 import itertools
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -92,6 +93,19 @@ def attach_before_fsdp(root: nn.Module) -> None:
         root.register_forward_pre_hook(_begin_eagerly, prepend=True)
         root.register_forward_hook(_end_eagerly, always_call=True)
         compat.around_fsdp_methods(root, _begin_eagerly, _end_eagerly)
+
+
+@contextlib.contextmanager
+def one_forward(root: nn.Module) -> Iterator[None]:
+    """Makes all calls under `root` in the block one forward, in which no weight may change.
+
+    The ranks agree on the weights' amaxes once, for a pipeline's micro-batches and its gathers.
+    """
+    ensure_state(root).model.begin_forward(root)
+    try:
+        yield
+    finally:
+        _end(root)
 
 
 def _can_be_root(module: nn.Module) -> bool:

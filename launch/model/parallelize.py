@@ -19,18 +19,21 @@ from fp8dist.launch.model import hub
 from fp8dist.launch.model.context_parallel import split_sequences
 from fp8dist.launch.model.experts import placement_of_stacks, shard_experts, split_experts
 from fp8dist.launch.model.user_code import load_function
+from fp8dist.launch.pipeline import Pipeline
 from fp8dist.names import tied_parameters
 from fp8dist.parallel_styles import fully_shard_float8, transformers_plan
 
 
-def parallelize(job: Job, model: nn.Module, mesh: Mesh) -> None:
+def parallelize(job: Job, model: nn.Module, mesh: Mesh) -> Pipeline | None:
     """Shards a meta model in place. Afterwards every parameter is a DTensor, on one rank too."""
     split_layers(job, model, mesh)
-    shard_blocks(job, model, mesh)
+    pipeline = split_stages(job, model, mesh)
+    shard_blocks(job, model, mesh, pipeline)
+    return pipeline
 
 
 def split_layers(job: Job, model: nn.Module, mesh: Mesh) -> None:
-    """The first half of `parallelize`: context, expert and tensor parallelism."""
+    """The first part of `parallelize`: context, expert and tensor parallelism."""
     watch_routers(job, model, mesh)
     split_experts(job, model, mesh)
     if mesh.cp is not None:
@@ -39,15 +42,22 @@ def split_layers(job: Job, model: nn.Module, mesh: Mesh) -> None:
         _tensor_parallel(job, model, mesh.tp)
 
 
-def shard_blocks(job: Job, model: nn.Module, mesh: Mesh) -> None:
-    """The second half of `parallelize`: activation checkpointing, compile and FSDP."""
+def split_stages(job: Job, model: nn.Module, mesh: Mesh) -> Pipeline | None:
+    """The second part of `parallelize`: the model loses the layers of other ranks' stages."""
+    dtype = compute_dtype(job, mesh.device_type)
+    return Pipeline(job, model, mesh, dtype) if mesh.layout.pp > 1 else None
+
+
+def shard_blocks(job: Job, model: nn.Module, mesh: Mesh, pipeline: Pipeline | None) -> None:
+    """The last part of `parallelize`: activation checkpointing, compile and FSDP."""
     policy = MixedPrecisionPolicy(compute_dtype(job, mesh.device_type), _reduce_dtype(job))
     shard = functools.partial(
         fully_shard_float8,
         mesh=mesh.fsdp,
         mp_policy=policy,
         float8_reduce=job.float8.reduce,
-        reshard_after_forward=False if job.parallel.sync_once else None,
+        # A zero-bubble schedule would also get wrong gradients from blocks that reshard.
+        reshard_after_forward=False if job.parallel.syncs_once() else None,
     )
     for block in blocks(model):
         # Wrapping `forward` leaves the parameters' names alone, and FSDP's hooks outside.
@@ -60,7 +70,8 @@ def shard_blocks(job: Job, model: nn.Module, mesh: Mesh) -> None:
         shard_experts(block, mesh, shard, policy)
         shard(block, shard_placement_fn=placement_of_stacks(block, mesh.layout.fsdp))
     # The root's group takes the embedding and the head, so a tied pair stays one parameter.
-    shard(model)
+    for root in pipeline.stages if pipeline else [model]:
+        shard(root)
     # The logits may be a view. FSDP warns against changing them in place, which we never do.
     warnings.filterwarnings("ignore", rf".*\({type(model).__name__}\) returned a view")
 

@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fp8dist.launch.job import Job
 from fp8dist.launch.model.build import Constructor
+from fp8dist.launch.model.stages import is_elsewhere
 from fp8dist.launch.model.stored import Region, StoredTensor, for_model, open_checkpoint
 from fp8dist.launch.seeds import seed_everything
 
@@ -26,21 +27,26 @@ def allocate(job: Job, model: nn.Module, construct: Constructor, device: torch.d
     seed_everything(job.train.seed, "buffers")
     skeleton, _ = _construct_window(construct, range(0), device)
     for name, buffer in skeleton.named_buffers():
-        _copy_shard(model.get_buffer(name), buffer)
+        if not is_elsewhere(model, name):
+            _copy_shard(model.get_buffer(name), buffer)
     for name, module in skeleton.named_modules():
+        if is_elsewhere(model, name):
+            continue
         unregistered = {k: v for k, v in vars(module).items() if isinstance(v, Tensor)}
         vars(model.get_submodule(name)).update(unregistered)
 
 
 def initialize(job: Job, model: nn.Module, construct: Constructor, device: torch.device) -> None:
     """Fills the parameters as the model's own constructor would, the same in every layout."""
-    size = max(_WINDOW, sum(p.numel() for p in model.parameters()) // _MAX_WINDOWS)
+    with torch.device("meta"):
+        whole = construct() if job.parallel.pp > 1 else model
+    size = max(_WINDOW, sum(p.numel() for p in whole.parameters()) // _MAX_WINDOWS)
     start, total, unfilled = 0, 1, dict(model.named_parameters())
     while start < total:
         seed_everything(job.train.seed, "weights", start)
         part, total = _construct_window(construct, range(start, start + size), device)
         for name, parameter in part.named_parameters():
-            if not parameter.is_meta:
+            if not parameter.is_meta and not is_elsewhere(model, name):
                 _copy_shard(model.get_parameter(name), parameter)
                 unfilled.pop(name, None)
         start += size
@@ -75,10 +81,11 @@ def load_pretrained(job: Job, model: nn.Module, construct: Constructor) -> list[
             )
         for tensor, found in sources.items():
             _load(job, tensor, found)
-    if stored and torch.distributed.get_rank() == 0:
+    unused = [name for name in stored if not is_elsewhere(model, name)]
+    if unused and torch.distributed.get_rank() == 0:
         warnings.warn(
-            f"The model has no use for {len(stored)} tensors of {job.model.name}, such as "
-            f"{next(iter(stored))}. An export will not hold them.",
+            f"The model has no use for {len(unused)} tensors of {job.model.name}, such as "
+            f"{unused[0]}. An export will not hold them.",
             stacklevel=1,
         )
     return list(files)

@@ -44,6 +44,8 @@ def plan(job: Job, world_size: int, ranks_per_node: int, *, every_layer: bool = 
     """Steps `job` on fake tensors. Raises a `JobError` if it cannot work on this many ranks."""
     ranks_per_node = min(ranks_per_node, world_size)
     layout = job.layout(world_size, ranks_per_node)
+    if layout.pp > 1:
+        raise job.error("parallel.pp", "a plan cannot step a pipeline.")
     job = job.model_copy(deep=True)
     if job.train.dtype == "auto":
         job.train.dtype = "bfloat16"  # as on a GPU
@@ -101,7 +103,7 @@ def _step_without(names: list[str], job: Job, model: nn.Module, mesh: Mesh) -> F
     _drop(model, names)
     gc.collect()  # an optimizer's step looks after every float8 layer that is still alive
     with _explained("cannot be sharded", mesh):
-        shard_blocks(job, model, mesh)
+        shard_blocks(job, model, mesh, None)
     hint = " (if it needs its full depth, pass --every-layer)" if names else ""
     with _explained(f"fails in its first step{hint}", mesh), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # they would be about this machine, not the job's

@@ -19,6 +19,7 @@ from torch import nn
 
 from fp8dist.launch.files import replace_text, sync_folder
 from fp8dist.launch.job import JobError, warn
+from fp8dist.launch.model.stages import is_elsewhere
 from fp8dist.launch.run.record import CHECKPOINTS, METRICS
 from fp8dist.launch.world import World
 
@@ -159,7 +160,7 @@ def load(
     """Restores a checkpoint in place, whatever layout wrote it."""
     state = _state(model, optimizer)
     with world.together():
-        _check_all_is_used(folder, state)
+        _check_all_is_used(folder, model, state)
     try:
         dcp.load(state, checkpoint_id=folder, process_group=world.control)
     except dcp.CheckpointException as error:
@@ -168,11 +169,11 @@ def load(
     return Position(**json.loads((folder / MANIFEST).read_bytes())["position"])
 
 
-def _check_all_is_used(folder: Path, state: dict[str, Any]) -> None:
+def _check_all_is_used(folder: Path, model: nn.Module, state: dict[str, Any]) -> None:
     """Loading passes over what the model does not ask for, such as a layer that its code lost."""
     keys = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
     trained = {found[1] for key in keys if (found := re.fullmatch(r"optimizer\.(.+)\.step", key))}
-    if unused := trained - state["optimizer"].keys():
+    if unused := {n for n in trained - state["optimizer"].keys() if not is_elsewhere(model, n)}:
         raise JobError(
             f"{folder} has trained {min(unused)}, which the model now lacks or has frozen. "
             "Undo the change to its code, or choose another output_dir."

@@ -1,0 +1,163 @@
+"""Cuts a model into the stages of a pipeline.
+
+A rank keeps the model with holes where other ranks' layers were, so that every name stays as it is
+in the whole. A stage runs the model's own forward, past all layers but its own.
+"""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Shard
+
+from fp8dist import compat
+from fp8dist.launch.balance import balance_of
+from fp8dist.launch.data.batches import MicroBatch
+from fp8dist.launch.job import Job
+from fp8dist.launch.loss import loss_of
+from fp8dist.launch.mesh import Mesh
+from fp8dist.launch.model.families import decoder_of
+from fp8dist.launch.seeds import seed_everything
+from fp8dist.scaling.spans import Span, mesh_axis
+
+EMBEDDING, _NORM, _HEAD = "model.embed_tokens", "model.norm", "lm_head"
+
+
+class Elsewhere(nn.Module):
+    """Stands for a layer of another stage. It returns `output`, or else its input."""
+
+    def __init__(self, output: Tensor | None = None) -> None:
+        super().__init__()
+        self.output = output
+
+    def forward(self, hidden: Tensor, *_: Any, **__: Any) -> Tensor:
+        return hidden if self.output is None else self.output
+
+
+def is_elsewhere(model: nn.Module, name: str) -> bool:
+    """Whether the module or tensor of this name belongs to another rank's stage."""
+    module: Any = model
+    for part in name.split("."):
+        if isinstance(module := getattr(module, part, None), Elsewhere):
+            return True
+    return False
+
+
+class Stream:
+    """The residual stream as it travels between stages, in messages that all have one shape."""
+
+    def __init__(self, job: Job, mesh: Mesh, width: int, dtype: torch.dtype) -> None:
+        self.length, self.dtype = job.data.sequence_length // mesh.layout.cp, dtype
+        self.split_by = mesh.tp if mesh.layout.tp > 1 and job.parallel.sequence_parallel else None
+        axes = () if self.split_by is None else (mesh_axis(self.split_by, 0),)
+        _, own_length = Span(self.length, axes).bounds()
+        self.shape = (job.train.micro_batch_size, own_length, width)
+
+    def empty(self, device: torch.device | str) -> Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device=device)
+
+    def pack(self, hidden: Tensor) -> Tensor:
+        if isinstance(hidden, DTensor):
+            hidden = hidden.redistribute(placements=[Shard(1)]).to_local()
+        return F.pad(hidden.to(self.dtype), (0, 0, 0, 0, 0, self.shape[0] - len(hidden)))
+
+    def unpack(self, message: Tensor, sequences: int) -> Tensor:
+        hidden, whole = message[:sequences], (sequences, self.length, self.shape[2])
+        if self.split_by is None:
+            return hidden
+        return compat.wrap_local(hidden, self.split_by, [Shard(1)], whole)
+
+
+class Stage(nn.Module):
+    """Some consecutive layers of a model. It is the root of their FSDP."""
+
+    def __init__(self, model: nn.Module, index: int, names: list[str], stream: Stream) -> None:
+        super().__init__()
+        self.index, self.names, self.stream = index, names, stream
+        self.is_first, self.is_last = index == 0, _HEAD in names
+        self.layers = nn.ModuleList(model.get_submodule(name) for name in names)
+        self.model: Any
+        vars(self)["model"] = model  # not a child, or FSDP would take other stages' layers too
+        self.batches: Iterator[MicroBatch] = iter(())
+        """Each call takes the next, since every schedule runs a stage's forwards in order."""
+
+    def forward(self, message: Tensor) -> Tensor:
+        """Takes the last stage's message, and returns one for the next, or else the loss."""
+        batch = next(self.batches)
+        batch = batch._replace(seed=(*batch.seed, "stage", self.index))
+        if balance := balance_of(self.model):
+            balance.batch = batch
+        with _replaced(self.model, self._stand_ins(message, batch)):
+            if self.is_last:
+                return loss_of(self.model, batch)
+            seed_everything(*batch.seed)
+            positions = batch.positions if batch.is_packed else None
+            output = self.model.model(batch.inputs, position_ids=positions, use_cache=False)
+        return self.stream.pack(output.last_hidden_state)
+
+    def _stand_ins(self, message: Tensor, batch: MicroBatch) -> dict[str, nn.Module]:
+        order = _layer_names(self.model)
+        others: dict[str, nn.Module] = {n: Elsewhere() for n in order if n not in self.names}
+        if not self.is_first:
+            # The model takes only a shape and a dtype from this, for its masks and rotations.
+            others[EMBEDDING] = Elsewhere(message.new_zeros(*batch.inputs.shape, 1))
+            previous = order[order.index(self.names[0]) - 1]
+            others[previous] = Elsewhere(self.stream.unpack(message, len(batch.inputs)))
+        return others
+
+
+def blocks_per_stage(blocks: int, stages: int) -> list[int]:
+    """Spare blocks go to the middle, since the first stage embeds and the last has the head."""
+    each, spare = divmod(blocks, stages)
+    longer = [*range(1, stages - 1), 0][:spare]
+    return [each + (stage in longer) for stage in range(stages)]
+
+
+def cut(job: Job, model: Any, mesh: Mesh, dtype: torch.dtype) -> list[Stage]:
+    """Returns this rank's stages, and takes all other layers out of the model."""
+    decoder = decoder_of(job, model, "parallel.pp")
+    depth, count = len(decoder.layers), mesh.layout.pp * job.parallel.stages_per_rank()
+    if depth < count:
+        raise job.error(
+            "parallel.pp", f"this schedule has {count} stages, and the model only {depth} layers."
+        )
+    order, stream = _layer_names(model), Stream(job, mesh, decoder.config.hidden_size, dtype)
+    ends = [1 + end for end in itertools.accumulate(blocks_per_stage(depth, count))]
+    bounds = [0, *ends[:-1], len(order)]
+    stages = [
+        Stage(model, index, order[bounds[index] : bounds[index + 1]], stream)
+        for index in range(mesh.pp_rank, count, mesh.layout.pp)
+    ]
+    kept = {name for stage in stages for name in stage.names}
+    if stages[-1].is_last and has_tied_head(model):
+        # So the head's weight keeps the name under which a checkpoint holds its optimizer's state.
+        stages[-1].layers.append(decoder.embed_tokens)
+        kept.add(EMBEDDING)
+    for name in set(order) - kept:
+        model.set_submodule(name, Elsewhere())
+    return stages
+
+
+def has_tied_head(model: Any) -> bool:
+    return getattr(model.lm_head, "weight", None) is model.get_submodule(EMBEDDING).weight
+
+
+def _layer_names(model: Any) -> list[str]:
+    blocks = (f"model.layers.{index}" for index in range(len(model.model.layers)))
+    return [EMBEDDING, *blocks, _NORM, _HEAD]
+
+
+@contextmanager
+def _replaced(model: nn.Module, stand_ins: dict[str, nn.Module]) -> Iterator[None]:
+    originals = {name: model.get_submodule(name) for name in stand_ins}
+    try:
+        for name, module in stand_ins.items():
+            model.set_submodule(name, module)
+        yield
+    finally:
+        for name, module in originals.items():
+            model.set_submodule(name, module)
