@@ -53,7 +53,7 @@ class Block(nn.Module):
 
 def size_of(*trees):
     tensors = {x for x in tree_leaves(trees) if isinstance(x, torch.Tensor)}
-    return sum(x.nbytes for x in tensors)
+    return sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in tensors)  # if it is expanded
 
 
 @contextlib.contextmanager

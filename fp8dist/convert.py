@@ -9,10 +9,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from fp8dist import fusing
 from fp8dist.config import SECOND_CASTS, Float8LinearConfig, Recipe, ScalingType, load_recipe
 from fp8dist.layers import Float8Conv1D, Float8Layer, Float8Linear
 from fp8dist.layers.base import HISTORY_SUFFIX, convert_layer, restore_layer
 from fp8dist.layers.experts import experts_kind, routers_beside, stacked_parameters
+from fp8dist.layers.fused import Fused
 from fp8dist.names import matches
 from fp8dist.runtime import checks, hooks, weights_of
 from fp8dist.runtime.model import ensure_state, remove_state, weights_under
@@ -32,6 +34,7 @@ def convert_to_float8_training(
     conv1d: bool = False,
     experts: bool = False,
     context_parallel_group: dist.ProcessGroup | None = None,
+    fuse: bool = False,
 ) -> M:
     """Converts the linear layers of `module` in place, and returns it.
 
@@ -49,6 +52,8 @@ def convert_to_float8_training(
             the filter then sees too. Their routers stay in high precision.
         context_parallel_group: the ranks that hold other parts of the same sequences. Amaxes
             that span all tokens then span these ranks.
+        fuse: have the RMSNorms and gated activations beside float8 layers make those layers' casts
+            themselves, and keep float8 for their own backward. That halves a block's activations.
     """
     recipe = load_recipe(Float8LinearConfig() if config is None else config)
     kinds = {
@@ -83,6 +88,8 @@ def convert_to_float8_training(
             if experts_kind(layer):
                 _check_recipe_of_experts(name, decision)
     checks.check_not_sharded([layers[name] for name in changes], "convert_to_float8_training")
+    if fuse:
+        checks.check_not_sharded(module.modules(), "convert_to_float8_training")
 
     for name, decision in changes.items():
         convert_layer(layers[name], kinds[name], decision)  # type: ignore[arg-type]
@@ -99,6 +106,8 @@ def convert_to_float8_training(
             stacklevel=2,
         )
         return module
+    if fuse:
+        fusing.fuse_producers(module)
     model = hooks.attach(module)
     checks.compare_new_recipes(model.weights())  # where parallel styles came first
     if data_parallel_group is not None:
@@ -115,18 +124,20 @@ def convert_to_float8_training(
 def convert_from_float8_training(module: M) -> M:
     """Turns the float8 layers of `module` back into what they were, in place, and returns it."""
     layers = [layer for layer in module.modules() if isinstance(layer, Float8Layer)]
-    checks.check_not_sharded(layers, "convert_from_float8_training")
+    changed = [*layers, *(m for m in module.modules() if isinstance(m, Fused))]
+    checks.check_not_sharded(changed, "convert_from_float8_training")
     if any(weight.mesh is not None for weight in weights_under(layers)):
         raise ValueError(
             "Call convert_from_float8_training before parallelize_module, or load the "
             "state_dict() into a plain model."
         )
-    if any(parametrize.is_parametrized(layer) for layer in layers):
+    if any(parametrize.is_parametrized(m) for m in changed):
         raise ValueError("Remove parametrizations before calling convert_from_float8_training.")
     for layer in layers:
         restore_layer(layer)
     for submodule in module.modules():
         hooks.detach(submodule)
+        fusing.unfuse(submodule)
         if (state := remove_state(submodule)) and state.used_nested_tensors:
             submodule.use_nested_tensor = True  # type: ignore[assignment]
     return module

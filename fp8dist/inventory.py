@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from fp8dist.config import recipe_name, travels_as_float8
 from fp8dist.convert import is_conv1d
+from fp8dist.fusing import describe
 from fp8dist.layers import readers
 from fp8dist.layers.experts import experts_kind
 from fp8dist.runtime import state_of, weights_of
@@ -36,6 +37,8 @@ class ConversionReport:
     layers: tuple[LayerReport, ...]
     float8_parameters: int
     total_parameters: int
+    producers: tuple[tuple[str, str], ...] = ()
+    """After `fuse=True`, the name of each norm and gated activation, and what became of it."""
 
     @property
     def float8_share(self) -> float:
@@ -54,7 +57,10 @@ class ConversionReport:
         )
         if off := sum(layer.parameters for layer in self.layers if _EXPERTS_ARE_OFF in layer.notes):
             summary += f" experts=True would add {off / self.total_parameters:.1%}."
-        return f"{summary}\n{layer_table(outcomes)}".rstrip()
+        text = f"{summary}\n{layer_table(outcomes)}".rstrip()
+        if self.producers:
+            text += f"\nNorms and gated activations:\n{layer_table(dict(self.producers))}"
+        return text
 
 
 def conversion_report(module: nn.Module) -> ConversionReport:
@@ -81,7 +87,8 @@ def conversion_report(module: nn.Module) -> ConversionReport:
             matrices = sum(_count(p) for p in own if nn.parameter.is_lazy(p) or p.ndim > 1)
             layers.append(LayerReport(name, matrices, None, (reason,)))
     total = sum(_count(parameter) for parameter in module.parameters())
-    return ConversionReport(tuple(layers), sum(weights.values()), total)
+    producers = [(name, note) for name, m in module.named_modules() if (note := describe(m))]
+    return ConversionReport(tuple(layers), sum(weights.values()), total, tuple(producers))
 
 
 def _count(parameter: Tensor) -> int:

@@ -62,7 +62,14 @@ from fp8dist.compat.fsdp import (
     running_fsdp_roots,
     set_reduce_scatter,
 )
-from fp8dist.compat.modules import WRAPPER_NAMES, has_hook, parameter, remove_hook
+from fp8dist.compat.modules import (
+    WRAPPER_NAMES,
+    has_hook,
+    has_own_hooks,
+    parameter,
+    remove_hook,
+    runs_hooks,
+)
 from fp8dist.compat.pipelining import after_pipeline_trial, before_pipeline_split
 from fp8dist.compat.tensors import (
     RESHAPE_OPS,

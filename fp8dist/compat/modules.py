@@ -15,6 +15,17 @@ def has_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
     )
 
 
+def has_own_hooks(module: nn.Module) -> bool:
+    """Whether the module has any hook on its forward or backward."""
+    forward = module._forward_pre_hooks or module._forward_hooks
+    return bool(forward or module._backward_pre_hooks or module._backward_hooks)
+
+
+def runs_hooks(module: nn.Module) -> bool:
+    """Whether a call of the module runs any hook, its own or one for all modules."""
+    return has_own_hooks(module) or bool(nn.modules.module._has_any_global_hook())  # type: ignore[no-untyped-call]
+
+
 def remove_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
     """Removes a forward hook or pre-hook without its handle, which a deep copy would not follow."""
     for hooks in (module._forward_pre_hooks, module._forward_hooks):

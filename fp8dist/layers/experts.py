@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Partial
 from fp8dist import compat
 from fp8dist.config import SECOND_CASTS
 from fp8dist.kernels.groups import TILE
-from fp8dist.layers import matmul, prepare
+from fp8dist.layers import fused, matmul, prepare
 from fp8dist.layers.base import HISTORY_SUFFIX, Float8Layer
 from fp8dist.layers.layout import Local
 from fp8dist.layers.routing import Order, Route, find_route
@@ -73,8 +73,13 @@ class Float8Experts(Float8Layer):
             bias = F.pad(self._local(f"{first}_bias").to(hidden.dtype), (0, 0, 0, 1))
             by_tile = bias[route.groups.owners, None]  # with zeros past the last group
             hidden = (hidden.unflatten(0, (-1, TILE)) + by_tile).flatten(0, 1)
-        hidden = self._apply_gate(hidden) if self.has_gate else self.act_fn(hidden)
-        return self._multiply(second, hidden, route, Order.GROUPS, Order.CHOICES)
+        return self._multiply(second, self._activate(hidden), route, Order.GROUPS, Order.CHOICES)
+
+    def _activate(self, hidden: Tensor) -> Tensor:
+        if not self.has_gate:
+            return self.act_fn(hidden)
+        gated = fused.gate_of_experts(self, hidden)
+        return self._apply_gate(hidden) if gated is None else gated
 
     def _multiply(
         self, name: str, x: Tensor, route: Route, inputs: Order, outputs: Order

@@ -89,7 +89,7 @@ def _linear(
         )
     spec = prepare.spec(layer, state, weight_state, parameter, local, dtype)
     shared, forward = None, state.current_forward()
-    if forward is not None and "input" not in weight_state.histories:
+    if forward is not None and forward.may_share(input, weight_state):
         shared = forward.shared_input(input, (spec.tokens.axes, spec.ins.axes))
     y = matmul.matmul(local.x, local.weight, local.bias, spec, shared)
     return layout.from_local(y, local, input, weight)

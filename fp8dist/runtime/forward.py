@@ -1,6 +1,7 @@
 """What the layers of a model share during one forward of it."""
 
 import weakref
+from collections.abc import Container
 from typing import NamedTuple
 
 import torch
@@ -62,6 +63,7 @@ class ForwardPass:
             self._agreed = torch.Event(tables[-1].device)
             self._agreed.record()
         self._last_input: _LastInput | None = None
+        self._alike: tuple[weakref.ref[Tensor], Container[WeightState]] | None = None
 
     def end(self) -> None:
         self.is_running, self._last_input = False, None
@@ -70,6 +72,16 @@ class ForwardPass:
         """For a reader on another stream, as FSDP's gather is."""
         if self._agreed is not None:
             self._agreed.wait()
+
+    def note_equal_histories(self, x: Tensor, readers: Container[WeightState]) -> None:
+        """Says that these layers always read the same input, which is now `x`."""
+        self._alike = weakref.ref(x), readers
+
+    def may_share(self, x: Tensor, reader: WeightState) -> bool:
+        """A delayed cast depends on a history, so it serves only layers with an equal one."""
+        if "input" not in reader.histories:
+            return True
+        return self._alike is not None and self._alike[0]() is x and reader in self._alike[1]
 
     def shared_input(self, x: Tensor, layout: object) -> SharedInput | None:
         """What the previous layer has made of this very input, for the next one to use."""

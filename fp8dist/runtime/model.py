@@ -31,6 +31,8 @@ class ModuleState:
         """By the name of the parameter. Only a float8 layer has any."""
         self.left_out: str | None = None
         """Why a conversion passed this layer over."""
+        self.fusion: Any = None
+        """The form of a fused norm or activation (see `layers.fused`), or why it is not fused."""
         self.scatter_dim: int | None = None
         """The dim along which a row-parallel layer scatters its own output."""
         self.expert_axis: MeshAxis | None = None

@@ -1,0 +1,180 @@
+# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
+"""The Triton kernels of `producers`. Tiles and casts are those of `triton_kernels`.
+
+A result has seven tensors, each of which may be `None`: its values, and for each of two casts the
+data, the scales and any given amaxes. The amaxes that a kernel finds go to `found`, which starts at
+zero, while `spare` is cleared for the next kernel.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from fp8dist.kernels.triton_kernels import (
+    Grid,
+    Matrix,
+    Output,
+    _accumulate,
+    _cast,
+    _clear,
+    _corner,
+    _elements,
+    _load_values,
+)
+
+SILU, GELU, GELU_TANH = map(tl.constexpr, range(3))
+
+
+class Written(NamedTuple):
+    """Describes the tensors of a result."""
+
+    matrix: Matrix
+    casts: tuple[Output, ...]
+    amaxes: tuple[Grid, ...]
+
+
+# The formatter would give each of a result's tensors a line of its own.
+# fmt: off
+@triton.jit
+def rms_norm(
+    source, weight, inverse_rms, kept_data, kept_scale,
+    values, data_0, scale_0, amax_0, data_1, scale_1, amax_1,
+    found, spare,
+    x, kept, out, length, eps, OFFSET: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+):
+    """Each program normalizes whole rows."""
+    top = tl.program_id(0).to(tl.int64) * ROWS
+    tile = _load_values(source, None, x, None, top, 0, ROWS, COLS)
+    if kept_data is not None:
+        _cast(tile, kept_data, kept_scale, None, None, kept, x, top, 0)
+    factor = tl.rsqrt(tl.sum(tile * tile, 1) / x.cols + eps)
+    rows = top + tl.arange(0, ROWS)
+    tl.store(inverse_rms + rows, factor, rows < x.rows)
+    y = tile * factor[:, None]
+    if weight is not None:
+        y *= _gain(weight, x.cols, OFFSET, COLS)
+    y = y.to(values.dtype.element_ty)
+    _write(y, values, data_0, scale_0, amax_0, data_1, scale_1, amax_1, found, out, top, 0)
+    if found is not None:
+        _clear(spare, length)
+
+
+@triton.jit
+def rms_norm_backward(
+    grad, kept_data, kept_scale, inverse_rms, weight, x_grad, weight_grads,
+    g, x, x_grid, out, OFFSET: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+):
+    """The programs take turns at the rows. Each writes a row of `weight_grads`, to be added up.
+
+    Atomics would add them in an order that varies from run to run.
+    """
+    total = tl.zeros((ROWS, COLS), tl.float32)
+    top = tl.program_id(0).to(tl.int64) * ROWS
+    while top < g.rows:
+        rows = top + tl.arange(0, ROWS)
+        factor = tl.load(inverse_rms + rows, rows < g.rows, other=0.0)[:, None]
+        normed = _load_values(kept_data, kept_scale, x, x_grid, top, 0, ROWS, COLS) * factor
+        tile = _load_values(grad, None, g, None, top, 0, ROWS, COLS)
+        if weight is not None:
+            total += tile * normed
+            tile *= _gain(weight, g.cols, OFFSET, COLS)
+        tile = (tile - normed * (tl.sum(tile * normed, 1) / g.cols)[:, None]) * factor
+        pointers, inside = _elements(x_grad, out, top, 0, ROWS, COLS)
+        tl.store(pointers, tile.to(x_grad.dtype.element_ty), inside)
+        top += tl.num_programs(0).to(tl.int64) * ROWS
+    if weight is not None:
+        cols = tl.arange(0, COLS)
+        tl.store(weight_grads + tl.program_id(0) * g.cols + cols, tl.sum(total, 0), cols < g.cols)
+
+
+@triton.jit
+def gated(
+    gate, up, gate_data, gate_scale, up_data, up_scale,
+    values, data_0, scale_0, amax_0, data_1, scale_1, amax_1,
+    found, spare,
+    z, u, kept, out, length, width, ACT: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+):
+    """`z` describes the gate and `u` up."""
+    top, left = _corner(tl.program_id(0), width, (0, 0), ROWS, COLS)
+    gates = _load_values(gate, None, z, None, top, left, ROWS, COLS)
+    if gate_data is not None:
+        _cast(gates, gate_data, gate_scale, None, None, kept, z, top, left)
+    ups = _load_values(up, None, u, None, top, left, ROWS, COLS)
+    if up_data is not None:
+        _cast(ups, up_data, up_scale, None, None, kept, u, top, left)
+    share, _ = _share_and_slope(gates, ACT)
+    y = (gates * share * ups).to(gate.dtype.element_ty)
+    _write(y, values, data_0, scale_0, amax_0, data_1, scale_1, amax_1, found, out, top, left)
+    if found is not None:
+        _clear(spare, length)
+
+
+@triton.jit
+def gated_backward(
+    grad, gate_data, gate_scale, up_data, up_scale,
+    z_values, z_data_0, z_scale_0, z_amax_0, z_data_1, z_scale_1, z_amax_1,
+    u_values, u_data_0, u_scale_0, u_amax_0, u_data_1, u_scale_1, u_amax_1,
+    found, spare,
+    g, kept, kept_grid, z_out, u_out, u_left, length, width,
+    ACT: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+):
+    """`z` is the gate's gradient. `u` is up's, which begins at column `u_left` of its tensors."""
+    top, left = _corner(tl.program_id(0), width, (0, 0), ROWS, COLS)
+    tile = _load_values(grad, None, g, None, top, left, ROWS, COLS)
+    gates = _load_values(gate_data, gate_scale, kept, kept_grid, top, left, ROWS, COLS)
+    share, slope = _share_and_slope(gates, ACT)
+    u = (tile * (gates * share)).to(grad.dtype.element_ty)
+    tile *= share + gates * slope
+    _write(
+        u, u_values, u_data_0, u_scale_0, u_amax_0, u_data_1, u_scale_1, u_amax_1,
+        found, u_out, top, left + u_left,
+    )
+    tile *= _load_values(up_data, up_scale, kept, kept_grid, top, left, ROWS, COLS)
+    z = tile.to(grad.dtype.element_ty)
+    _write(
+        z, z_values, z_data_0, z_scale_0, z_amax_0, z_data_1, z_scale_1, z_amax_1,
+        found, z_out, top, left,
+    )
+    if found is not None:
+        _clear(spare, length)
+# fmt: on
+
+
+@triton.jit
+def _write(tile, values, data_0, scale_0, amax_0, data_1, scale_1, amax_1, found, out, top, left):
+    """Writes a tile of a result, which has been rounded to the result's dtype."""
+    ROWS: tl.constexpr = tile.shape[0]
+    COLS: tl.constexpr = tile.shape[1]
+    _, inside = _elements(0, out.matrix, top, left, ROWS, COLS)
+    if values is not None:
+        pointers, _ = _elements(values, out.matrix, top, left, ROWS, COLS)
+        tl.store(pointers, tile, inside)
+    exact = tl.where(inside, tile.to(tl.float32), 0.0)
+    if data_0 is not None:
+        _cast(exact, data_0, scale_0, amax_0, None, out.casts[0], out.matrix, top, left)
+    if data_1 is not None:
+        _cast(exact, data_1, scale_1, amax_1, None, out.casts[1], out.matrix, top, left)
+    for i in tl.static_range(len(out.amaxes)):
+        _accumulate(exact, found, out.amaxes[i], out.matrix, top, left, ROWS, COLS)
+
+
+@triton.jit
+def _gain(weight, width, OFFSET: tl.constexpr, COLS: tl.constexpr):
+    cols = tl.arange(0, COLS)
+    return (tl.load(weight + cols, cols < width, other=0.0).to(tl.float32) + OFFSET)[None, :]
+
+
+@triton.jit
+def _share_and_slope(z, ACT: tl.constexpr):
+    """Each activation is `z * share(z)`. Returns that share, and its derivative."""
+    if ACT == SILU:
+        share = tl.sigmoid(z)
+        slope = share * (1 - share)
+    elif ACT == GELU:
+        share = 0.5 + 0.5 * tl.erf(z * 0.7071067811865476)
+        slope = 0.3989422804014327 * tl.exp(-0.5 * z * z)
+    else:  # (1 + tanh(t)) / 2 is sigmoid(2t), and 1.59... is 2 sqrt(2 / pi)
+        share = tl.sigmoid(1.5957691216057308 * z * (1 + 0.044715 * z * z))
+        slope = share * (1 - share) * 1.5957691216057308 * (1 + 3 * 0.044715 * z * z)
+    return share, slope

@@ -1,0 +1,309 @@
+"""Plans, allocates for and launches the producers' kernels. Importing this imports Triton."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8dist.kernels import launchers, plans, zeros
+from fp8dist.kernels import producer_kernels as kernels
+from fp8dist.kernels.grid import Block, ceil_div, grid_shape
+from fp8dist.kernels.launch import Launch, Varying
+from fp8dist.kernels.plans import MAX_PLANS, CastPlan, Pair
+from fp8dist.kernels.producers import Activation, Norm, Result, Writes
+from fp8dist.kernels.quantized import Format, Quantized, Target
+from fp8dist.kernels.tiling import MAX_EXTENT, SQUARE, Tile
+from fp8dist.kernels.triton_kernels import Output
+
+_ACTIVATIONS = {"silu": kernels.SILU, "gelu": kernels.GELU, "gelu_tanh": kernels.GELU_TANH}
+_WHOLE: Block = (None, None)
+_NORM_PROGRAMS = 512
+"""In backward. Enough to fill a GPU, and few enough that their sums are small beside the rows."""
+
+_Requests = tuple[tuple[plans.Request, ...], tuple[Block, ...]]
+"""The casts and amaxes of a `Writes`, without tensors."""
+
+
+class _ResultPlan(NamedTuple):
+    shape: Pair
+    casts: tuple[CastPlan, ...]
+    grids: dict[Block, tuple[Pair, int]]
+    """The shape of each row-major grid of amaxes, and its start in the launch's buffer."""
+    end: int
+    """Of those grids."""
+    written: kernels.Written
+
+
+class _Plan(NamedTuple):
+    launch: Launch
+    results: tuple[_ResultPlan, ...]
+    kept: CastPlan | None = None
+
+
+def rms_norm(
+    x: Tensor, weight: Tensor | None, norm: Norm, writes: Writes, keep: Format | None
+) -> tuple[Result, Tensor, Quantized | None]:
+    """`producers.rms_norm` in one launch."""
+    plan = _plan_norm(x.shape, x.stride(), norm, _requests(writes), keep)
+    inverse_rms, kept = x.new_empty((len(x), 1), dtype=torch.float32), _new(plan.kept, x)
+    tensors = _allocate(plan.results[0], writes, x, norm.dtype)
+    weight = None if weight is None else weight.contiguous()
+    found = _run(plan, x, weight, inverse_rms, *_parts(kept), *tensors)
+    return _result(plan.results[0], writes, tensors, found), inverse_rms, kept
+
+
+def rms_norm_backward(
+    grad: Tensor,
+    x: Quantized,
+    inverse_rms: Tensor,
+    weight: Tensor | None,
+    offset: int,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor | None]:
+    """`producers.rms_norm_backward` in one launch, and a sum for the weight."""
+    launch = _plan_norm_backward(grad.shape, grad.stride(), _kept_layout(x), offset)
+    x_grad = grad.new_empty(grad.shape, dtype=dtype)
+    if weight is None:
+        launch(grad, x.data, x.scale, inverse_rms, None, x_grad, None)
+        return x_grad, None
+    sums = grad.new_empty((launch.programs, grad.shape[1]), dtype=torch.float32)
+    launch(grad, x.data, x.scale, inverse_rms, weight.contiguous(), x_grad, sums)
+    return x_grad, sums.sum(0).to(weight.dtype)
+
+
+def gated(
+    gate: Tensor,
+    up: Tensor,
+    activation: Activation,
+    writes: Writes,
+    keep: Format | None,
+    *,
+    by_rows: bool,
+) -> tuple[Result, Quantized | None, Quantized | None]:
+    """`producers.gated` in one launch."""
+    strides = gate.stride(), up.stride()
+    plan = _plan_gated(gate.shape, strides, activation, _requests(writes), keep, by_rows)
+    kept_gate, kept_up = _new(plan.kept, gate), _new(plan.kept, gate)
+    tensors = _allocate(plan.results[0], writes, gate, gate.dtype)
+    found = _run(plan, gate, up, *_parts(kept_gate), *_parts(kept_up), *tensors)
+    return _result(plan.results[0], writes, tensors, found), kept_gate, kept_up
+
+
+def gated_backward(
+    grad: Tensor, gate: Quantized, up: Quantized, activation: Activation, writes: Sequence[Writes]
+) -> list[Result]:
+    """`producers.gated_backward` in one launch. `gate` and `up` are as `gated` has kept them."""
+    requests = tuple([_requests(each) for each in writes])
+    plan = _plan_gated_backward(grad.shape, grad.stride(), _kept_layout(gate), activation, requests)
+    pairs = list(zip(plan.results, writes, strict=True))
+    tensors = [_allocate(*pair, grad, grad.dtype) for pair in pairs]
+    found = _run(plan, grad, *_parts(gate), *_parts(up), *tensors[0], *tensors[-1])
+    return [_result(*pair, own, found) for pair, own in zip(pairs, tensors, strict=True)]
+
+
+# Tensors
+
+
+def _requests(writes: Writes) -> _Requests:
+    casts = [
+        (format, dim, None if given is None else (given.shape, given.stride()))
+        for format, dim, given, _ in writes.casts
+    ]
+    return tuple(casts), writes.amaxes
+
+
+def _kept_layout(q: Quantized) -> tuple[Pair, Pair, Block]:
+    return q.data.stride(), q.scale.stride(), q.block
+
+
+def _new(cast: CastPlan | None, like: Tensor) -> Quantized | None:
+    if cast is None:
+        return None
+    data, scale, _, _ = launchers.allocate(cast, None, None, like.device, None)
+    return Quantized(data, scale, cast.format.block, cast.offset)
+
+
+def _parts(q: Quantized | None) -> tuple[Tensor | None, Tensor | None]:
+    return (None, None) if q is None else (q.data, q.scale)
+
+
+def _allocate(
+    plan: _ResultPlan, writes: Writes, like: Tensor, dtype: torch.dtype
+) -> list[Tensor | None]:
+    """The seven tensors of a result."""
+    tensors = [like.new_empty(plan.shape, dtype=dtype) if writes.values else None]
+    for cast, target in zip(plan.casts, writes.casts, strict=True):
+        tensors += *_parts(_new(cast, like)), target.amax
+    return tensors + [None] * (7 - len(tensors))
+
+
+def _run(plan: _Plan, first: Tensor, *others: Tensor | None) -> Tensor | None:
+    """Launches the kernel, and returns the buffer of its amaxes if it finds any."""
+    if size := plan.results[-1].end:
+        return zeros.launch_with(plan.launch, zeros.capacity(size), first, *others)
+    plan.launch(first, *others, None, None)
+    return None
+
+
+def _result(
+    plan: _ResultPlan, writes: Writes, tensors: list[Tensor | None], found: Tensor | None
+) -> Result:
+    amaxes = {
+        block: found.as_strided(shape, (shape[1], 1), start)
+        for block, (shape, start) in plan.grids.items()
+        if found is not None
+    }
+    casts: list[tuple[Target, Quantized]] = []
+    for target, data, scale in zip(writes.casts, tensors[1::3], tensors[2::3], strict=False):
+        assert data is not None and scale is not None  # noqa: PT018
+        seen = amaxes[_WHOLE] if target.format.observe else None
+        casts.append((target, Quantized(data, scale, target.format.block, (0, 0), amax=seen)))
+    return Result(tensors[0], casts, {block: amaxes[block] for block in writes.amaxes})
+
+
+# Plans
+
+
+@functools.lru_cache(MAX_PLANS)
+def _plan_norm(
+    shape: Pair, strides: Pair, norm: Norm, requests: _Requests, keep: Format | None
+) -> _Plan:
+    result, (kept, kept_output) = _plan_result(shape, requests), _plan_kept(shape, keep)
+    tile = _whole_rows(shape[1])
+    fixed = plans.matrix(shape, strides), kept_output, result.written, _length(result)
+    programs = ceil_div(_padded([result], kept)[0], tile.rows)
+    launch = Launch(
+        kernels.rms_norm, programs, *fixed, float(norm.eps), norm.offset, *tile, warps=_warps(tile)
+    )
+    return _Plan(launch, (result,), kept)
+
+
+@functools.lru_cache(MAX_PLANS)
+def _plan_norm_backward(
+    shape: Pair, strides: Pair, kept: tuple[Pair, Pair, Block], offset: int
+) -> Launch:
+    tile, (data_strides, scale_strides, block) = _whole_rows(shape[1]), kept
+    return Launch(
+        kernels.rms_norm_backward,
+        min(ceil_div(shape[0], tile.rows), _NORM_PROGRAMS),
+        plans.matrix(shape, strides),
+        plans.matrix(shape, data_strides),
+        plans.grid(scale_strides, block),
+        plans.matrix(shape, (shape[1], 1)),
+        offset,
+        *tile,
+        warps=_warps(tile),
+    )
+
+
+@functools.lru_cache(MAX_PLANS)
+def _plan_gated(
+    shape: Pair,
+    strides: tuple[Pair, Pair],
+    activation: Activation,
+    requests: _Requests,
+    keep: Format | None,
+    by_rows: bool,
+) -> _Plan:
+    result, (kept, kept_output) = _plan_result(shape, requests), _plan_kept(shape, keep)
+    tile = _whole_rows(shape[1]) if by_rows else _square([result])
+    height, width = _padded([result], kept)
+    launch = Launch(
+        kernels.gated,
+        tile.programs(height, width, (0, 0)),
+        *[plans.matrix(shape, each) for each in strides],
+        kept_output,
+        result.written,
+        _length(result),
+        width,
+        _ACTIVATIONS[activation],
+        *tile,
+        warps=_warps(tile),
+    )
+    return _Plan(launch, (result,), kept)
+
+
+@functools.lru_cache(MAX_PLANS)
+def _plan_gated_backward(
+    shape: Pair,
+    strides: Pair,
+    kept: tuple[Pair, Pair, Block],
+    activation: Activation,
+    requests: tuple[_Requests, ...],
+) -> _Plan:
+    (rows, cols), (data_strides, scale_strides, block) = shape, kept
+    if len(requests) == 1:
+        results = [_plan_result((rows, 2 * cols), requests[0])]
+        both, up_left = results[0].written, cols
+        of_gate = both._replace(matrix=both.matrix._replace(cols=cols))
+        height, width = _padded(results)[0], cols
+    else:
+        results = [_plan_result(shape, requests[0])]
+        results.append(_plan_result(shape, requests[1], results[0].end))
+        of_gate, up_left, (height, width) = results[0].written, 0, _padded(results)
+    tile = _square(results)
+    launch = Launch(
+        kernels.gated_backward,
+        tile.programs(height, width, (0, 0)),
+        plans.matrix(shape, strides),
+        plans.matrix(shape, data_strides),
+        plans.grid(scale_strides, block),
+        of_gate,
+        results[-1].written,
+        up_left,
+        _length(results[-1]),
+        width,
+        _ACTIVATIONS[activation],
+        *tile,
+        warps=_warps(tile),
+    )
+    return _Plan(launch, tuple(results))
+
+
+def _plan_result(shape: Pair, requests: _Requests, start: int = 0) -> _ResultPlan:
+    wanted, blocks = requests
+    if any(format.observe for format, _, _ in wanted):
+        blocks = (*blocks, _WHOLE)
+    grids = {}
+    for block in dict.fromkeys(blocks):
+        down, across = grid_shape(shape, block, (0, 0))
+        grids[block] = (down, across), start
+        start += down * across
+    casts = [plans.lone_cast(request, shape) for request in wanted]
+    written = kernels.Written(
+        matrix=plans.matrix(shape, (shape[1], 1)),
+        casts=tuple(output for _, output in casts),
+        amaxes=tuple(plans.grid((size[1], 1), block, at) for block, (size, at) in grids.items()),
+    )
+    return _ResultPlan(tuple(shape), tuple(cast for cast, _ in casts), dict(grids), start, written)
+
+
+def _plan_kept(shape: Pair, keep: Format | None) -> tuple[CastPlan, Output] | tuple[None, None]:
+    return (None, None) if keep is None else plans.lone_cast((keep, 1, None), shape)
+
+
+def _padded(results: Sequence[_ResultPlan], kept: CastPlan | None = None) -> Pair:
+    """The area that the programs must cover, so that the padding of every cast gets its zeros."""
+    shapes = [results[0].shape, *[cast.padded for result in results for cast in result.casts]]
+    return tuple(map(max, zip(*shapes, kept.padded if kept else (0, 0), strict=True)))
+
+
+def _length(result: _ResultPlan) -> Varying:
+    return Varying(zeros.capacity(result.end))
+
+
+def _whole_rows(cols: int) -> Tile:
+    width = max(1 << (cols - 1).bit_length(), MAX_EXTENT)
+    return Tile(max(4096 // width, 1), width)
+
+
+def _square(results: Sequence[_ResultPlan]) -> Tile:
+    blocks = [cast.format.block for result in results for cast in result.casts]
+    return SQUARE if any(block[0] == MAX_EXTENT for block in blocks) else Tile(64, MAX_EXTENT)
+
+
+def _warps(tile: Tile) -> int:
+    """A thread holds half as many values as in a cast, since there are several tiles at once."""
+    return 2 * tile.warps

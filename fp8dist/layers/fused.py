@@ -1,0 +1,212 @@
+"""The modules that `fuse=True` makes of RMSNorms and gated MLPs.
+
+Each keeps its class as a base, whose `forward` serves any call that the kernels do not cover.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Partial, Placement
+
+from fp8dist import compat
+from fp8dist.kernels import premade
+from fp8dist.kernels.producers import ACTIVATIONS, Activation, Norm, Wanted
+from fp8dist.layers import producers, readers
+from fp8dist.layers.linear import Float8Linear
+from fp8dist.runtime import ModuleState
+from fp8dist.runtime.model import ensure_state
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class NormForm(NamedTuple):
+    """How a module spells an RMSNorm."""
+
+    weight: str | None
+    eps: str
+    """The names of its attributes."""
+    offset: int
+    """The gain is this plus the weight."""
+    promotes: bool
+    """Whether a wider dtype of the weight becomes that of the output."""
+    readers: tuple[Float8Linear, ...] = ()
+
+
+class GateForm(NamedTuple):
+    """How a module spells `down(activation(gate(x)) * up(x))`."""
+
+    activation: Activation
+    inputs: tuple[str, ...]
+    """The names of gate and up, or of the one layer whose output has them side by side."""
+    down: str
+    skipped: tuple[tuple[str, type], ...] = ()
+    """The name and class of each child that the kernel stands in for, such as the activation."""
+
+
+class Fused(nn.Module):
+    """Goes before the class of a fused module. Its form is `_float8.fusion`."""
+
+    _float8: ModuleState
+
+    def _fused_forward(self, x: Tensor) -> Tensor | None:
+        """`None` leaves the call to the module's own `forward`."""
+        raise NotImplementedError
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # The class exists only in this process.
+        return new_fused, type(self).__bases__, self.__getstate__()  # type: ignore[no-untyped-call]
+
+
+class FusedNorm(Fused):
+    def _fused_forward(self, x: Tensor) -> Tensor | None:
+        form: NormForm = self._float8.fusion
+        weight = None if form.weight is None else getattr(self, form.weight)
+        if x.dtype not in _DTYPES or x.ndim == 0 or not _fits_norm(x, weight):
+            return None
+        dtype = x.dtype
+        if weight is not None and form.promotes:
+            dtype = torch.promote_types(dtype, weight.dtype)
+        norm = Norm(compat.specialized(eps_of(self, form.eps)), form.offset, dtype)
+        wanted = Wanted() if _casts_later() else readers.wanted_of_input(form.readers)
+        if not isinstance(x, DTensor):
+            y = producers.rms_norm(x, weight, norm, wanted)
+            if (forward := self._float8.current_forward()) is not None:
+                forward.note_equal_histories(y, readers.with_equal_histories(form.readers))
+            return y
+        if isinstance(weight, DTensor):
+            grads = [Partial() if at.is_shard() else at for at in x.placements]
+            weight = weight.to_local(grad_placements=grads)
+        return _like(x, producers.rms_norm(x.to_local(), weight, norm, wanted))
+
+
+class FusedGatedMLP(Fused):
+    def _fused_forward(self, x: Tensor) -> Tensor | None:
+        form: GateForm = self._float8.fusion
+        if not is_intact(self, form):
+            return None
+        layers, down = [getattr(self, name) for name in form.inputs], getattr(self, form.down)
+        outputs = [layer(x) for layer in layers]
+        gate, up = outputs[0], outputs[1] if len(outputs) == 2 else None
+        if not _fits_gate(gate, up):
+            gate, up = gate.chunk(2, dim=-1) if up is None else (gate, up)
+            return down(ACTIVATIONS[form.activation](gate) * up)  # type: ignore[no-any-return]
+        call = producers.Gate(form.activation, Wanted(), (Wanted(),) * len(layers))
+        if not torch.compiler.is_compiling():
+            gradients = tuple([readers.wanted_by(layer, "grad_output") for layer in layers])
+            call = producers.Gate(form.activation, readers.wanted_by(down, "input"), gradients)
+        if not isinstance(gate, DTensor) or not isinstance(up, DTensor):
+            return down(producers.gated(gate, up, call))  # type: ignore[no-any-return]
+        return down(_like(gate, producers.gated(gate.to_local(), up.to_local(), call)))  # type: ignore[no-any-return]
+
+
+def gate_of_experts(experts: nn.Module, both: Tensor) -> Tensor | None:
+    """The gated activation of grouped rows, or `None` if the experts are not fused."""
+    form = ensure_state(experts).fusion
+    if not isinstance(form, GateForm) or not is_intact(experts, form) or compat.is_exporting():
+        return None
+    if not _fits_gate(both, None):
+        return None
+    call = producers.Gate(form.activation, Wanted(), (Wanted(),))
+    # A bias fills the rows of padding, which the layer must clear before it casts.
+    if not torch.compiler.is_compiling() and not experts.has_bias:
+        output = readers.wanted_by_experts(experts, form.down, "input")
+        gradient = readers.wanted_by_experts(experts, form.inputs[0], "grad_output")
+        call = producers.Gate(form.activation, output, (gradient,))
+    return producers.gated(both, None, call)
+
+
+def fuse(module: nn.Module, form: NormForm | GateForm) -> None:
+    """Turns the module itself into a fused one, so that all that refers to it stays valid."""
+    if not isinstance(module, Fused):
+        kind = FusedNorm if isinstance(form, NormForm) else FusedGatedMLP
+        module.__class__ = _fused_class(kind, type(module))  # type: ignore[arg-type]
+    ensure_state(module).fusion = form
+
+
+def plain_class(module: nn.Module) -> type[nn.Module]:
+    """The class that the module had before it was fused."""
+    return next(kind for kind in type(module).__mro__ if _is_plain(kind))
+
+
+def new_fused(kind: type[Fused], plain: type[nn.Module]) -> Fused:
+    """An empty module, for pickle and `copy` to fill."""
+    return object.__new__(_fused_class(kind, plain))
+
+
+def eps_of(norm: nn.Module, name: str) -> float:
+    """`nn.RMSNorm` takes `None` for the precision of the dtype that it computes in."""
+    eps: float | None = getattr(norm, name)
+    return torch.finfo(torch.float32).eps if eps is None else eps
+
+
+def is_intact(module: nn.Module, form: GateForm) -> bool:
+    """Whether no child that the kernel stands in for has been replaced, or given a hook."""
+    for name, kind in form.skipped:
+        child = getattr(module, name)
+        if type(child) is not kind or compat.has_own_hooks(child):
+            return False
+    return True
+
+
+@functools.cache
+def _fused_class(kind: type[Fused], plain: type[nn.Module]) -> type[Fused]:
+    own_forward: Callable[..., Tensor] = plain.forward
+
+    # With the signature of the original, since a caller or a style may name the input.
+    @functools.wraps(own_forward)
+    def forward(self: Fused, *args: Any, **kwargs: Any) -> Tensor:
+        inputs = [*args, *kwargs.values()]
+        if len(inputs) == 1 and isinstance(inputs[0], Tensor) and not compat.is_exporting():
+            y = self._fused_forward(inputs[0])
+            if y is not None:
+                return y
+        return own_forward(self, *args, **kwargs)
+
+    return type(f"Fused{plain.__name__}", (kind, plain), {"forward": forward})
+
+
+def _is_plain(kind: type) -> bool:
+    return not issubclass(kind, Fused)
+
+
+def _casts_later() -> bool:
+    """A compiler fuses the layers' own casts, and inference mode would hide a write to a result."""
+    return torch.compiler.is_compiling() or torch.is_inference_mode_enabled()
+
+
+def _fits_norm(x: Tensor, weight: Tensor | None) -> bool:
+    """Whether each rank has whole rows, and the whole weight."""
+    if weight is not None and (weight.shape != x.shape[-1:] or weight.dtype not in _DTYPES):
+        return False
+    if not isinstance(x, DTensor):
+        return not isinstance(weight, DTensor) and not x.is_nested
+    if weight is not None:
+        is_whole = isinstance(weight, DTensor) and weight.device_mesh == x.device_mesh
+        if not is_whole or not all([at.is_replicate() for at in weight.placements]):  # type: ignore[attr-defined]  # noqa: C419
+            return False
+    return all([_splits_rows_only(at, x.ndim) for at in x.placements])  # noqa: C419
+
+
+def _splits_rows_only(placement: Placement, ndim: int) -> bool:
+    return placement.is_replicate() or (placement.is_shard() and not placement.is_shard(ndim - 1))
+
+
+def _fits_gate(gate: Tensor, up: Tensor | None) -> bool:
+    """Whether each rank has the same elements of both, and not a part of a sum."""
+    if gate.dtype not in _DTYPES or gate.shape[-1] == 0:
+        return False
+    if up is not None and (up.dtype != gate.dtype or up.shape != gate.shape):
+        return False
+    if not isinstance(gate, DTensor) or not isinstance(up, DTensor):
+        return not isinstance(gate, DTensor) and not isinstance(up, DTensor)
+    is_summed = not any([at.is_partial() for at in gate.placements])  # noqa: C419
+    return is_summed and gate.placements == up.placements
+
+
+def _like(x: DTensor, local: Tensor) -> DTensor:
+    y = compat.wrap_local(local, x.device_mesh, x.placements, x.shape)
+    premade.note_wrapper(local, y)
+    return y
