@@ -122,6 +122,7 @@ class Float8(Section):
     skip: OneOrMany[str] | None = None
     experts: bool = True
     reduce: bool = False
+    fuse: bool = False
 
 
 class Parallel(Section):

@@ -79,10 +79,10 @@ def assert_near(got, wanted, *, decibels):
 
 def kept_bytes(model, x):
     """What autograd saves for each further batch like `x`."""
-    return _saved_bytes(model, torch.cat([x, x])) - _saved_bytes(model, x)
+    return saved_bytes(model, torch.cat([x, x])) - saved_bytes(model, x)
 
 
-def _saved_bytes(model, x):
+def saved_bytes(model, x):
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         y = model(x.clone().requires_grad_(x.is_floating_point()))

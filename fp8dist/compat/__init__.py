@@ -34,6 +34,7 @@ from fp8dist.compat.compiler import (
     is_tracing,
     known_true,
     never_compiled,
+    not_recomputed,
     set_even_in_checkpoint,
     specialized,
 )

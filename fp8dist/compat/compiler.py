@@ -1,5 +1,6 @@
 """Dynamo, AOTAutograd and `torch.export`."""
 
+import importlib
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -61,6 +62,23 @@ def constant_result(function: T) -> T:
 def never_compiled(function: Callable[..., T]) -> Callable[..., T]:
     """`torch.compiler.disable`, without importing the compiler before it is needed."""
     return torch._disable_dynamo(function)
+
+
+def not_recomputed(tensor: Tensor) -> Tensor:
+    """The same values, which a compiled backward gets as they are, unless it is checkpointed.
+
+    The partitioner recomputes only ops that it knows to be cheap. This is none of those, and
+    Inductor makes no copy for it.
+    """
+    if not torch.compiler.is_compiling():
+        return tensor
+    _register_inductor_prims()
+    return torch.ops.prims.inductor_force_stride_order(tensor, tensor.stride())  # type: ignore[no-any-return]
+
+
+@constant_result
+def _register_inductor_prims() -> bool:
+    return bool(importlib.import_module("torch._inductor.inductor_prims"))
 
 
 def is_compiled(module: nn.Module) -> bool:

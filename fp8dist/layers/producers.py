@@ -46,7 +46,7 @@ class _RMSNorm(torch.autograd.Function):
         keep = _kept_format() if keeps else None
         result, inverse_rms, kept = producers.rms_norm(_matrix(x), weight, norm, wanted, keep)
         if kept is not None:
-            ctx.save_for_backward(kept.data, kept.scale, inverse_rms, weight)
+            ctx.save_for_backward(*_to_save(kept), inverse_rms, weight)
             ctx.offset, ctx.dtype = norm.offset, x.dtype
         return _deliver(result, x.shape, norm.dtype)
 
@@ -67,7 +67,7 @@ class _Gated(torch.autograd.Function):
         keep = _kept_format() if keeps else None
         result, kept_z, kept_u = producers.gated(z, u, call.activation, call.output, keep)
         if kept_z is not None and kept_u is not None:
-            ctx.save_for_backward(kept_z.data, kept_z.scale, kept_u.data, kept_u.scale)
+            ctx.save_for_backward(*_to_save(kept_z), *_to_save(kept_u))
             ctx.activation, ctx.wanted = call.activation, call.gradients
         return _deliver(result, (*gate.shape[:-1], z.shape[1]), gate.dtype)
 
@@ -106,6 +106,11 @@ def _matrix(x: Tensor) -> Tensor:
 
 def _kept_format() -> Format:
     return producers.kept_format(native_dtype("e4m3"))
+
+
+def _to_save(kept: Quantized) -> tuple[Tensor, Tensor]:
+    """A compiler would rather save the high-precision input, and cast it in backward."""
+    return compat.not_recomputed(kept.data), compat.not_recomputed(kept.scale)
 
 
 def _kept(data: Tensor, scale: Tensor) -> Quantized:

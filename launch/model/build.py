@@ -103,6 +103,7 @@ def _convert(job: Job, model: nn.Module, config: Float8LinearConfig) -> None:
             module_filter_fn=lambda _, name: name not in skipped,
             conv1d=conv1d,
             experts=job.float8.experts,
+            fuse=job.float8.fuse,
         )
     except ValueError as error:
         raise job.error("float8.recipe", str(error)) from None

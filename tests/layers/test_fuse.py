@@ -18,7 +18,7 @@ from fp8dist.kernels import backend, premade
 from fp8dist.kernels.producers import Wanted
 from fp8dist.layers import readers
 from tests import architectures
-from tests.fusable import MLP, Block, assert_near, fused, gradients, kept_bytes, snr
+from tests.fusable import MLP, Block, assert_near, fused, gradients, kept_bytes, saved_bytes, snr
 from tests.kernels.interpreter import on_triton
 
 
@@ -297,11 +297,11 @@ def test_checkpointing_changes_nothing(recipe, kind):
 )
 def test_a_graph_keeps_the_same_bytes(recipe, backend, dynamic):
     torch.compiler.reset()
-    plain, x = Block().bfloat16(), torch.randn(2, 128, 64).bfloat16()
+    plain, x = Block().bfloat16(), torch.randn(2, 512, 64).bfloat16()
     eager, model = fused(plain, recipe), fused(plain, recipe)
     model.compile(backend=backend, fullgraph=True, dynamic=dynamic)
     assert_near(gradients(model, x), gradients(eager, x), decibels=20)
-    assert kept_bytes(model, x) <= 1.02 * kept_bytes(eager, x)
+    assert saved_bytes(model, x) <= 1.02 * saved_bytes(eager, x)
 
 
 def test_modes_dtypes_and_empty_batches():
