@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from fp8dist.export import export_model
     from fp8dist.inventory import conversion_report
     from fp8dist.layers import Float8Linear
+    from fp8dist.optim import Float8AdamW
     from fp8dist.stepping import (
         precompute_float8_dynamic_scale_for_fsdp,
         sync_float8_amax_and_scale_history,
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CastConfig",
+    "Float8AdamW",
     "Float8GemmConfig",
     "Float8Linear",
     "Float8LinearConfig",
@@ -59,6 +61,7 @@ _HOMES = (
     "convert",
     "inventory",
     "stepping",
+    "optim",
     "diagnostics.monitor",
     "export",
 )

@@ -31,8 +31,16 @@ class Launch:
     A launch holds no tensor and no stream, so any thread, stream or CUDA graph may use it.
     """
 
-    def __init__(self, kernel: Any, programs: int, *fixed: object, warps: int) -> None:
+    def __init__(
+        self,
+        kernel: Any,
+        programs: int,
+        *fixed: object,
+        warps: int,
+        fuses_multiply_add: bool = True,
+    ) -> None:
         self.kernel, self.programs, self.warps = kernel, programs, warps
+        self._options = {} if fuses_multiply_add else {"enable_fp_fusion": False}
         self.fixed = _replace_varying(fixed, int)
         # Triton sees an integer that is as wide as the real one, and that it assumes nothing about.
         self._stand_ins = _replace_varying(fixed, lambda n: 3 if abs(n) < 2**31 else 2**31 + 3)
@@ -64,7 +72,11 @@ class Launch:
         if not isinstance(self.kernel, triton.JITFunction):
             return self.kernel  # the interpreter has nothing to build
         return self.kernel.warmup(
-            *map(_for_triton, tensors), *self._stand_ins, grid=(1,), num_warps=self.warps
+            *map(_for_triton, tensors),
+            *self._stand_ins,
+            grid=(1,),
+            num_warps=self.warps,
+            **self._options,
         )
 
 

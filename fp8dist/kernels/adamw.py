@@ -1,0 +1,198 @@
+"""AdamW's step on float8 moments, and the reference that defines its bits.
+
+A moment is MXFP8: e4m3 codes, and an e8m0 scale for every 32 of them along a row. Three things
+keep it close to float32:
+
+- The second moment is stored as its root, which spans half as many binades.
+- A root that is not zero never becomes zero, which would give a huge step.
+- Rounding is stochastic, since a slow moment moves far less in a step than the distance between
+  two codes. The noise is a hash of the step and the global index, so every layout rounds alike.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8dist.kernels import backend, reference
+from fp8dist.kernels.gradients import BLOCK, FORMAT
+from fp8dist.kernels.grid import count_blocks
+from fp8dist.kernels.quantized import Quantized
+
+MIXERS = (0x7FEB352D, 0x846CA68B)
+"""The odd multipliers of the integer hash known as lowbias32."""
+_STEP_STRIDE = 0x9E3779B9
+
+
+class Moments(NamedTuple):
+    """A rank's state of one parameter, as contiguous bytes."""
+
+    exp_avg_codes: Tensor
+    exp_avg_scales: Tensor
+    exp_avg_root_codes: Tensor
+    exp_avg_root_scales: Tensor
+
+
+class Shard(NamedTuple):
+    """Where a rank's part lies in a stack of matrices. A lone matrix is a stack of one."""
+
+    shape: tuple[int, ...]
+    start: tuple[int, ...]
+    global_shape: tuple[int, ...]
+    straddles: bool
+    """Whether a block may lie on two ranks. Each rank then has all the scales of its rows."""
+
+    @property
+    def offset(self) -> int:
+        """How far into its first block a row begins."""
+        return self.start[2] % BLOCK
+
+    @property
+    def blocks(self) -> slice:
+        """Those of this rank's scales that its codes use, in each row."""
+        first = self.start[2] // BLOCK if self.straddles else 0
+        return slice(first, first + count_blocks(self.shape[2], BLOCK, self.offset))
+
+
+class Coefficients(NamedTuple):
+    """The numbers of one step."""
+
+    beta1: float
+    rest1: float
+    beta2: float
+    rest2: float
+    root_correction: float
+    eps: float
+    step_size: float
+    decay: float
+    key: int
+    """Seeds the noise."""
+
+    @classmethod
+    def of(
+        cls, step: int, lr: float, betas: tuple[float, float], eps: float, weight_decay: float
+    ) -> "Coefficients":
+        beta1, beta2 = betas
+        return cls(
+            beta1=beta1,
+            rest1=1 - beta1,
+            beta2=beta2,
+            rest2=1 - beta2,
+            root_correction=1 / math.sqrt(1 - beta2**step),
+            eps=eps,
+            step_size=lr / (1 - beta1**step),
+            decay=1 - lr * weight_decay,
+            key=_as_int32(step * _STEP_STRIDE),
+        )
+
+
+def step(
+    weight: Tensor,
+    grad: Tensor,
+    moments: Moments,
+    shard: Shard,
+    coefficients: Coefficients,
+    agree: Callable[[Tensor], Tensor] | None = None,
+) -> None:
+    """Updates a float32 weight and its moments in place.
+
+    If blocks straddle ranks, a first pass finds the new scales, and `agree` takes their maximum.
+    """
+    run = reference_pass
+    if weight.is_contiguous() and backend.uses_triton(weight):
+        from fp8dist.kernels.adamw_kernel import triton_pass as run
+
+    agreed = None
+    if shard.straddles:
+        assert agree is not None
+        agreed = moments.exp_avg_scales.new_zeros(2, *moments.exp_avg_scales.shape)
+        if weight.numel():
+            run(weight, grad, moments, shard, coefficients, agreed, measure=True)
+        agreed = agree(agreed)
+    if weight.numel():
+        run(weight, grad, moments, shard, coefficients, agreed, measure=False)
+    if agreed is not None:
+        moments.exp_avg_scales.copy_(agreed[0])
+        moments.exp_avg_root_scales.copy_(agreed[1])
+
+
+def reference_pass(
+    weight: Tensor,
+    grad: Tensor,
+    moments: Moments,
+    shard: Shard,
+    c: Coefficients,
+    agreed: Tensor | None,
+    *,
+    measure: bool,
+) -> None:
+    """With `measure`, it only writes this rank's new scales to `agreed`."""
+    codes = [moments.exp_avg_codes, moments.exp_avg_root_codes]
+    scales = [s[..., shard.blocks] for s in (moments.exp_avg_scales, moments.exp_avg_root_scales)]
+    block, offset = (1,) * (weight.ndim - 1) + (BLOCK,), (0,) * (weight.ndim - 1) + (shard.offset,)
+    mean, root = (
+        reference.dequantize(Quantized(data.view(FORMAT.dtype), scale, block, offset))
+        for data, scale in zip(codes, scales, strict=True)
+    )
+    # Each op rounds once, as in the kernel. A CPU's float32 root may be an ulp off.
+    grad = grad.float()
+    mean = mean * c.beta1 + grad * c.rest1
+    root = (root * root * c.beta2 + grad * grad * c.rest2).double().sqrt().float()
+
+    if agreed is None or measure:
+        new = [reference.scales(reference.amax(x, block, offset), FORMAT)[1] for x in (mean, root)]
+    else:
+        new = list(agreed[..., shard.blocks])
+    if measure:
+        assert agreed is not None
+        agreed[..., shard.blocks] = torch.stack(new)
+        return
+    weight.mul_(c.decay).sub_(mean * c.step_size / (root * c.root_correction + c.eps))
+
+    noise = _noise(shard, c.key, weight.device).view(weight.shape)
+    mean_up, root_up = (
+        reference.spread(reference.float_scale(_inverse(scale)), weight.shape, block, offset)
+        for scale in new
+    )
+    codes[0].copy_(_round(mean * mean_up, noise & 0xFFFF))
+    codes[1].copy_(torch.maximum(_round(root * root_up, _high_half(noise)), (root > 0).int()))
+    for scale, value in zip(scales, new, strict=True):
+        scale.copy_(value)
+
+
+def _inverse(scale: Tensor) -> Tensor:
+    """Of an e8m0 scale. NaN is 0xFF, and stays so as the subtraction wraps round."""
+    return 254 - scale
+
+
+def _round(values: Tensor, noise: Tensor) -> Tensor:
+    """The e4m3 code below or above each value, by 16 bits of noise, so that its mean is right."""
+    magnitude = values.abs()
+    # Drops 20 bits of the mantissa, and changes the exponent's bias from 127 to 7.
+    normal = ((magnitude.view(torch.int32) + (noise << 4)) >> 20) - (120 << 3)
+    subnormal = ((magnitude.clamp(max=1) * 2.0**25).int() + noise) >> 16
+    codes = torch.where(magnitude < 2.0**-6, subnormal, normal) | ((values < 0).int() << 7)
+    return torch.where(values.isnan(), 0x7F, codes)
+
+
+def _noise(shard: Shard, key: int, device: torch.device) -> Tensor:
+    """32 bits for each element. All arithmetic wraps round."""
+    matrix, row, column = (
+        torch.arange(start, start + length, dtype=torch.int32, device=device)
+        for start, length in zip(shard.start, shard.shape, strict=True)
+    )
+    _, rows, columns = shard.global_shape
+    x = ((matrix[:, None] * rows + row)[..., None] * columns + column) ^ key
+    x = (x ^ _high_half(x)) * _as_int32(MIXERS[0])
+    x = (x ^ ((x >> 15) & 0x1FFFF)) * _as_int32(MIXERS[1])
+    return x ^ _high_half(x)
+
+
+def _high_half(x: Tensor) -> Tensor:
+    return (x >> 16) & 0xFFFF
+
+
+def _as_int32(value: int) -> int:
+    return (value + 2**31) % 2**32 - 2**31
