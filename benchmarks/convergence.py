@@ -1,6 +1,6 @@
-"""Trains each recipe against float32, from the same weights and on the same batches.
+"""Trains each recipe and optimizer against float32, from the same weights and batches.
 
-    python -m benchmarks.convergence [--task scratch finetune] [--plot docs/convergence.png]
+    python -m benchmarks.convergence [--task scratch ...] [--variant rowwise ...] [--seeds 1]
 
 Each run uses one thread for each rank and writes its result as it ends, so the command resumes.
 The fine-tune downloads its model.
@@ -25,6 +25,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Llama
 
 from fp8dist import (
     CastConfig,
+    Float8AdamW,
     Float8LinearConfig,
     ScalingGranularity,
     ScalingType,
@@ -47,6 +48,11 @@ BROKEN = "e4m3, unscaled"
 """Casts with a scale of 1, so that gradients underflow. A task must tell it from the baseline."""
 HALVES = {"blockwise, forward only": MATMULS[1:], "blockwise, backward only": MATMULS[:1]}
 """The matmuls that each leaves in float32, to find where a gap comes from."""
+STATE = "Float8AdamW"
+PEERS = ("AdamW8bit", "AdamWFp8")
+"""torchao's optimizers. Like `STATE`, they train a float32 model."""
+FUSED = "rowwise + fuse"
+LEAN = "rowwise + fuse + Float8AdamW"
 
 
 class Task(NamedTuple):
@@ -57,12 +63,21 @@ class Task(NamedTuple):
     held_out: int
     lr: float
     variants: tuple[str, ...]
+    beta2: float = 0.95
+    bytes_in_token: int = 1
 
 
 VARIANTS = (BASELINE, *recipe_names(), REDUCED)
+OPTIMIZERS = (STATE, *PEERS)
+# At twice the rate and half the batch, the control alone strays by over 1%.
+SCRATCH = Task((0, 1, 2), 200, 16, 64, 256, 1e-3, (BASELINE, *OPTIMIZERS))
 TASKS = {
-    # At twice the rate and half the batch, the control alone strays by over 1%.
-    "scratch": Task((0, 1, 2), 200, 16, 64, 256, 1e-3, (*VARIANTS, *HALVES, CONTROL, BROKEN)),
+    "scratch": SCRATCH._replace(
+        variants=(*VARIANTS, FUSED, LEAN, *OPTIMIZERS, *HALVES, CONTROL, BROKEN)
+    ),
+    "slow": SCRATCH._replace(beta2=0.999),
+    # Pairs of bytes are a long-tailed vocabulary, so most rows of the embedding are rarely hit.
+    "rare": SCRATCH._replace(steps=160, beta2=0.999, bytes_in_token=2),
     "finetune": Task((0,), 8, 2, 128, 48, 5e-5, (*VARIANTS, *HALVES, ROUNDED)),
 }
 
@@ -72,20 +87,26 @@ def build(name, seed):
     if name == "finetune":
         return AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=torch.float32).train()
     sizes = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 2}
-    return LlamaForCausalLM(LlamaConfig(vocab_size=256, num_attention_heads=4, **sizes))
+    vocabulary = 256 if TASKS[name].bytes_in_token == 1 else max(tokenized(name)) + 1
+    return LlamaForCausalLM(LlamaConfig(vocab_size=vocabulary, num_attention_heads=4, **sizes))
+
+
+def tokenized(name):
+    # The reference prints some sections under several topics.
+    paragraphs = dict.fromkeys(part for key in sorted(topics) for part in topics[key].split("\n\n"))
+    text, width = "\n\n".join(paragraphs), TASKS[name].bytes_in_token
+    if name == "finetune":
+        return AutoTokenizer.from_pretrained(PRETRAINED)(text, verbose=False).input_ids
+    raw, ids = text.encode(), {}
+    if width == 1:
+        return list(raw)
+    return [ids.setdefault(raw[at : at + width], len(ids)) for at in range(0, len(raw), width)]
 
 
 def data(name, seed):
     """The batches of a seed, none repeated, and the held-out sequences, which all seeds share."""
     task = TASKS[name]
-    # The reference prints some sections under several topics.
-    paragraphs = dict.fromkeys(part for key in sorted(topics) for part in topics[key].split("\n\n"))
-    text = "\n\n".join(paragraphs)
-    if name == "finetune":
-        tokens = AutoTokenizer.from_pretrained(PRETRAINED)(text, verbose=False).input_ids
-    else:
-        tokens = list(text.encode())
-    rows = torch.tensor(tokens).unfold(0, task.length, task.length)
+    rows = torch.tensor(tokenized(name)).unfold(0, task.length, task.length)
     held_out, rest = shuffled(rows, 1234).split([task.held_out, len(rows) - task.held_out])
     return shuffled(rest, seed)[: task.steps * task.batch].split(task.batch), held_out
 
@@ -116,9 +137,9 @@ def learning_rate(task, step):
     return task.lr * min(1, step / warmup) * (0.55 + 0.45 * math.cos(math.pi * done))
 
 
-def convert(model, recipe):
+def convert(model, recipe, **options):
     return convert_to_float8_training(
-        model, config=recipe, module_filter_fn=lambda _, name: name != "lm_head"
+        model, config=recipe, module_filter_fn=lambda _, name: name != "lm_head", **options
     )
 
 
@@ -139,7 +160,9 @@ def prepare(model, variant):
         off = CastConfig(ScalingType.DISABLED)
         fields = {f"cast_config_{operand}": off for pair in HALVES[variant] for operand in pair}
         convert(model, replace(Float8LinearConfig.from_recipe_name("blockwise"), **fields))
-    elif variant != BASELINE:
+    elif variant in (FUSED, LEAN):
+        convert(model, "rowwise", fuse=True)
+    elif variant not in (BASELINE, *OPTIMIZERS):
         convert(model, "rowwise" if variant == REDUCED else variant)
     if variant == REDUCED:
         for module in (*model.model.layers, model):
@@ -147,15 +170,27 @@ def prepare(model, variant):
     return model
 
 
+def optimizer_for(variant, parameters, betas):
+    if variant in PEERS:
+        import torchao.optim
+
+        torch.compiler.set_stance("force_eager")  # they would compile their step for each shape
+        return getattr(torchao.optim, variant)(parameters, betas=betas)
+    if variant in (STATE, LEAN):
+        return Float8AdamW(parameters, betas=betas)
+    return torch.optim.AdamW(parameters, betas=betas, fused=True)
+
+
 def train(rank, ranks, store, name, variant, seed, path):
     dist.init_process_group("gloo", f"file://{store}", world_size=ranks, rank=rank)
     task, (batches, held_out) = TASKS[name], data(name, seed)
     model = prepare(build(name, seed), variant)
-    optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
+    optimizer = optimizer_for(variant, model.parameters(), (0.9, task.beta2))
     for step, batch in enumerate(batches, 1):
         loss_of(model, batch.chunk(ranks)[rank]).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.param_groups[0]["lr"] = learning_rate(task, step)
+        lr = learning_rate(task, step)
+        optimizer.param_groups[0]["lr"] = torch.tensor(lr) if variant in PEERS else lr
         optimizer.step()
         optimizer.zero_grad()
 
@@ -168,7 +203,8 @@ def train(rank, ranks, store, name, variant, seed, path):
         {key: w.full_tensor() if isinstance(w, DTensor) else w for key, w in weights.items()}
     )
     as_trained = validate(model, ours)
-    in_float32 = as_trained if variant in (BASELINE, CONTROL, ROUNDED) else validate(plain, ours)
+    is_plain = variant in (BASELINE, CONTROL, ROUNDED, *OPTIMIZERS)
+    in_float32 = as_trained if is_plain else validate(plain, ours)
     parts = [None] * ranks
     dist.all_gather_object(parts, {"as_trained": as_trained, "in_float32": in_float32, **before})
     if rank == 0:
@@ -244,6 +280,8 @@ def plot(path, tasks):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--task", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--variant", nargs="+", help="Only these, beside the baseline.")
+    parser.add_argument("--seeds", type=int, help="Only the first so many.")
     parser.add_argument("--results", type=Path, default=Path("runs/convergence"))
     parser.add_argument("--plot", type=Path, help="The image to write.")
     args = parser.parse_args()
@@ -253,12 +291,13 @@ def main():
     for name in args.task:
         task = TASKS[name]
         tasks[name] = {
-            variant: [run(args.results, name, variant, seed) for seed in task.seeds]
+            variant: [run(args.results, name, variant, seed) for seed in task.seeds[: args.seeds]]
             for variant in task.variants
+            if variant in (BASELINE, *(args.variant or task.variants))
         }
         print_table(name, tasks[name])
     if args.plot:
-        plot(args.plot, tasks)
+        plot(args.plot, {name: tasks[name] for name in ("scratch", "finetune") if name in tasks})
 
 
 if __name__ == "__main__":

@@ -188,9 +188,9 @@ def _local(tensor: Tensor) -> Tensor:
 def _local_grad(parameter: Tensor) -> Tensor:
     grad = parameter.grad
     assert grad is not None
-    if isinstance(grad, DTensor) and isinstance(parameter, DTensor):
-        if grad.placements != parameter.placements:  # such as a partial sum
-            grad = grad.redistribute(placements=parameter.placements)
+    placements = getattr(parameter, "placements", None)
+    if isinstance(grad, DTensor) and grad.placements != placements:  # such as a partial sum
+        grad = grad.redistribute(placements=placements)
     return _local(grad)
 
 
