@@ -164,6 +164,7 @@ class Optimizer(Section):
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
     eps: Annotated[Float, Field(gt=0)] = 1e-8
     weight_decay: Annotated[Float, Field(ge=0)] = 0.1
+    state_dtype: AnyCase[Literal["float32", "float8"]] = "float32"
     max_grad_norm: Annotated[Float, Field(gt=0)] | None = 1.0
     warmup_steps: Natural = 20
     decay: AnyCase[Literal["cosine", "linear", "constant"]] = "cosine"

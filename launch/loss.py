@@ -78,7 +78,7 @@ def _loss(logits: Tensor, targets: Tensor, weight: float) -> Tensor:
     if not parameters and len(targets) > CHUNK_TOKENS:
         warnings.warn(
             "This job holds the logits of a whole micro-batch, since its head cannot run in "
-            "chunks. See 'The loss' in docs/jobs.md for the causes, or lower "
+            "chunks. See 'The loss' in docs/memory.md for the causes, or lower "
             "train.micro_batch_size if memory runs out.",
             stacklevel=1,
         )

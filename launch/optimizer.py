@@ -6,12 +6,16 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
+from fp8dist.launch.balance import balance_of
 from fp8dist.launch.job import Job
+from fp8dist.optim import Float8AdamW, initial_state
 
 
 def build_optimizer(job: Job, model: nn.Module) -> torch.optim.Optimizer:
     """AdamW, without weight decay for norms and biases, and with its state already in place."""
     settings = job.optimizer
+    if settings.state_dtype == "float8":
+        return _with_float8_state(job, model)
     groups = [
         {"params": chosen, "weight_decay": settings.weight_decay * is_matrix}
         for parameters in by_mesh(p for p in model.parameters() if p.requires_grad)
@@ -27,6 +31,24 @@ def build_optimizer(job: Job, model: nn.Module) -> torch.optim.Optimizer:
                 "exp_avg": torch.zeros_like(parameter),
                 "exp_avg_sq": torch.zeros_like(parameter),
             }
+    return optimizer
+
+
+def _with_float8_state(job: Job, model: nn.Module) -> Float8AdamW:
+    """Routers keep float32 moments: they are small, and their noise would move whole tokens."""
+    settings, balance = job.optimizer, balance_of(model)
+    routers = {p for r in (balance.routers if balance else ()) for p in r.module.parameters()}
+    kinds: dict[tuple[float, str], list[nn.Parameter]] = {}
+    for p in (p for p in model.parameters() if p.requires_grad):
+        kind = (settings.weight_decay * (p.ndim > 1), "float32" if p in routers else "float8")
+        kinds.setdefault(kind, []).append(p)
+    groups = [
+        {"params": parameters, "weight_decay": decay, "state_dtype": dtype}
+        for (decay, dtype), parameters in kinds.items()
+    ]
+    optimizer = Float8AdamW(groups, settings.lr, settings.betas, settings.eps)
+    for (_, dtype), parameters in kinds.items():
+        optimizer.state.update({p: initial_state(p, dtype) for p in parameters})
     return optimizer
 
 

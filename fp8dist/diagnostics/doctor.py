@@ -26,7 +26,7 @@ from fp8dist.diagnostics.device import (
     quiet_emulation,
     runs_natively,
 )
-from fp8dist.kernels import Quantized, Target, gradients, matmul, reference
+from fp8dist.kernels import Quantized, Target, adamw, gradients, matmul, reference
 from fp8dist.kernels.grid import block_offset
 
 # (M, N, K), and where along each the shards start: one aligned, one ragged in every way.
@@ -79,6 +79,8 @@ def _examine(on: torch.device, recipes: Sequence[str], report: _Report) -> bool:
         report.say(f"{recipe:<20}{path:<10}{verdicts}")
     checks = {"sums": functools.partial(_check_reduction, on)}
     report.say(f"{'float8_reduce':<30}{_run('float8_reduce', checks, report, failures)}")
+    checks = {"steps": functools.partial(_check_optimizer, on)}
+    report.say(f"{'Float8AdamW':<30}{_run('Float8AdamW', checks, report, failures)}")
     if failures:
         report.say("\n".join(["", *failures]))
         report.say(
@@ -189,6 +191,29 @@ def _check_reduction(device: torch.device) -> None:
         message = gradients.reference_encode(rows, parts)
         gradients.reference_decode_sum(message, parts, 1 / 3, expected)
         _compare_bits("sums", actual, expected)
+
+
+def _check_optimizer(device: torch.device) -> None:
+    """Two steps on float8 moments give the bits that the reference gives on the CPU."""
+
+    def steps(shard: adamw.Shard, on: torch.device, update: Callable[..., None]) -> list[Tensor]:
+        _, rows, cols = shard.shape
+        weight, widths = _matrix(rows, cols).to(on), (cols, shard.blocks.stop) * 2
+        moments = adamw.Moments(*(weight.new_zeros(rows, n, dtype=torch.uint8) for n in widths))
+        for step in (1, 2):
+            numbers = adamw.Coefficients.of(step, 0.01, (0.9, 0.999), 1e-8, 0.1)
+            grad = _matrix(rows, cols).roll(step, 1).to(on)
+            update(weight, grad, moments, shard, numbers, agree=lambda scales: scales)
+        return [weight, *moments]
+
+    for (rows, _, cols), at in _PROBLEMS:
+        shard = adamw.Shard((1, rows, cols), (0, at, at), (1, rows + at, cols + at), at > 0)
+        found = steps(shard, device, adamw.step)
+        wanted = steps(shard, torch.device("cpu"), adamw.reference_step)
+        for what, actual, expected in zip(
+            ("weights", *adamw.Moments._fields), found, wanted, strict=True
+        ):
+            _compare_bits(what, actual, expected)
 
 
 def _tensor_targets(config: Float8LinearConfig) -> list[list[Target]]:

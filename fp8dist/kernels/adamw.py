@@ -9,6 +9,7 @@ keep it close to float32:
   two codes. The noise is a hash of the step and the global index, so every layout rounds alike.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -94,19 +95,30 @@ def step(
     moments: Moments,
     shard: Shard,
     coefficients: Coefficients,
-    agree: Callable[[Tensor], Tensor] | None = None,
+    agree: Callable[[Tensor], Tensor],
 ) -> None:
     """Updates a float32 weight and its moments in place.
 
     If blocks straddle ranks, a first pass finds the new scales, and `agree` takes their maximum.
     """
-    run = reference_pass
-    if weight.is_contiguous() and backend.uses_triton(weight):
-        from fp8dist.kernels.adamw_kernel import triton_pass as run
+    if not (weight.is_contiguous() and backend.uses_triton(weight)):
+        return reference_step(weight, grad, moments, shard, coefficients, agree)
+    from fp8dist.kernels import adamw_kernel
 
+    return _step(adamw_kernel.triton_pass, weight, grad, moments, shard, coefficients, agree)
+
+
+def _step(
+    run: Callable[..., None],
+    weight: Tensor,
+    grad: Tensor,
+    moments: Moments,
+    shard: Shard,
+    coefficients: Coefficients,
+    agree: Callable[[Tensor], Tensor],
+) -> None:
     agreed = None
     if shard.straddles:
-        assert agree is not None
         agreed = moments.exp_avg_scales.new_zeros(2, *moments.exp_avg_scales.shape)
         if weight.numel():
             run(weight, grad, moments, shard, coefficients, agreed, measure=True)
@@ -160,6 +172,9 @@ def reference_pass(
     codes[1].copy_(torch.maximum(_round(root * root_up, _high_half(noise)), (root > 0).int()))
     for scale, value in zip(scales, new, strict=True):
         scale.copy_(value)
+
+
+reference_step = functools.partial(_step, reference_pass)
 
 
 def _inverse(scale: Tensor) -> Tensor:

@@ -50,12 +50,13 @@ def plan(job: Job, world_size: int, ranks_per_node: int, *, every_layer: bool = 
     if job.train.dtype == "auto":
         job.train.dtype = "bfloat16"  # as on a GPU
     job.train.compile = False
-    plain = job.model_copy(update={"float8": Float8(recipe="none")})
+    optimizer = job.optimizer.model_copy(update={"state_dtype": "float32"})
+    plain = job.model_copy(update={"float8": Float8(recipe="none"), "optimizer": optimizer})
     with fake_mesh(layout) as mesh:
         model = _split_model(job, mesh)
         conversion, padding = conversion_report(model), dict(_padding(model, mesh))
         figures = baseline = _extrapolate(job, model, mesh, every_layer)
-        if job.float8 != plain.float8:
+        if (job.float8, job.optimizer) != (plain.float8, plain.optimizer):
             baseline = _extrapolate(plain, _split_model(plain, mesh), mesh, every_layer)
     return Plan(job, layout, ranks_per_node, conversion, padding, figures, baseline)
 

@@ -57,7 +57,8 @@ def check_memory(plan: Plan, gib: float) -> None:
     if (needed := peak(plan.figures)) > gib * 2**30:
         raise JobError(
             f"A rank needs {_size(needed)} at its peak, and a device has {gib:g} GiB. Use more "
-            "ranks, a lower train.micro_batch_size, or train.activation_checkpointing."
+            "ranks, a lower train.micro_batch_size, optimizer.state_dtype=float8, or "
+            "train.activation_checkpointing."
         )
 
 

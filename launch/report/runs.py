@@ -64,7 +64,9 @@ def differences(run: Results, baseline: Results) -> list[str]:
     return [
         key.removesuffix(".sha256")
         for key, value in run.keys.items()
-        if key.startswith(_SHAPE_THE_LOSS) and value != baseline.keys.get(key, value)
+        if key.startswith(_SHAPE_THE_LOSS)
+        and key != "optimizer.state_dtype"
+        and value != baseline.keys.get(key, value)
     ]
 
 

@@ -6,7 +6,7 @@ from fp8dist import kernels
 from fp8dist.config import named_recipe, recipe_names
 from fp8dist.diagnostics import doctor, environment
 from fp8dist.diagnostics.device import runs_natively
-from fp8dist.kernels import gradients, hardware
+from fp8dist.kernels import adamw, gradients, hardware
 from fp8dist.launch.cli import app
 from fp8dist.launch.job import JobError
 from tests.kernels.interpreter import on_triton
@@ -73,6 +73,15 @@ def test_a_fault_in_the_gradient_reduction_is_named(monkeypatch):
     result = run("--device", "cpu")
     assert result.exit_code == 1
     assert "float8_reduce, sums: Mismatch" in result.output
+
+
+@pytest.mark.usefixtures("one_recipe")
+def test_a_fault_in_the_optimizer_is_named(monkeypatch):
+    real = adamw.step
+    monkeypatch.setattr(adamw, "step", lambda w, grad, *args, **kw: real(w, -grad, *args, **kw))
+    result = run("--device", "cpu")
+    assert result.exit_code == 1
+    assert "Float8AdamW, steps: Mismatch" in result.output
 
 
 @pytest.mark.usefixtures("one_recipe")
