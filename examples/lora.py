@@ -9,7 +9,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from fp8dist import conversion_report, convert_to_float8_training
+from fp8dist import conversion_report, convert_to_float8_training, freeze_in_float8
 
 
 def main() -> list[float]:
@@ -20,6 +20,7 @@ def main() -> list[float]:
         base, config="rowwise", module_filter_fn=lambda layer, name: name != "lm_head"
     )
     model = get_peft_model(base, LoraConfig(r=8, target_modules="all-linear"))
+    freeze_in_float8(model)  # the base now takes one byte for each weight
     print(conversion_report(model))
 
     tokens = torch.tensor(list("".join(topics.values()).encode()[:256])).view(8, 32)

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     )
     from fp8dist.diagnostics.monitor import monitor_numerics
     from fp8dist.export import export_model
+    from fp8dist.freeze import freeze_in_float8
     from fp8dist.inventory import conversion_report
     from fp8dist.layers import Float8Linear
     from fp8dist.optim import Float8AdamW
@@ -46,6 +47,7 @@ __all__ = [
     "convert_from_float8_training",
     "convert_to_float8_training",
     "export_model",
+    "freeze_in_float8",
     "grad_to_float8",
     "monitor_numerics",
     "precompute_float8_dynamic_scale_for_fsdp",
@@ -59,6 +61,7 @@ _HOMES = (
     "tensor",
     "layers",
     "convert",
+    "freeze",
     "inventory",
     "stepping",
     "optim",

@@ -90,6 +90,7 @@ def convert_to_float8_training(
     checks.check_not_sharded([layers[name] for name in changes], "convert_to_float8_training")
     if fuse:
         checks.check_not_sharded(module.modules(), "convert_to_float8_training")
+    _warn_of_adapters(module, list(changes))
 
     for name, decision in changes.items():
         convert_layer(layers[name], kinds[name], decision)  # type: ignore[arg-type]
@@ -232,6 +233,21 @@ def _recipe_for(name: str, recipe: Float8LinearConfig) -> Float8LinearConfig | s
             emulate = own.emulate or recipe.emulate
             return replace(own, enable_fsdp_float8_all_gather=gather, emulate=emulate)
     return replace(recipe, layers=()) if recipe.layers else recipe
+
+
+def _warn_of_adapters(module: nn.Module, converted: list[str]) -> None:
+    adapters = tuple(
+        f"{name}.{part}.".lstrip(".")
+        for name, wrapper in module.named_modules()
+        for part in getattr(type(wrapper), "adapter_layer_names", ())  # as PEFT's layers have
+    )
+    if found := [name for name in converted if name.startswith(adapters)]:
+        warnings.warn(
+            f"{len(found)} layers of PEFT adapters, such as '{found[0]}', are now float8, which "
+            "makes them slower and less exact. Convert the model before PEFT wraps it, or leave "
+            "them out with module_filter_fn.",
+            stacklevel=3,
+        )
 
 
 def _check_patterns(recipe: Float8LinearConfig, names: list[str]) -> None:

@@ -13,6 +13,7 @@ from fp8dist.runtime import state_of, weights_of
 from fp8dist.runtime.model import tied_weights
 from fp8dist.text import layer_table
 from fp8dist.weights import WeightState
+from fp8dist.weights.frozen import frozen_shard
 
 _EXPERTS_ARE_OFF = "experts=True converts it"
 
@@ -78,6 +79,8 @@ def conversion_report(module: nn.Module) -> ConversionReport:
             counts = {id(w): _count(w) for w in (getattr(layer, key) for key in states)}
             weights.update(counts)
             notes = [note for w in states.values() for note in _notes(w, w in tied)]
+            if any(frozen_shard(getattr(layer, key)) is not None for key in states):
+                notes.append("frozen in float8")
             notes += [inputs[layer]] if layer in inputs else []
             recipe = recipe_name(next(iter(states.values())).config)
             layers.append(LayerReport(name, sum(counts.values()), recipe, (*dict.fromkeys(notes),)))

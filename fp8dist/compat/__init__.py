@@ -10,6 +10,7 @@ from fp8dist.compat.autograd import (
 from fp8dist.compat.collectives import (
     ALL_GATHER_OP,
     ALL_TO_ALL_OP,
+    FROM_ONE_RANK_OPS,
     WAIT_OP,
     WRAP_ASYNC_OPS,
     AsyncCollectiveTensor,
@@ -17,6 +18,7 @@ from fp8dist.compat.collectives import (
     all_gather_each,
     all_reduce,
     all_to_all,
+    broadcast_like,
     collective,
     group_device,
     group_named,

@@ -16,6 +16,7 @@ AsyncCollectiveTensor = funcol.AsyncCollectiveTensor
 ALL_GATHER_OP = _c10d.all_gather_into_tensor.default
 WAIT_OP = _c10d.wait_tensor.default
 ALL_TO_ALL_OP = torch.ops._dtensor.shard_dim_alltoall.default
+FROM_ONE_RANK_OPS = (torch.ops.c10d.scatter_.default, torch.ops.c10d.broadcast_.default)
 # From 2.13 on, this op puts the AsyncCollectiveTensor inside other subclasses, not around them.
 WRAP_ASYNC_OPS = (
     [_c10d._wrap_tensor_autograd.default] if hasattr(_c10d, "_wrap_tensor_autograd") else []
@@ -25,6 +26,13 @@ WRAP_ASYNC_OPS = (
 def wait(tensor: Tensor) -> Tensor:
     """The result of a collective that may still be in flight. Other tensors pass through."""
     return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+
+
+def broadcast_like(op: Any, args: Sequence[Any], tensor: Tensor) -> None:
+    """Broadcasts in the group and from the rank of a call of one of `FROM_ONE_RANK_OPS`."""
+    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False))
+    group = dist.ProcessGroup.unbox(given["process_group"])
+    dist.broadcast(tensor, group=group, group_src=given["root_rank"])
 
 
 def all_reduce(tensor: Tensor, op: str, group: str) -> Tensor:

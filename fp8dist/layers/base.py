@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from fp8dist import compat
@@ -11,13 +12,13 @@ from fp8dist.config import SECOND_CASTS, Float8LinearConfig, recipe_name
 from fp8dist.runtime import ModuleState, checks, hooks
 from fp8dist.runtime.model import ensure_state
 from fp8dist.scaling.delayed import AmaxHistory
-from fp8dist.weights import WeightState
+from fp8dist.weights import WeightState, frozen
 
 HISTORY_SUFFIX = "_amax_history"
 
 
 class Float8Layer(nn.Module):
-    """A module whose matmuls run in float8. Its parameters stay in high precision.
+    """A module whose matmuls run in float8. Those parameters that train stay in high precision.
 
     Whoever shards, moves or loads a weight comes through one of the methods here.
     """
@@ -43,6 +44,7 @@ class Float8Layer(nn.Module):
         return f"recipe={recipe_name(config)}({', '.join(casts)})"
 
     def _set_recipe(self, config: Float8LinearConfig) -> None:
+        self._thaw()
         state = ensure_state(self)
         state.left_out = None
         state.weights = {
@@ -94,8 +96,26 @@ class Float8Layer(nn.Module):
             return
         if state.follow(weight, moved=moved) and replaces is not None and replaces.requires_grad:
             hooks.refuse_to_train(replaces)
-        if state.mesh is not None and state.gathers_float8():
+        if (shard := frozen.frozen_shard(weight)) is not None:
+            frozen.attach(weight, shard)
+        elif state.mesh is not None and state.gathers_float8():
             hooks.gather_in_float8(weight, name)
+
+    def _freeze(self, name: str) -> None:
+        """Stores a weight as its float8 cast."""
+        weight = getattr(self, name)
+        if frozen.frozen_shard(weight) is None:
+            self._swap(name, frozen.freeze(self._float8.weights[name], weight))
+
+    def _thaw(self) -> None:
+        """Gives the weights that are frozen in float8 a master copy again."""
+        for name, weight in self.named_parameters(recurse=False):
+            if frozen.frozen_shard(weight) is not None:
+                self._swap(name, weight.detach().dequantize())
+
+    def _swap(self, name: str, content: Tensor) -> None:
+        self._float8.weights[name].drop_cached_casts()  # a weak reference would forbid the swap
+        torch.utils.swap_tensors(getattr(self, name), nn.Parameter(content, requires_grad=False))
 
     # Checkpoints
 
@@ -112,6 +132,9 @@ class Float8Layer(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name in () if keep_vars else self._float8.weights:
+            if frozen.frozen_shard(destination.get(prefix + name)) is not None:
+                destination[prefix + name] = destination[prefix + name].dequantize()
         for key, _, history in self._histories():
             if history is not None:
                 destination[prefix + key] = history.values
@@ -155,6 +178,7 @@ def convert_layer(module: nn.Module, kind: type[Float8Layer], config: Float8Line
 
 def restore_layer(layer: Float8Layer) -> None:
     """Gives a layer the class that it had before its conversion."""
+    layer._thaw()
     _, plain = _parts(type(layer))
     if issubclass(plain, Float8Layer):  # it was built as a float8 layer
         plain = next(base for base in plain.__mro__ if not issubclass(base, Float8Layer))

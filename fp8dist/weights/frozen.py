@@ -1,0 +1,265 @@
+"""A frozen weight, which is stored as the float8 bytes of its forward cast and nothing else.
+
+Sharding moves only the bytes, as it would those of any tensor. The scales stay in a table on the
+global grid of blocks, and `attach` gives each new parameter its part of that table.
+"""
+
+import contextlib
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+
+from fp8dist import compat
+from fp8dist.kernels import Quantized, Target, needs_amax, reference
+from fp8dist.kernels.grid import first_blocks, grid_shape
+from fp8dist.scaling import dynamic
+from fp8dist.scaling.spans import Span, Spans
+from fp8dist.tensor.float8_tensor import OPS, Float8Tensor, high_precision, parts, unwrap
+from fp8dist.weights import amax, fsdp
+from fp8dist.weights.state import WeightState
+
+aten = torch.ops.aten
+_COPIES = (aten.clone.default, aten.constant_pad_nd.default, compat.TO_COPY_OP)
+_ALLOCATIONS = (aten.empty_like.default, aten.new_zeros.default, aten.new_empty.default)
+
+
+@dataclass(frozen=True, eq=False)
+class ScaleTable:
+    """The scales of a frozen weight that this rank needs, and how the weight is sharded."""
+
+    state: WeightState
+    target: Target
+    scale: Tensor
+    """Those of the whole weight, unless FSDP can gather them beside the bytes."""
+    first: tuple[int, ...]
+    """Where `scale` begins in the global grid."""
+    spans: Spans
+    layout: tuple[DeviceMesh, tuple[Placement, ...]] | None = None
+    travels: bool = False
+
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        return tuple(span.bounds()[1] for span in self.spans)
+
+    def quantized(self, data: Tensor, spans: Spans) -> Quantized:
+        """The bytes of the shard at `spans`, with a view of their scales."""
+        block = self.target.format.block
+        offset = dynamic.offset(spans, block)
+        at = [max(0, a - b) for a, b in zip(self.first_of(spans), self.first, strict=True)]
+        scale = dynamic.window(self.scale, at, grid_shape(data.shape, block, offset))
+        return Quantized(data, scale, block, offset, dynamic.straddles(spans, block))
+
+    def first_of(self, spans: Spans) -> tuple[int, ...]:
+        return (*first_blocks([span.bounds()[0] for span in spans], self.target.format.block),)
+
+    def fill(self, scales: Tensor) -> None:
+        """Takes its part of the scales of the whole weight."""
+        self.scale.copy_(dynamic.window(scales, self.first, self.scale.shape))
+
+
+class FrozenWeight(Float8Tensor):
+    """A parameter, or its shard. Any op may read its values, and `copy_` casts new ones.
+
+    Under sharding, `copy_` is a collective, since the ranks must agree on the scales.
+    """
+
+    table: ScaleTable | None = None
+    """Unknown in a graph."""
+    _role: Literal["stored", "copy", "blank"] = "copy"
+    """The parameter or a view of it, a copy with scales of its own, or bytes without scales."""
+    _unflattened: "FrozenWeight | None" = None
+    """What a blank is a flat view of, if its blocks have no flat form."""
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], *layout: Any) -> "FrozenWeight":
+        tensor = Float8Tensor.__tensor_unflatten__(inner, *layout)
+        return _wrap(parts(tensor), tensor.dtype, None, "copy")
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: tuple[type, ...], args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if not cls._can_meet(types):
+            return NotImplemented
+        kwargs, this = kwargs or {}, args[0]
+        if op in compat.FROM_ONE_RANK_OPS:
+            return _from_one_rank(op, args, kwargs)
+        if op is aten.copy_.default and isinstance(this, FrozenWeight):
+            return this._take(args[1])
+        if op in _ALLOCATIONS and kwargs.get("dtype") in (None, this.dtype):
+            data = op(this._data.view(torch.uint8), *args[1:], **{**kwargs, "dtype": torch.uint8})
+            return this._blank(data.view(this._data.dtype))
+        if op in _COPIES or (op.is_view and op in OPS):
+            with contextlib.suppress(RuntimeError):  # what would break blocks up is a read
+                derived = OPS[op](op, *args, **kwargs)
+                return compat.tree_map(lambda part: this._derive(part, op), derived)
+            if op is aten.view.default and len(args[1]) == 1:  # FSDP keeps one of each shard
+                flat = this._blank(op(this._data, args[1]))
+                flat._unflattened = this
+                return flat
+        elif (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        if any(isinstance(t, FrozenWeight) for t in compat.written_tensors(op, args, kwargs)):
+            raise _cannot_change(op)
+        args, kwargs = compat.tree_map(_values, (args, kwargs))
+        return op(*args, **kwargs)
+
+    def _derive(self, part: Float8Tensor, op: Any) -> "FrozenWeight":
+        role = "copy" if op in _COPIES and self._role == "stored" else self._role
+        derived, table = _wrap(parts(part), part.dtype, self.table, role), self.table
+        is_cut = op is aten.slice.Tensor and role == "blank"
+        if (
+            is_cut
+            and table
+            and (part.shape, part.device) == (table.local_shape, table.scale.device)
+        ):
+            derived._store_with(table)  # FSDP has padded the shard again, and tells nobody
+        return derived
+
+    def _blank(self, data: Tensor) -> "FrozenWeight":
+        unknown = torch.full((1,) * data.ndim, math.nan, device=data.device)
+        q = Quantized(data, unknown, (None,) * data.ndim, (0,) * data.ndim)
+        return _wrap(q, self.dtype, self.table, "blank")
+
+    def _store_with(self, table: ScaleTable) -> None:
+        q = table.quantized(self._data, table.spans)
+        self._scale, self._block, self._offset = q.scale, q.block, q.offset
+        self._straddles, self.table, self._role = q.straddles, table, "stored"
+
+    def _take(self, source: Tensor) -> "FrozenWeight":
+        table = self.table
+        if isinstance(source, FrozenWeight) and source.table is table and self._role != "copy":
+            self._data.copy_(source._data)  # FSDP pads a shard, on some ranks only
+            return self
+        is_whole_shard = table and self.shape == table.local_shape and self.is_contiguous()
+        if table is None or self._role != "stored" or not is_whole_shard:
+            raise _cannot_change("copy_ to a part or a copy")
+        values = _values(source).to(self.device).expand(self.shape)
+        target, block = table.target, table.target.format.block
+        if table.layout is not None and needs_amax(target):
+            whole = compat.wrap_local(values, *table.layout, [s.size or 0 for s in table.spans])
+            (agreed,) = amax.agree([amax.ShardedWeight(whole, table.spans, block)])
+            target = target._replace(amax=amax.shard_amax(agreed, table.spans, block))
+            table.fill(reference.scales(agreed, target.format)[1])
+        (q,) = dynamic.cast_shard(values, [target], table.spans)
+        self._data.copy_(q.data)
+        self._scale.copy_(q.scale)
+        return self
+
+    def load_bytes(self, data: Tensor, scales: Tensor) -> None:
+        """Takes this shard's bytes as they are, with the scales of the whole weight."""
+        assert self.table is not None
+        self._data.copy_(data)
+        self.table.fill(scales)
+
+    # FSDP's all-gather extension. Nothing is cast, and no amax is needed.
+
+    def fsdp_pre_all_gather(
+        self, mesh: DeviceMesh, whole: torch.Size, stride: Any, module: Any, mp_policy: Any
+    ) -> tuple[tuple[Tensor, ...], fsdp.Gathering]:
+        table = self.table
+        assert table is not None
+        data = fsdp.pad_shard(self._data.view(torch.uint8), mesh, whole)
+        gathered = torch.empty(whole, dtype=self._data.dtype, device="meta")
+        if table.travels:
+            q = parts(self)._replace(data=gathered)
+            return (data, q.scale.contiguous()), fsdp.Gathering(table.state, q)
+        group = mesh.get_group().group_name
+        q = table.quantized(gathered, tuple(span.without(group) for span in table.spans))
+        return (data,), fsdp.Gathering(table.state, q._replace(scale=q.scale.to(self.device)))
+
+    def fsdp_post_all_gather(
+        self,
+        outputs: tuple[Tensor, ...],
+        gathering: fsdp.Gathering,
+        dtype: torch.dtype,
+        *,
+        out: Tensor | None = None,
+    ) -> tuple[Tensor, tuple[Tensor, ...]] | None:
+        if out is None:
+            return fsdp.after_first_gather(outputs, gathering, dtype), ()
+        fsdp.after_later_gather(outputs, gathering, out)
+        return None
+
+
+def frozen_shard(weight: Tensor | None) -> FrozenWeight | None:
+    """This rank's part of a parameter, if that is frozen in float8."""
+    local = compat.local_tensor(weight) if isinstance(weight, DTensor) else weight
+    return local if isinstance(local, FrozenWeight) else None
+
+
+def freeze(state: WeightState, weight: Tensor) -> FrozenWeight:
+    """The cast of a whole weight. On the meta device it has no values until it is loaded."""
+    cast = state.stored_cast()
+    assert cast is not None
+    # A weight that never changes is its own amax history.
+    target = Target(cast.format._replace(observe=False), cast.dim)
+    origin, device = (0,) * weight.ndim, weight.device
+    scale = torch.empty(
+        grid_shape(weight.shape, target.format.block, origin),
+        dtype=torch.uint8 if target.format.rule == "e8m0" else torch.float32,
+        device=device,
+    )
+    table = ScaleTable(state, target, scale, origin, tuple(Span(size) for size in weight.shape))
+    data = torch.empty(weight.shape, dtype=target.format.dtype, device=device)
+    frozen = _wrap(table.quantized(data, table.spans), weight.dtype, table, "stored")
+    return frozen if weight.is_meta else frozen._take(weight.detach())
+
+
+def attach(weight: Tensor, shard: FrozenWeight) -> None:
+    """Gives a parameter that was sharded, moved or allocated its scales. It talks to no rank."""
+    table = shard.table
+    assert table is not None
+    if table.scale.device != shard.device:
+        scale = torch.empty_like(table.scale, device=shard.device)
+        table = replace(table, scale=scale if table.scale.is_meta else scale.copy_(table.scale))
+    if isinstance(weight, DTensor) and table.layout != (weight.device_mesh, weight.placements):
+        spans = table.state.spans(weight)
+        travels = amax.scales_travel_with_data(
+            amax.ShardedWeight(weight, spans, table.target.format.block)
+        )
+        layout = (weight.device_mesh, weight.placements)
+        table = replace(table, spans=spans, layout=layout, travels=travels)
+        if travels:
+            own = table.quantized(shard._data, spans).scale
+            table = replace(table, scale=own.clone(), first=table.first_of(spans))
+    if shard.table is not table or shard._role != "stored":
+        shard._store_with(table)
+
+
+def _wrap(q: Quantized, dtype: torch.dtype, table: ScaleTable | None, role: Any) -> FrozenWeight:
+    weight = FrozenWeight(q.data, q.scale, q.block, q.offset, q.straddles, None, dtype)
+    assert isinstance(weight, FrozenWeight)
+    weight.table, weight._role = table, role
+    return weight
+
+
+def _values(argument: Any) -> Any:
+    if isinstance(argument, FrozenWeight) and argument._unflattened is not None:
+        return _values(argument._unflattened).reshape(-1)
+    if isinstance(argument, Float8Tensor):
+        return high_precision(unwrap(argument), argument.dtype)
+    return argument
+
+
+def _from_one_rank(op: Any, args: Any, kwargs: Any) -> Any:
+    """A parallel style's scatter or broadcast. The sender's scales go with its bytes."""
+    (output,) = outputs = args[0]
+    assert output.table is not None
+    compat.broadcast_like(op, args, output.table.scale)
+    as_bytes = compat.tree_map(
+        lambda x: x._data.view(torch.uint8) if isinstance(x, FrozenWeight) else x, args
+    )
+    return outputs, op(*as_bytes, **kwargs)[1]
+
+
+def _cannot_change(how: object) -> RuntimeError:
+    return RuntimeError(
+        f"{how} would change a weight that is frozen in float8. Copy a whole new weight into it, "
+        "or call convert_from_float8_training first, which gives it a master copy again."
+    )
