@@ -16,6 +16,7 @@ from torch import Tensor
 
 from fp8dist.export.folder import SHARD_BYTES, export_tensors
 from fp8dist.export.serving import ExportReport
+from fp8dist.launch.export_lora import export_adapter, reading_base
 from fp8dist.launch.job import Exit, Job, JobError, as_job_error, warn
 from fp8dist.launch.model import hub, source
 from fp8dist.launch.model.build import build_model, constructor
@@ -33,7 +34,8 @@ def export_run(
 ) -> ExportReport:
     """Exports the newest whole checkpoint of an `output_dir`, or one checkpoint inside it.
 
-    The other arguments are those of `fp8dist.export_model`.
+    The other arguments are those of `fp8dist.export_model`. For a LoRA run, `format` may also be
+    `adapter`.
     """
     folder = Path(run).expanduser().resolve()
     candidates = checkpoint.checkpoints(folder)
@@ -43,7 +45,8 @@ def export_run(
         raise JobError(f"{run} holds no {record.FILE}. Give the output_dir of a job.")
     newest = _first_whole(folder, candidates)
     check_model_files(folder, found)
-    job = _as_stored(found.job, folder)
+    trained = found.job.model_copy(update={"output_dir": folder})
+    job = _as_stored(trained.model_copy(deep=True), folder)
     model = build_model(job, constructor(job))
     hub.load_generation_config(job, model)
     source.restore_key_names(model, folder / record.MODEL)
@@ -61,7 +64,12 @@ def export_run(
     print(printable(f"Exporting {newest} to {out}"), file=sys.stderr)
     try:
         with as_job_error(OSError, ValueError), _unwinding_on_sigterm():
-            return export_tensors(model, read, Path(out), format, tokenizer, shard_bytes, extras)
+            if format.lower() == "adapter":
+                return export_adapter(trained, model, read, Path(out), tokenizer)
+            with reading_base(trained, model, read) as both:
+                return export_tensors(
+                    model, both, Path(out), format, tokenizer, shard_bytes, extras
+                )
     except dcp.CheckpointException as error:
         raise JobError(f"Could not load {newest}: {checkpoint.cause(error)}") from None
 
@@ -91,6 +99,7 @@ def _as_stored(job: Job, run: Path) -> Job:
     """The job, with the run's own copies of its config, tokenizer and recipe."""
     stored, job.output_dir = run / record.MODEL, run
     job.data.tokenizer = str(stored) if (stored / "tokenizer_config.json").exists() else "bytes"
+    job.lora.freeze_in_float8 = False  # adapters merge into the unrounded weights
     if job.float8.recipe != "none":
         job.float8.recipe = str(stored / record.RECIPE)
     if job.model.factory is None:

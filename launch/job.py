@@ -125,6 +125,15 @@ class Float8(Section):
     fuse: bool = False
 
 
+class Lora(Section):
+    rank: Count | None = None
+    alpha: Annotated[Float, Field(gt=0)] | None = None
+    dropout: Fraction = 0.0
+    rslora: bool = False
+    targets: Annotated[OneOrMany[str], Field(min_length=1)] | None = None
+    freeze_in_float8: bool = True
+
+
 class Parallel(Section):
     tp: Count = 1
     cp: Count = 1
@@ -196,6 +205,7 @@ class Job(Section):
     model: Model
     data: Data = Data()
     float8: Float8 = Float8()
+    lora: Lora = Lora()
     parallel: Parallel = Parallel()
     train: Train = Train()
     optimizer: Optimizer = Optimizer()

@@ -52,6 +52,7 @@ def _checked(data: dict[str, Any], origins: dict[str, str], job_folder: Path) ->
         raise _explain(error, origins) from None
     job._origins = origins
     _check_model(job)
+    _check_lora(job)
     _check_monitor(job)
     _choose_length(job, origins)
     _resolve_paths(job, origins, job_folder)
@@ -158,6 +159,12 @@ def _check_model(job: Job) -> None:
     for key, function in (("model.factory", model.factory), ("model.plan", model.plan)):
         if function is not None and ":" not in function:
             raise job.error(key, "name a function as 'file.py:function' or 'module:function'.")
+
+
+def _check_lora(job: Job) -> None:
+    given = job.lora.model_fields_set
+    if given and "rank" not in given:  # `lora.rank=null` turns a job's LoRA off
+        raise job.error(f"lora.{min(given)}", "has no effect without lora.rank, such as 16.")
 
 
 def _check_monitor(job: Job) -> None:

@@ -13,7 +13,7 @@ from fp8dist.launch.data.isolation import check_isolation
 from fp8dist.launch.job import Job
 from fp8dist.launch.loop import Run, run_steps
 from fp8dist.launch.mesh import Mesh
-from fp8dist.launch.model import hub, weights
+from fp8dist.launch.model import hub, lora, weights
 from fp8dist.launch.model.build import Constructor, build_model, check_fit, constructor, recipe
 from fp8dist.launch.model.parallelize import parallelize
 from fp8dist.launch.optimizer import build_optimizer
@@ -27,6 +27,7 @@ def train(job: Job, world: World) -> bool:
     """Runs or resumes a job. Returns false if it was asked to stop before its last step."""
     mesh = world.mesh(job)
     with world.together():
+        lora.check_has_base(job)
         construct = constructor(job)
         model = build_model(job, construct)
     with world.together():  # a block of its own, since sharding may talk to other ranks
@@ -75,7 +76,7 @@ def _set_up(
     with world.together():
         weights.allocate(job, model, construct, world.device)
         source_keys = []
-        if latest is None and job.model.name and job.model.pretrained:
+        if (latest is None or job.lora.rank) and job.model.name and job.model.pretrained:
             source_keys = weights.load_pretrained(job, model, construct)
         elif latest is None:
             weights.initialize(job, model, construct, world.device)

@@ -13,7 +13,7 @@ from fp8dist import convert_to_float8_training, names
 from fp8dist.config import Float8LinearConfig, load_recipe
 from fp8dist.convert import is_conv1d, leave_out
 from fp8dist.launch.job import Job
-from fp8dist.launch.model import hub
+from fp8dist.launch.model import hub, lora
 from fp8dist.launch.model.user_code import load_function
 from fp8dist.launch.run import record
 from fp8dist.layers import Float8Layer
@@ -62,6 +62,8 @@ def build_model(job: Job, construct: Constructor) -> nn.Module:
         raise job.error("model.factory", f"returned {type(model).__name__}, not an nn.Module.")
     if (config := recipe(job)) is not None:
         _convert(job, model, config)
+    if job.lora.rank:
+        lora.add_adapters(job, model)
     return model
 
 

@@ -15,9 +15,10 @@ from torch.utils.checkpoint import checkpoint
 from fp8dist.launch.balance import watch_routers
 from fp8dist.launch.job import Job
 from fp8dist.launch.mesh import Mesh
-from fp8dist.launch.model import hub
+from fp8dist.launch.model import hub, lora
 from fp8dist.launch.model.context_parallel import split_sequences
 from fp8dist.launch.model.experts import placement_of_stacks, shard_experts, split_experts
+from fp8dist.launch.model.lora_parallel import with_adapters
 from fp8dist.launch.model.user_code import load_function
 from fp8dist.launch.pipeline import Pipeline
 from fp8dist.names import tied_parameters
@@ -118,7 +119,9 @@ def _tensor_parallel(job: Job, model: nn.Module, mesh: DeviceMesh) -> None:
                 f"Use a divisor of it ({', '.join(allowed)}), and parallel.dp_shard for the rest.",
             )
     shared = tied_parameters(model)
-    parallelize_module(model, mesh, _plan(job, model), src_data_rank=None)
+    with lora.set_aside(model):
+        plan = _plan(job, model)
+    parallelize_module(model, mesh, with_adapters(model, plan), src_data_rank=None)
     for module in model.modules():
         if job.train.compile and isinstance(module, nn.Embedding):
             # Waits for its collective, or the first block would need a graph of its own.

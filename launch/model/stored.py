@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from fp8dist.export import hub_keys
+from fp8dist.kernels import Format
 from fp8dist.launch.job import Job
 from fp8dist.launch.model import hub
 
@@ -54,10 +55,24 @@ class ScaledTensor(StoredTensor):
         declared = (*[1] * (len(data.shape) - len(declared_block)), *declared_block)
         self.block = tuple(map(_block_length, data.shape, self.grid, declared))
 
-    def __getitem__(self, region: Region) -> Tensor:
+    def scales(self) -> Tensor:
+        """One for each block: float32, or the exponents of MXFP8 as bytes."""
         scale = self.scale.whole().reshape(self.grid)
-        # Bytes are the exponents of MXFP8.
-        scale = (scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale).float()
+        return scale.view(torch.uint8) if scale.element_size() == 1 else scale.float()
+
+    def fits(self, format: Format) -> bool:
+        """Whether a cast to `format` has this dtype, these blocks and this kind of scale."""
+        dtype = torch.float8_e4m3fn if self.data.dtype == "F8_E4M3" else torch.float8_e5m2
+        sides = zip(self.shape, self.block, format.block, strict=True)
+        return (
+            all(min(size, ours) == min(size, theirs or size) for size, ours, theirs in sides)
+            and dtype == format.dtype
+            and (self.scales().dtype == torch.uint8) == (format.rule == "e8m0")
+        )
+
+    def __getitem__(self, region: Region) -> Tensor:
+        scale = self.scales()
+        scale = scale.view(torch.float8_e8m0fnu).float() if scale.dtype == torch.uint8 else scale
         for dim, (part, length) in enumerate(zip(region, self.block, strict=True)):
             if self.grid[dim] > 1:
                 scale = scale.index_select(dim, torch.arange(part.start, part.stop) // length)

@@ -10,10 +10,18 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fp8dist.launch.job import Job
+from fp8dist.launch.model import lora
 from fp8dist.launch.model.build import Constructor
 from fp8dist.launch.model.stages import is_elsewhere
-from fp8dist.launch.model.stored import Region, StoredTensor, for_model, open_checkpoint
+from fp8dist.launch.model.stored import (
+    Region,
+    ScaledTensor,
+    StoredTensor,
+    for_model,
+    open_checkpoint,
+)
 from fp8dist.launch.seeds import seed_everything
+from fp8dist.weights.frozen import FrozenWeight, frozen_shard
 
 # A new model is built in windows of this many parameters, or larger ones if there would be more
 # than _MAX_WINDOWS. Changing either changes every job's initial weights.
@@ -61,9 +69,12 @@ def initialize(job: Job, model: nn.Module, construct: Constructor, device: torch
 
 def load_pretrained(job: Job, model: nn.Module, construct: Constructor) -> list[str]:
     """Reads this rank's part of each tensor of `model.name`, and returns the checkpoint's keys."""
+    for weight, value in lora.first_values(job, model):
+        _copy_shard(weight, value)
     with torch.device("meta"):
         unsharded = construct()
-    with open_checkpoint(job) as files:
+    with open_checkpoint(job) as files, lora.set_aside(model):
+        lora.check_same_base(job)
         stored, state = for_model(job, unsharded, files), unsharded.state_dict()
         sources: dict[Tensor, list[tuple[str, StoredTensor]]] = {}
         for name, tensor in (
@@ -100,7 +111,9 @@ def _load(job: Job, tensor: Tensor, sources: list[tuple[str, StoredTensor]]) -> 
                 "model. Leave its size alone, or set model.pretrained=false.",
             )
         local, region = _shard(tensor)
-        if index == 0:
+        if (frozen := frozen_shard(tensor)) is not None:
+            _load_frozen(frozen, region, source)
+        elif index == 0:
             _copy_shard(tensor, source)
         elif local.numel() and not torch.equal(local, source[region].to(local)):
             raise job.error(
@@ -108,6 +121,16 @@ def _load(job: Job, tensor: Tensor, sources: list[tuple[str, StoredTensor]]) -> 
                 f"{name} is tied to {sources[0][0]}, but the files hold different values for "
                 "them. Set model.config.tie_word_embeddings=false.",
             )
+
+
+@torch.no_grad()
+def _load_frozen(shard: FrozenWeight, region: Region, source: StoredTensor) -> None:
+    """Takes a float8 checkpoint's own bytes if the recipe can use them, or casts the values."""
+    assert shard.table is not None
+    if isinstance(source, ScaledTensor) and source.fits(shard.table.target.format):
+        shard.load_bytes(source.data[region], source.scales())
+    else:  # also for an empty shard, since the ranks agree on the scales
+        shard.copy_(source[region].float() if shard.numel() else torch.empty(shard.shape))
 
 
 def _construct_window(

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fp8dist import Float8Tensor, compat, kernels
+from fp8dist.tensor.float8_tensor import parts
 
 _WRAPPERS = (DTensor, Float8Tensor, compat.AsyncCollectiveTensor)
 
@@ -99,7 +100,8 @@ class Probe(compat.DispatchMode):
 def local_bytes(tensors: Iterable[Tensor | None]) -> int:
     """The memory behind this rank's part of these tensors."""
     local = (compat.local_tensor(t) if isinstance(t, DTensor) else t for t in tensors)
-    return _total({tensor.untyped_storage() for tensor in local if tensor is not None})
+    inner = (parts(t)[:2] if isinstance(t, Float8Tensor) else [t] for t in local if t is not None)
+    return _total({tensor.untyped_storage() for tensors in inner for tensor in tensors})
 
 
 def _total(storages: Iterable[torch.UntypedStorage]) -> int:

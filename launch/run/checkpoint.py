@@ -19,6 +19,7 @@ from torch import nn
 
 from fp8dist.launch.files import replace_text, sync_folder
 from fp8dist.launch.job import JobError, warn
+from fp8dist.launch.model import lora
 from fp8dist.launch.model.stages import is_elsewhere
 from fp8dist.launch.run.record import CHECKPOINTS, METRICS
 from fp8dist.launch.world import World
@@ -165,7 +166,7 @@ def load(
         dcp.load(state, checkpoint_id=folder, process_group=world.control)
     except dcp.CheckpointException as error:
         raise JobError(f"Could not load {folder}: {cause(error)}") from None
-    model.load_state_dict(state["model"])
+    model.load_state_dict(state["model"], strict=lora.config_of(model) is None)
     return Position(**json.loads((folder / MANIFEST).read_bytes())["position"])
 
 
@@ -183,7 +184,7 @@ def _check_all_is_used(folder: Path, model: nn.Module, state: dict[str, Any]) ->
 def _state(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     # By name, since the optimizer's groups depend on the layout.
     moments = {name: optimizer.state[p] for name, p in model.named_parameters() if p.requires_grad}
-    return {"model": model.state_dict(), "optimizer": moments}
+    return {"model": lora.state_to_save(model), "optimizer": moments}
 
 
 def _checksum(path: Path) -> tuple[int, int]:

@@ -18,8 +18,7 @@ _SAMPLES, _SAMPLE_BYTES = 16, 4096
 def digests(job: Job) -> dict[str, str]:
     """A hash for each of the model's local sources that exists."""
     found = {}
-    if job.model.name and os.path.isabs(job.model.name):
-        folder = Path(job.model.name)
+    if (folder := _model_folder(job)) is not None:
         if (config := folder / "config.json").is_file():
             found[CONFIG] = _hash([_without_formatting(config.read_bytes())])
         if job.model.pretrained and (files := sorted(folder.glob("*.safetensors"))):
@@ -68,6 +67,19 @@ def moved_keys(before: Job, stored: dict[str, str], job: Job) -> set[str]:
     if old_function == new_function and is_same(FACTORY, old, new):
         keys.add("model.factory")
     return keys
+
+
+def _model_folder(job: Job) -> Path | None:
+    """A hub model counts only for LoRA, whose checkpoints do not hold its weights."""
+    name = job.model.name
+    if name and os.path.isabs(name):
+        return Path(name)
+    if not (name and job.lora.rank):
+        return None
+    from huggingface_hub import try_to_load_from_cache
+
+    config = try_to_load_from_cache(name, "config.json", revision=job.model.revision)
+    return Path(config).parent if isinstance(config, str) else None
 
 
 def _without_formatting(text: bytes) -> bytes:

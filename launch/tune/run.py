@@ -9,7 +9,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from fp8dist.launch.data import corpus
 from fp8dist.launch.data.batches import Batches
 from fp8dist.launch.files import replace_text
-from fp8dist.launch.job import Job, JobError, Parallel
+from fp8dist.launch.job import Job, JobError, Lora, Parallel
 from fp8dist.launch.model import hub, weights
 from fp8dist.launch.model.build import build_model, check_fit, constructor, recipe
 from fp8dist.launch.model.parallelize import blocks, compute_dtype
@@ -57,8 +57,8 @@ def tune(settings: Settings, job: Job, world: World) -> bool:
 def _for_tuning(job: Job, sequences: int) -> Job:
     """The job's base model and recipe under FSDP alone, since the harm is one device's."""
     job = job.model_copy(deep=True)
-    job.parallel = Parallel(timeout=job.parallel.timeout)
-    job.train.global_batch_size = sequences
+    job.lora, job.parallel = Lora(), Parallel(timeout=job.parallel.timeout)
+    job.float8.fuse, job.train.global_batch_size = False, sequences
     return job
 
 

@@ -1,0 +1,69 @@
+"""The exports of a LoRA run, whose checkpoints hold the adapters and not the base model."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save
+from torch import Tensor, nn
+
+from fp8dist.export.config import save_tokenizer
+from fp8dist.export.files import new_folder
+from fp8dist.export.serving import ExportReport
+from fp8dist.launch.job import Job
+from fp8dist.launch.model import lora
+from fp8dist.launch.model.stored import for_model, open_checkpoint
+
+Read = Callable[[str], Tensor]
+"""Gives the whole value of a key of `state_dict()`."""
+
+
+@contextmanager
+def reading_base(job: Job, model: nn.Module, read_checkpoint: Read) -> Iterator[Read]:
+    """Reads frozen weights from `model.name`, unrounded, and all else from the checkpoint."""
+    if not job.lora.rank:
+        yield read_checkpoint
+        return
+    with open_checkpoint(job) as files:
+        lora.check_same_base(job)
+        with lora.set_aside(model):
+            stored = for_model(job, model, files)
+            parameters = model.named_parameters(remove_duplicate=False)
+            base = {tensor: stored[key] for key, tensor in parameters if key in stored}
+        tensors = model.state_dict(keep_vars=True)
+
+        def read(key: str) -> Tensor:
+            source = base.get(tensors[key])
+            return read_checkpoint(key) if source is None else source.whole().to(tensors[key].dtype)
+
+        yield read
+
+
+def export_adapter(
+    job: Job, model: nn.Module, read: Read, out: Path, tokenizer: Any
+) -> ExportReport:
+    """Writes a folder that PEFT loads on top of `model.name`."""
+    if not job.lora.rank:
+        raise ValueError("This run has no lora.rank, and so no adapter. Export it as bf16.")
+    config, layers = copy.deepcopy(lora.config_of(model)), list(lora.adapted_layers(model))
+    config.base_model_name_or_path, config.revision = job.model.name, job.model.revision
+    config.inference_mode = True
+    weights = {
+        f"base_model.model.{name}.{part}.weight": read(f"{name}.{part}.{lora.ADAPTER}.weight")
+        for name in layers
+        for part in ("lora_A", "lora_B")
+    }
+    if bad := next((key for key, value in weights.items() if not value.isfinite().all()), None):
+        raise ValueError(f"{bad} holds NaN or inf. Export an earlier checkpoint.")
+    with new_folder(out) as folder:
+        config.save_pretrained(folder)
+        save_tokenizer(folder, tokenizer)
+        (folder / "adapter_model.safetensors").write_bytes(save(weights, {"format": "pt"}))
+    return _AdapterReport("adapter", high_precision=layers)
+
+
+class _AdapterReport(ExportReport):
+    def __str__(self) -> str:
+        return f"Exported the adapters of {len(self.high_precision)} layers, in float32."

@@ -1,0 +1,148 @@
+"""A job's LoRA adapters, which PEFT puts around the layers of a frozen base model."""
+
+import math
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8dist import freeze_in_float8, names
+from fp8dist.convert import is_conv1d, leave_out
+from fp8dist.launch.job import Job
+from fp8dist.launch.model import hub
+from fp8dist.launch.run import record, sources
+from fp8dist.launch.seeds import derive_seed
+from fp8dist.layers.experts import expert_modules, routers_beside
+
+ADAPTER = "default"
+"""PEFT's name for the one adapter."""
+_MARK = "_fp8dist_lora"
+"""On a model that a job has adapted. One that a factory has adapted is saved and loaded whole."""
+
+
+def add_adapters(job: Job, model: nn.Module) -> None:
+    """Freezes a converted meta model, and gives its target layers adapters in high precision."""
+    try:
+        import peft
+    except ImportError:
+        raise job.error("lora.rank", "needs PEFT: pip install peft") from None
+    settings, targets = job.lora, _targets(job, model)
+    assert settings.rank is not None
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=settings.rank,
+        lora_alpha=settings.alpha or 2 * settings.rank,  # type: ignore[arg-type]
+        lora_dropout=settings.dropout,
+        use_rslora=settings.rslora,
+        target_modules=list(targets),
+        fan_in_fan_out=all(map(is_conv1d, targets.values())),
+    )
+    with torch.device("meta"):
+        peft.inject_adapter_in_model(config, model, ADAPTER)
+    vars(model)[_MARK] = config
+    if strays := adapted_layers(model).keys() ^ targets.keys():
+        raise job.error(
+            "lora.targets",
+            f"PEFT takes these names for other layers than they are, such as {min(strays)}. "
+            "Name fewer, such as those of attention.",
+        )
+    for wrapper in adapted_layers(model).values():
+        for part in (wrapper.lora_A, wrapper.lora_B):
+            leave_out(part[ADAPTER], "adapters stay in high precision")
+    if settings.freeze_in_float8 and job.float8.recipe != "none":
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the conversion report says what is frozen
+            freeze_in_float8(model)
+
+
+def config_of(model: nn.Module) -> Any:
+    """PEFT's config, if a job has given this model adapters."""
+    return vars(model).get(_MARK)
+
+
+def adapted_layers(model: nn.Module) -> dict[str, Any]:
+    """PEFT's wrappers, by the name of the layer that each stands in for."""
+    modules = () if config_of(model) is None else model.named_modules()
+    return {name: module for name, module in modules if hasattr(module, "lora_A")}
+
+
+@contextmanager
+def set_aside(model: nn.Module) -> Iterator[None]:
+    """Shows the base model for a while, with the names that its checkpoint and its plan use."""
+    wrappers = adapted_layers(model)
+    for name, wrapper in wrappers.items():
+        model.set_submodule(name, wrapper.base_layer)
+    try:
+        yield
+    finally:
+        for name, wrapper in wrappers.items():
+            model.set_submodule(name, wrapper)
+
+
+def first_values(job: Job, model: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each adapter weight with its whole first value, drawn as PEFT does, alike in any layout."""
+    for name, wrapper in adapted_layers(model).items():
+        down, up = wrapper.lora_A[ADAPTER].weight, wrapper.lora_B[ADAPTER].weight
+        generator = torch.Generator().manual_seed(derive_seed(job.train.seed, "lora", name))
+        bound = 1 / math.sqrt(down.shape[1])
+        yield down, torch.empty(down.shape).uniform_(-bound, bound, generator=generator)
+        yield up, torch.zeros(up.shape)
+
+
+def state_to_save(model: nn.Module) -> dict[str, Any]:
+    """`state_dict()`, without a frozen base that `model.name` holds."""
+    if config_of(model) is None:
+        return model.state_dict()
+    return {
+        key: tensor.detach()
+        for key, tensor in model.state_dict(keep_vars=True).items()
+        if tensor.requires_grad or not isinstance(tensor, nn.Parameter)
+    }
+
+
+def check_has_base(job: Job) -> None:
+    if job.lora.rank and not (job.model.name and job.model.pretrained):
+        raise job.error("lora.rank", "LoRA adapts a pretrained model. Name one in model.name.")
+
+
+def check_same_base(job: Job) -> None:
+    """Refuses other weights than those that the run began on. Call it once they are at hand."""
+    stored = record.read(job.output_dir) if job.lora.rank else None
+    if stored and stored.sources.get(sources.WEIGHTS) != sources.digests(job).get(sources.WEIGHTS):
+        raise job.error(
+            "model.name",
+            f"the weights of {job.model.name} are not those on which this run trained its "
+            "adapters. Put those back, in that folder or in the hub's cache with HF_HUB_OFFLINE=1.",
+        )
+
+
+def _targets(job: Job, model: nn.Module) -> dict[str, nn.Module]:
+    language_model = model.get_decoder() if hub.is_multimodal(model) else model  # type: ignore[operator]
+    usable = set(language_model.modules())
+    for name, experts in expert_modules(model).items():
+        usable -= set(routers_beside(experts, model.get_submodule(name.rpartition(".")[0])))
+    usable -= {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
+    layers = {
+        name: layer
+        for name, layer in model.named_modules()
+        if (isinstance(layer, nn.Linear) or is_conv1d(layer))
+        and layer in usable
+        and re.search(r"(^|\.)\d+\.", name)  # inside a block
+    }
+    if not layers:
+        raise job.error("lora.rank", "the blocks of this model have no linear layer to adapt.")
+    chosen = set(layers) if job.lora.targets is None else set()
+    for index, pattern in enumerate(job.lora.targets or ()):
+        found = {n for n in layers if names.matches(n, pattern) or names.matches(n, f"*.{pattern}")}
+        if not found:
+            known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in layers))
+            raise job.error(
+                f"lora.targets.{index}",
+                f"'{pattern}' matches no linear layer of the blocks. They have {known}.",
+            )
+        chosen |= found
+    return {name: layer for name, layer in layers.items() if name in chosen}
