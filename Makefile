@@ -10,13 +10,20 @@ THUNDER = $(if $(filter 2.11.0,$(TORCH)),lightning-thunder==0.2.6)
 VENV ?= .venv$(if $(filter-out 2.13.0,$(TORCH)),-$(TORCH))
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test test-integrations lint gpu-check
 
 demo: $(VENV)/.train
 	$(BIN)/fp8dist train configs/tiny.yaml
 
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+
+# Other people's trainers get an environment of their own, since torchtitan needs an older datasets.
+TRAINERS = lightning==2.6.6 torchtitan==0.3.0 trl==1.20.0
+test-integrations:
+	$(MAKE) VENV=.venv-integrations .venv-integrations/.dev
+	.venv-integrations/bin/python -m pip install torch==$(TORCH) $(TRAINERS)
+	OMP_NUM_THREADS=1 .venv-integrations/bin/python -m pytest -m integration tests/integrations $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

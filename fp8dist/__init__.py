@@ -69,6 +69,13 @@ _HOMES = (
     "export",
 )
 
+_ONLY_IN_TORCHAO = {
+    "_auto_filter_for_recipe": "Its thresholds are those of torchao's kernels. Run `fp8dist bench` "
+    "with your layers' shapes, and leave out with module_filter_fn those that do not gain.",
+    "FP8Granularity": "It describes torchao's inference quantization, so import it from "
+    "torchao.float8. A training recipe takes fp8dist.ScalingGranularity.",
+}
+
 
 def __getattr__(name: str) -> Any:
     # Names load on first use, so that the command line can answer without importing torch.
@@ -79,6 +86,8 @@ def __getattr__(name: str) -> Any:
             if hasattr(module, name):
                 globals()[name] = getattr(module, name)
                 return globals()[name]
+    if name in _ONLY_IN_TORCHAO:  # `from … import` would drop the text of an AttributeError
+        raise ImportError(f"fp8dist has no {name}. {_ONLY_IN_TORCHAO[name]}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -67,7 +67,7 @@ def convert_to_float8_training(
     changes: dict[str, Float8LinearConfig] = {}
     reasons: dict[str, str] = {}
     for name, layer in layers.items():
-        decision = _recipe_for(name, recipe)
+        decision = recipe_for(name, recipe)
         if isinstance(layer, Float8Layer) and isinstance(decision, str):
             raise ValueError(
                 f"The recipe leaves '{name}' out, but it is float8 already. "
@@ -224,7 +224,7 @@ def _check_recipe_of_experts(name: str, config: Float8LinearConfig) -> None:
         )
 
 
-def _recipe_for(name: str, recipe: Float8LinearConfig) -> Float8LinearConfig | str:
+def recipe_for(name: str, recipe: Float8LinearConfig) -> Float8LinearConfig | str:
     for pattern, own in recipe.layers:
         if matches(name, pattern):
             if own is None:

@@ -31,7 +31,9 @@ def blocks(page, language="python"):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
 
 
-@pytest.mark.parametrize("page", ["api", "compile", "diagnostics", "experts", "recipes", "torchao"])
+@pytest.mark.parametrize(
+    "page", ["api", "compile", "diagnostics", "experts", "recipes", "torchao", "trainers"]
+)
 def test_examples_on_one_device(page):
     examples = blocks(f"docs/{page}.md")
     assert examples

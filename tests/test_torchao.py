@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torchao.float8
+import torchao.quantization
 from torch import nn
 from torchao.float8 import float8_ops
 
@@ -86,3 +87,22 @@ def test_the_configs_have_torchaos_fields_in_its_order():
             list(getattr(m, name).__dataclass_fields__) for m in (fp8dist, torchao.float8)
         )
         assert ours[: len(theirs)] == theirs
+
+
+@pytest.mark.parametrize(
+    ("name", "fix"), [("_auto_filter_for_recipe", "fp8dist bench"), ("FP8Granularity", "import it")]
+)
+def test_names_that_only_torchao_has_fail_with_the_fix(name, fix):
+    with pytest.raises(ImportError, match=fix):
+        exec(f"from fp8dist import {name}")
+
+
+def test_quantizing_for_inference_after_training():
+    model, x = mlp(32, 32, 32), torch.randn(4, 32)
+    twin = fp8dist.convert_to_float8_training(copy.deepcopy(model), config="delayed")
+    step(twin, x)
+    for quantized in (model, twin):
+        torchao.quantization.quantize_(quantized, torchao.quantization.Int8WeightOnlyConfig())
+    assert_identical(twin(x), model(x))
+    assert twin.state_dict().keys() == model.state_dict().keys()
+    assert "torchao has quantized" in str(fp8dist.conversion_report(twin))

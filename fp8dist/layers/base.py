@@ -67,6 +67,9 @@ class Float8Layer(nn.Module):
         if is_weight and isinstance(value, nn.Parameter) and name in self._parameters:
             old, self._parameters[name] = self._parameters[name], value
             self._follow_weight(name, replaces=old)
+            if type(value).__module__.startswith("torchao.quantization"):  # its `quantize_`
+                restore_layer(self)
+                self._float8.weights, self._float8.left_out = {}, "torchao has quantized its weight"
         else:
             super().__setattr__(name, value)
 

@@ -1,0 +1,1 @@
+"""Adapters for other people's trainers. Each imports its trainer, which the library never does."""
