@@ -55,9 +55,12 @@ class Balance:
     def begin_step(self) -> None:
         self.sums = torch.zeros(self.sums.shape, dtype=torch.float64, device=self.mesh.device_type)
 
-    def end_step(self) -> dict[str, float]:
-        """The step's figures for the log, over all ranks."""
+    def end_step(self) -> None:
         dist.all_reduce(self.sums)
+        self.batch = None
+
+    def figures(self) -> dict[str, float]:
+        """Those of the last step, over all ranks."""
         layout, sums = self.mesh.layout, self.sums.cpu()
         ranks = layout.dp * layout.cp * (1 if self.slices else layout.tp)
         figures = {"balancing_loss": sums[:, 0].mean().item() / ranks} if self.coefficient else {}
@@ -68,7 +71,7 @@ class Balance:
         return figures
 
     def move_biases(self) -> None:
-        """After `end_step`, favours the experts that had less than their share."""
+        """Favours the experts that had less than their share in the last step."""
         if rate := self.job.optimizer.router_bias_rate:
             for router, load in zip(self.routers, self.sums[:, 1:], strict=True):
                 bias = getattr(router.module, _BIAS, None)

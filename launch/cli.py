@@ -92,6 +92,7 @@ def plan(
     network_gb_per_s: Annotated[float, typer.Option(min=0, help="Per rank, between nodes.")] = 0,
     node_gb_per_s: Annotated[float, typer.Option(min=0, help="Per rank, within a node.")] = 0,
     every_layer: Annotated[bool, typer.Option("--every-layer", help="Do not extrapolate.")] = False,
+    expert_load: Annotated[float, typer.Option(help="The busiest rank's, over the mean.")] = 1,
 ) -> None:
     """Predict a job's memory and communication at any world size, with no GPU.
 
@@ -108,7 +109,9 @@ def plan(
 
     from fp8dist.launch.plan import planner, summary
 
-    planned = planner.plan(loaded, world_size, ranks_per_node, every_layer=every_layer)
+    planned = planner.plan(
+        loaded, world_size, ranks_per_node, every_layer=every_layer, expert_load=expert_load
+    )
     speeds = summary.Speeds(tflops, network_gb_per_s, node_gb_per_s)
     print(summary.describe(planned, speeds))
     if memory_gib:

@@ -96,7 +96,7 @@ def _step(run: Run, wants_to_stop: Callable[[], bool]) -> tuple[dict[str, Any], 
         "lr": learning_rate(job, step),
     }
     if balance := balance_of(run.model):
-        record |= balance.end_step()
+        record |= balance.figures()
     if math.isfinite(record["loss"]) and math.isfinite(record["grad_norm"]):
         update(run.optimizer, record["lr"])
         if balance:

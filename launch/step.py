@@ -31,6 +31,8 @@ def compute_gradients(
     if balance := balance_of(model):
         balance.begin_step()
     loss = pipeline.accumulate(batches) if pipeline else _accumulate(job, model, batches)
+    if balance:
+        balance.end_step()
     return loss, _clip(model, job.optimizer.max_grad_norm, pipeline)
 
 

@@ -12,18 +12,26 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from fp8dist import convert_to_float8_training, export_model
+from fp8dist import Float8Linear, convert_to_float8_training, export_model
 from fp8dist.export import files, folder
 from fp8dist.launch.export import export_run
 from fp8dist.launch.model.hub import byte_tokenizer
 from fp8dist.parallel_styles import fully_shard_float8
 from tests import ranks
-from tests.architectures import TEXT, load, stored, tiny
+from tests.architectures import FAMILIES, TEXT, load, stored, tiny
 from tests.ranks import on_ranks
 from tests.test_released import RELEASED
 
 TOKENS = torch.arange(3, 19).view(2, 8)
 WIDE = {"hidden_size": 128, "head_dim": 32}
+BY_EXPERT = ("mixtral", "qwen3_moe", "deepseek_v3")
+
+
+def wide(family):
+    """With sides that the fp8 format takes, and four experts."""
+    sizes = dict.fromkeys(("intermediate_size", "moe_intermediate_size"), 128)
+    sizes = {k: v for k, v in (sizes | {"num_local_experts": 4}).items() if k in FAMILIES[family]}
+    return tiny(family, **sizes | (WIDE | {"head_dim": 8} if family == "deepseek_v3" else WIDE))
 
 
 def assert_exports_itself(model, out):
@@ -135,17 +143,70 @@ def test_a_gpu_expects_float8_in_just_the_layers_that_have_it(tmp_path, family):
     """On a CPU transformers dequantizes instead, which would hide a wrong list."""
     from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
-    report = export_model(tiny(family, **WIDE), tmp_path, format="fp8")
+    report = export_model(wide(family), tmp_path, format="fp8")
     with mock.patch.object(FineGrainedFP8HfQuantizer, "validate_environment"):
         model = load(tmp_path)
     converted = [name for name, module in model.named_modules() if "FP8" in type(module).__name__]
     assert converted == report.cast_afresh
+    assert any(name.endswith(".experts") for name in converted) == (family in BY_EXPERT)
+
+
+@pytest.mark.sample
+@pytest.mark.parametrize(
+    ("recipe", "format"),
+    [("blockwise", "fp8"), ("rowwise", "compressed-tensors"), ("tensorwise", "compressed-tensors")],
+)
+@pytest.mark.parametrize("family", BY_EXPERT)
+def test_experts_load_with_the_values_that_training_multiplies_by(tmp_path, family, recipe, format):
+    model = convert_to_float8_training(wide(family), config=recipe, experts=True)
+    report = export_model(model, tmp_path, format=format)
+    assert "model.layers.0.mlp.experts" in report.as_trained
+    matrices = [v for k, v in stored(tmp_path).items() if ".experts." in k and k.endswith("weight")]
+    assert [matrix.dtype for matrix in matrices] == [torch.float8_e4m3fn] * 4 * 3
+    ours, loaded = (each.model.layers[0].mlp.experts for each in (model, load(tmp_path)))
+    for name in ("gate_up_proj", "down_proj"):
+        for trained, served in zip(getattr(ours, name), getattr(loaded, name), strict=True):
+            assert_serves(served, trained, recipe)
+
+
+@torch.no_grad()
+def assert_serves(served, trained, recipe):
+    layer = Float8Linear(*trained.shape[::-1], bias=False, config=recipe)
+    layer.weight.copy_(trained)
+    used = layer(torch.eye(layer.in_features)).T  # the identity casts exactly
+    torch.testing.assert_close(served.float(), used, rtol=2**-7, atol=0)
+
+
+def test_llama_4s_experts_become_the_linear_layers_that_compressed_tensors_takes(tmp_path):
+    model = convert_to_float8_training(wide("llama4_text"), config="rowwise", experts=True)
+    export_model(model, tmp_path, format="compressed-tensors")
+    served = load(tmp_path).model.layers[0].feed_forward.experts[3].up_proj
+    trained = model.model.layers[0].feed_forward.experts.gate_up_proj[3, :, 128:].T
+    assert_serves(served.weight.float() * served.weight_scale, trained, "rowwise")
+
+
+@pytest.mark.parametrize(
+    ("family", "format"),
+    [("granitemoe", "fp8"), ("gpt_oss", "compressed-tensors"), ("llama4_text", "fp8")],
+)
+def test_experts_that_the_hub_stores_as_stacks_stay_in_bf16(tmp_path, family, format):
+    model = convert_to_float8_training(wide(family), config="rowwise", experts=True)
+    report = export_model(model, tmp_path, format=format)
+    (name,) = report.stacked
+    assert "stacked experts" in str(report)
+    served = load(tmp_path).get_submodule(name).down_proj
+    assert torch.equal(served, model.get_submodule(name).down_proj.bfloat16().float())
 
 
 def test_a_server_finds_the_experts_and_routers_left_out_under_the_hubs_names(tmp_path):
     from compressed_tensors.utils import match_name
 
-    export_model(tiny("mixtral"), tmp_path, format="compressed-tensors")
+    model = convert_to_float8_training(
+        tiny("mixtral", num_hidden_layers=2),
+        experts=True,
+        module_filter_fn=lambda _, name: name != "model.layers.0.mlp.experts",
+    )
+    export_model(model, tmp_path, format="compressed-tensors")
     ignore = json.loads((tmp_path / "config.json").read_text())["quantization_config"]["ignore"]
     matrices = {k: v for k, v in stored(tmp_path).items() if k.endswith("weight") and v.ndim == 2}
     del matrices["model.embed_tokens.weight"]

@@ -107,11 +107,12 @@ class _Watch:
             return
         # Selective checkpointing replays ops by their count, so it must not meet these.
         with compat.without_dispatch_modes(), torch.inference_mode(False), torch.no_grad():
-            dim = 0 if key[1].startswith("weight") else 1
+            dim = -2 if key[1].startswith("weight") else -1
+            is_padded = numerics.module_of(key[0]) != key[0] and dim == -1
             if key not in self.tallies:
                 channels = spans[dim].size if spans[dim].axes else q.data.shape[dim]
                 self.tallies[key] = Tally(channels or 1, q.data.device)
-            self.events.append((key, self.tallies[key].add(source, q, spans, dim)))
+            self.events.append((key, self.tallies[key].add(source, q, spans, dim, is_padded)))
 
     def summary(self) -> "_Summary":
         finite = torch.stack([flag for _, flag in self.events]).tolist() if self.events else []
@@ -141,7 +142,8 @@ def _layers(model: nn.Module) -> dict[str, WeightState]:
         for key, weight in weights_of(module).items():
             if weight.probes:
                 raise ValueError("The model is being monitored already. Use one block at a time.")
-            layers[name if key == "weight" else f"{name}.{key}"] = weight
+            if _operands(weight):  # experts in high precision have none
+                layers[name if key == "weight" else f"{name}[{key}]"] = weight
     return layers
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields
 from typing import Any
@@ -19,6 +20,7 @@ class CastFigures:
     """One operand of one layer, over all ranks and micro-batches. Shares run from 0 to 1."""
 
     layer: str
+    """A module's name. For experts, that of the weight follows: `mlp.experts[down_proj]`."""
     recipe: str
     operand: str
     """As in a recipe's `cast_config_*` fields, such as `input` or `input_for_grad_weight`."""
@@ -48,6 +50,11 @@ class NonFinite:
             f"The first value that was not finite was in the {self.operand} of "
             f"{self.layer or 'the layer'}, on rank {self.rank}."
         )
+
+
+def module_of(layer: str) -> str:
+    """The name by which a recipe knows a layer."""
+    return re.sub(r"\[(gate_up|up|down)_proj\]$", "", layer)
 
 
 def to_line(step: int, casts: Iterable[CastFigures], first: NonFinite | None) -> str:

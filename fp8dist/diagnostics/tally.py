@@ -31,23 +31,29 @@ class Tally:
         self.sums = torch.zeros(_COUNTS + 2 * channels, dtype=torch.float64, device=device)
         """Values seen, non-zero, flushed, clipped and not finite; channels' signal and noise."""
 
-    def add(self, source: Operand, q: Quantized, spans: Spans, channel_dim: int) -> Tensor:
-        """Enters the cast `q` of a shard, and returns whether the shard was finite."""
+    def add(
+        self, source: Operand, q: Quantized, spans: Spans, channel_dim: int, is_padded: bool
+    ) -> Tensor:
+        """Enters the cast `q` of a shard, and returns whether the shard was finite.
+
+        The matrices of a stack share their channels. If `is_padded`, rows of zeros do not count.
+        """
         x = kernels.dequantize(source) if isinstance(source, Quantized) else source.float()
         values = kernels.dequantize(q)
         top = reference.float_scale(q.scale) * (torch.finfo(q.data.dtype).max * _ROUNDING)
         clipped = x.abs() > reference.spread(top, x.shape, q.block, q.offset)
         flushed, non_finite = (values == 0) & (x != 0), ~x.isfinite()
         counts = torch.stack([mask.count_nonzero() for mask in (x, flushed, clipped, non_finite)])
-        self.sums[0] += x.numel()
+        self.sums[0] += x.any(-1).sum() * x.shape[-1] if is_padded else x.numel()
         self.sums[1:_COUNTS] += counts
 
         span = spans[channel_dim]
         start = span.bounds()[0] if span.axes else 0
         powers = self.sums[_COUNTS:].view(2, -1).narrow(1, start, x.shape[channel_dim])
-        for power, matrix in zip(powers, (x, values - x), strict=True):
-            power += torch.linalg.vector_norm(matrix, dim=1 - channel_dim, dtype=power.dtype) ** 2
-        self.amax = torch.maximum(self.amax, reference.amax(x, (None, None), (0, 0)).flatten())
+        others = [dim for dim in range(-x.ndim, 0) if dim != channel_dim]
+        for power, part in zip(powers, (x, values - x), strict=True):
+            power += torch.linalg.vector_norm(part, dim=others, dtype=power.dtype) ** 2
+        self.amax = torch.maximum(self.amax, reference.amax(x.flatten(), (None,), (0,)).flatten())
         return counts[-1] == 0
 
     def figures(self, layer: str, recipe: str, operand: str) -> CastFigures:

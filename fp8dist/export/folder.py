@@ -82,6 +82,8 @@ def export_tensors(
         conversions = hub_keys.to_hub(target, keys, plain.root)
         shapes = (conversion.apply(plain.shapes.__getitem__) for conversion in conversions)
         check_tensors(target, {key: tensor for group in shapes for key, tensor in group.items()})
+        if format.lower() == "compressed-tensors":
+            conversions = list(map(hub_keys.for_compressed_tensors, conversions))
     plan = plan_serving(plain, target, conversions, format)
 
     tensors = _stored(plain, conversions, plan)
@@ -114,9 +116,10 @@ def _stored(
     shared = {key for group in plain.ties for key in group[1:]}
     for conversion in conversions:
         source = next(iter(conversion.sources))
-        for key, tensor in conversion.apply(plain.read).items():
-            # safetensors refuses two tensors with the same memory.
-            encoded = plan.encode(source, key, tensor.clone() if source in shared else tensor)
+        tensors = conversion.apply(plain.read)
+        if source in shared:  # safetensors refuses two tensors with the same memory
+            tensors = {key: tensor.clone() for key, tensor in tensors.items()}
+        for encoded in plan.encode(source, tensors):
             yield {name: value.cpu().contiguous() for name, value in encoded.items()}
 
 

@@ -58,6 +58,27 @@ class Conversion:
         return []
 
 
+class _Unstacked(Conversion):
+    """Takes a stack of Llama 4's experts apart, into the weights of linear layers."""
+
+    def apply(self, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        ((key, stack),) = super().apply(read).items()
+        experts, _, kind = key.rpartition(".")
+        names = ("gate_proj", "up_proj") if kind == "gate_up_proj" else (kind,)
+        return {
+            f"{experts}.{index}.{name}.weight": part.T.clone()
+            for index, matrix in enumerate(stack)
+            for name, part in zip(names, matrix.chunk(len(names), dim=1), strict=True)
+        }
+
+
+def for_compressed_tensors(conversion: Conversion) -> Conversion:
+    """For that format transformers builds Llama 4's experts from linear layers, float8 or not."""
+    is_llama4 = conversion.model.config.model_type in ("llama4", "llama4_text")  # type: ignore[union-attr]
+    is_stack = conversion.name.endswith((".experts.gate_up_proj", ".experts.down_proj"))
+    return _Unstacked(**vars(conversion)) if is_llama4 and is_stack else conversion
+
+
 def unchanged(model: nn.Module, keys: Iterable[str]) -> list[Conversion]:
     """The conversions of a model that has no rules."""
     return [Conversion(model, key, {key: None}) for key in keys]

@@ -1,6 +1,7 @@
 """The float8 serving formats: which layers each can hold, and under what keys and config."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
@@ -13,6 +14,7 @@ from fp8dist.export.hub_keys import Conversion
 from fp8dist.export.unwrap import PlainModel
 from fp8dist.kernels import Block, Format, Target, quantize
 from fp8dist.kernels.reference import float_scale
+from fp8dist.layers.experts import STACKED_WEIGHTS, experts_kind
 from fp8dist.names import output_head
 from fp8dist.runtime import weights_of
 from fp8dist.text import suggest
@@ -30,7 +32,7 @@ _BLOCKS: dict[str, list[Block]] = {
 
 @dataclass
 class ExportReport:
-    """What became of each linear layer."""
+    """What became of each linear layer, and of each module of experts."""
 
     format: str
     as_trained: list[str] = field(default_factory=list)
@@ -41,12 +43,15 @@ class ExportReport:
     """Left in bf16, since they end in a part of a block."""
     high_precision: list[str] = field(default_factory=list)
     """Left in bf16 like the rest of the model."""
+    stacked: list[str] = field(default_factory=list)
+    """Experts left in bf16, since the family's checkpoints hold no matrix for each of them."""
 
     def __str__(self) -> str:
         groups = {
             "in float8, with training's bytes and scales": self.as_trained,
             "in float8, cast afresh: training used no such scales": self.cast_afresh,
             f"left in bf16: a side is no multiple of {_TILE}": self.ragged,
+            "left in bf16: transformers would not apply scales to stacked experts": self.stacked,
             "in bf16": self.high_precision,
         }
         lines = [
@@ -71,17 +76,23 @@ class ServingPlan:
     float32: set[str]
     """The keys that the architecture never rounds to bf16, such as a router's balancing bias."""
 
-    def encode(self, source: str, key: str, tensor: Tensor) -> dict[str, Tensor]:
-        """What to store for the hub's tensor `key`, which comes from the model's `source`."""
+    def encode(self, source: str, tensors: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+        """What to store for each of the hub's `tensors`, which come from the model's `source`."""
         layer, _, kind = source.rpartition(".")
-        if kind != "weight" or layer not in self.casts:
+        if layer not in self.casts or kind not in ("weight", *STACKED_WEIGHTS):
             dtype = torch.float32 if source in self.float32 else torch.bfloat16
-            return {key: tensor.to(dtype) if tensor.is_floating_point() else tensor}
-        (cast,) = quantize(tensor, [Target(self.casts[layer])])
-        scale = float_scale(cast.scale)
-        if self.report.format == "fp8":
-            return {key: cast.data, f"{key}_scale_inv": scale}
-        return {key: cast.data, f"{key}_scale": scale[0] if cast.block == _PER_TENSOR else scale}
+            for key, tensor in tensors.items():
+                yield {key: tensor.to(dtype) if tensor.is_floating_point() else tensor}
+            return
+        format = self.casts[layer]
+        amaxes = _amax_of_each_expert(tensors) if format.block == _PER_TENSOR else {}
+        for key, tensor in tensors.items():
+            (cast,) = quantize(tensor, [Target(format, amax=amaxes.get(key))])
+            scale = float_scale(cast.scale)
+            if self.report.format == "fp8":
+                yield {key: cast.data, f"{key}_scale_inv": scale}
+            else:
+                yield {key: cast.data, f"{key}_scale": scale[0] if amaxes else scale}
 
     @property
     def quantization_config(self) -> dict[str, Any]:
@@ -97,9 +108,10 @@ class ServingPlan:
             }
         layers: dict[Block, list[str]] = {}
         # A server applies the target `Linear` to each matrix of each expert.
-        experts = [rf"re:{re.escape(n)}\..*" for n in self.left_out if n.endswith(".experts")]
+        experts = [_all_inside(name) for name in self.left_out if name.endswith(".experts")]
         for name, cast in self.casts.items():
-            layers.setdefault(cast.block, []).extend(self.names[name])
+            targets = map(_all_inside if name.endswith(".experts") else str, self.names[name])
+            layers.setdefault(cast.block, []).extend(targets)
         return {
             "quant_method": "compressed-tensors",
             "format": "float-quantized",
@@ -124,17 +136,19 @@ def plan_serving(
     linears = {
         name: layer
         for name, layer in plain.layers.items()
-        if isinstance(layer, nn.Linear) or is_conv1d(layer)
+        if isinstance(layer, nn.Linear) or is_conv1d(layer) or experts_kind(layer)
     }
     head = None if target is None else output_head(target)
     trained = {name: cast for name, layer in linears.items() if (cast := _weight_cast(layer))}
     loadable = _loadable(plain, target, conversions, format)
     blocks, casts, report = _BLOCKS[format], {}, ExportReport(format)
-    for name in linears:
+    for name, layer in linears.items():
         is_wanted = name in trained if trained else name != head
-        if not (blocks and is_wanted and name in loadable):
+        if blocks and is_wanted and name not in loadable and experts_kind(layer):
+            report.stacked.append(name)
+        elif not (blocks and is_wanted and name in loadable):
             report.high_precision.append(name)
-        elif format == "fp8" and any(side % _TILE for side in plain.shapes[f"{name}.weight"].shape):
+        elif format == "fp8" and any(side % _TILE for side in loadable[name]):
             # transformers infers the block size from the scales, and would misread this layer.
             report.ragged.append(name)
         elif (cast := trained.get(name)) and _fits(cast, blocks) and name not in plain.adapters:
@@ -162,8 +176,33 @@ def plan_serving(
 
 def _loadable(
     plain: PlainModel, target: Any, conversions: list[Conversion], format: str
+) -> dict[str, set[int]]:
+    """The layers whose scales a loader would find and apply, with the sides of their matrices."""
+    sides = {
+        name: set(plain.shapes[f"{name}.weight"].shape)
+        for name in _loadable_linears(plain, target, conversions, format)
+    }
+    stacks: dict[str, list[Tensor]] = {}
+    for each in conversions:
+        name, _, kind = next(iter(each.sources)).rpartition(".")
+        if (
+            name.endswith(".experts")
+            and kind in STACKED_WEIGHTS
+            and experts_kind(plain.layers[name])
+        ):
+            stacks.setdefault(name, []).extend(each.apply(plain.shapes.__getitem__).values())
+    for name, stored in stacks.items():
+        # transformers folds a scale into an expert's matrix as it stacks them, and only then.
+        if all(tensor.ndim == 2 for tensor in stored) and not getattr(
+            plain.layers[name], "has_bias", False
+        ):
+            sides[name] = {side for tensor in stored for side in tensor.shape}
+    return sides
+
+
+def _loadable_linears(
+    plain: PlainModel, target: Any, conversions: list[Conversion], format: str
 ) -> set[str]:
-    """The layers whose scales a loader would find and apply."""
     tied = {key for group in plain.ties for key in group}
     # A scale's key must be renamed along with its weight's, and neither be rearranged.
     layers = {
@@ -185,7 +224,7 @@ def _loadable(
 
 
 def _left_out(plain: PlainModel, casts: dict[str, Format]) -> list[str]:
-    """The modules with matrices in bf16: experts and routers too, which a loader also converts."""
+    """The modules with matrices in bf16: routers too, which a loader also converts."""
     owners = {key.rpartition(".")[0] for key, tensor in plain.shapes.items() if tensor.ndim > 1}
     # To list a module is to list all that it contains.
     for name in casts:
@@ -208,9 +247,21 @@ def _module_names(conversions: list[Conversion]) -> dict[str, list[str]]:
 
 
 def _weight_cast(layer: nn.Module) -> Format | None:
-    state = weights_of(layer).get("weight")
+    state = next(iter(weights_of(layer).values()), None)
     cast = state.config._casts.weight if state else None
     return cast.format if cast else None
+
+
+def _amax_of_each_expert(matrices: dict[str, Tensor]) -> dict[str, Tensor]:
+    """An expert's gate and up projections train as one matrix, so they keep its one scale."""
+    amaxes: dict[str, list[Tensor]] = {}
+    for key, matrix in matrices.items():
+        amaxes.setdefault(key.rsplit(".", 2)[0], []).append(matrix.abs().max().float())
+    return {key: torch.stack(amaxes[key.rsplit(".", 2)[0]]).max().view(1, 1) for key in matrices}
+
+
+def _all_inside(module: str) -> str:
+    return rf"re:{re.escape(module)}\..*"
 
 
 def _fits(cast: Format, blocks: list[Block]) -> bool:

@@ -19,7 +19,7 @@ from fp8dist.layers.spec import Routing
 from fp8dist.scaling.spans import Span
 from fp8dist.tensor.casts import is_float8
 
-_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
+STACKED_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
 
 
 class Float8Experts(Float8Layer):
@@ -118,7 +118,9 @@ class Float8Experts(Float8Layer):
 _run_experts_eagerly = compat.never_compiled(Float8Experts._run_experts)
 
 # Distributed checkpoints look up each key of `state_dict()` as an attribute.
-for _key in (f"{name}_{tensor}{HISTORY_SUFFIX}" for name in _WEIGHTS for tensor in SECOND_CASTS):
+for _key in (
+    f"{name}_{tensor}{HISTORY_SUFFIX}" for name in STACKED_WEIGHTS for tensor in SECOND_CASTS
+):
     setattr(Float8Experts, _key, property(lambda self, key=_key: self._history_values(key)))  # type: ignore[misc]
 
 
@@ -164,7 +166,7 @@ def expert_modules(model: nn.Module) -> dict[str, nn.Module]:
 
 def stacked_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
     """The weights and biases of an expert module, which have one entry for each expert."""
-    names = [name + ending for name in _WEIGHTS for ending in ("", "_bias")]
+    names = [name + ending for name in STACKED_WEIGHTS for ending in ("", "_bias")]
     return {name: p for name in names if (p := compat.parameter(module, name)) is not None}
 
 

@@ -176,9 +176,14 @@ def _plan_exchange(sorted: _Sorted, count: int, axis: MeshAxis) -> tuple[_Exchan
     sizes = F.pad(sorted.starts.diff(), (0, share * axis.ranks - count)).view(axis.ranks, share)
     one_each = [1] * axis.ranks
     (arriving,) = collectives.all_to_all([sizes], one_each, one_each, axis.group)
-    sends, receives = torch.stack([sizes, arriving]).sum(2).tolist()  # the one read from the device
+    sends, receives = read_message_sizes(torch.stack([sizes, arriving]).sum(2), len(sorted.items))
     rows = torch.arange(sorted.items.shape[0], device=device)
     message = _placement(sorted.items, torch.where(sorted.experts < count, rows, -1), sum(sends))
     here = torch.arange(share, device=device).repeat(axis.ranks)
     here = here.repeat_interleave(arriving.view(-1), output_size=sum(receives))
     return _Exchange(axis, message, sorted.experts[: sum(sends)], sends, receives), here
+
+
+def read_message_sizes(counts: Tensor, choices: int) -> list[list[int]]:
+    """The one read from the device. A planner, which has no values, goes by `choices` instead."""
+    return counts.tolist()

@@ -129,7 +129,8 @@ def _skipped_layers(job: Job, model: nn.Module, linears: list[str]) -> set[str]:
     if job.float8.skip is None:
         # The output head: transformers knows it, and in other models it comes last.
         head = names.output_head(model)
-        return set(linears[-1:]) if head is None else {head}
+        dense = [name for name in linears if not experts_kind(model.get_submodule(name))]
+        return set(dense[-1:]) if head is None else {head}
     skipped = set()
     for index, pattern in enumerate(job.float8.skip):
         matched = {name for name in linears if names.matches(name, pattern)}

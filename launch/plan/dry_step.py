@@ -5,7 +5,7 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
@@ -18,10 +18,13 @@ from fp8dist.launch.data.batches import MicroBatch, count_micro_batches
 from fp8dist.launch.job import Job
 from fp8dist.launch.layout import Layout
 from fp8dist.launch.mesh import Mesh
+from fp8dist.launch.model import hub
 from fp8dist.launch.model.parallelize import blocks
 from fp8dist.launch.optimizer import build_optimizer, update
 from fp8dist.launch.plan.probe import Probe, local_bytes
 from fp8dist.launch.step import compute_gradients
+from fp8dist.layers import routing
+from fp8dist.layers.experts import Float8Llama4Experts
 
 Figures = Counter[tuple[str, Any]]
 """A probe's counts, the `memory` of each kind, and the `peak` of each phase."""
@@ -45,10 +48,11 @@ def micro_batches(job: Job, layout: Layout) -> tuple[int, int]:
     return count, math.ceil(sequences / dp_size / count)
 
 
-def dry_step(job: Job, model: nn.Module, mesh: Mesh) -> Figures:
+def dry_step(job: Job, model: nn.Module, mesh: Mesh, expert_load: float) -> Figures:
     """The figures of a step after the first, for a sharded meta model, which is used up."""
     count, sequences = micro_batches(job, mesh.layout)
-    with compat.fake_tensors(), _unpacked_sequences(), Probe() as probe:
+    load = _stated_load(model, expert_load)
+    with compat.fake_tensors(), _unpacked_sequences(), load, Probe() as probe:
         model.to_empty(device="cpu")
         optimizer = build_optimizer(job, model)
         tokens = torch.zeros(
@@ -111,6 +115,21 @@ def mark_phases(
     optimizer.register_step_pre_hook(lambda *_: probe.begin_phase())
     for block in blocks(model):
         block.register_forward_hook(after_block)
+
+
+def _stated_load(model: nn.Module, load: float) -> AbstractContextManager[Any]:
+    """This rank sends its tokens evenly, and receives `load` times as many."""
+    config, share = hub.text_config(model), 1.0
+    if any(isinstance(module, Float8Llama4Experts) for module in model.modules()):
+        share = config.num_experts_per_tok / config.num_local_experts  # the rest are zeros
+
+    def sizes(counts: Tensor, choices: int) -> list[list[int]]:
+        ranks = counts.shape[1]
+        sent = round(choices * share)
+        totals = sent, round(sent * load)
+        return [[(total + rank) // ranks for rank in range(ranks)] for total in totals]
+
+    return mock.patch.object(routing, "read_message_sizes", sizes)
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from fp8dist.launch.model.build import build_model, check_fit, constructor
 from fp8dist.launch.model.parallelize import blocks, shard_blocks, split_layers
 from fp8dist.launch.plan.dry_step import Figures, dry_step, fake_mesh
 from fp8dist.layers import Float8Conv1D, Float8Layer
+from fp8dist.runtime.model import weights_under
 
 _DEPTH = 3
 """A first, a middle and a last block. Every further one adds what the fourth does."""
@@ -32,6 +33,8 @@ class Plan:
     job: Job
     layout: Layout
     ranks_per_node: int
+    expert_load: float
+    """The tokens that reach this rank's experts, as a multiple of the mean over ranks."""
     conversion: ConversionReport
     padding: dict[str, str]
     """What is padded, by the name of the layer."""
@@ -40,12 +43,24 @@ class Plan:
     """The same job without float8."""
 
 
-def plan(job: Job, world_size: int, ranks_per_node: int, *, every_layer: bool = False) -> Plan:
+def plan(
+    job: Job,
+    world_size: int,
+    ranks_per_node: int,
+    *,
+    every_layer: bool = False,
+    expert_load: float = 1,
+) -> Plan:
     """Steps `job` on fake tensors. Raises a `JobError` if it cannot work on this many ranks."""
     ranks_per_node = min(ranks_per_node, world_size)
     layout = job.layout(world_size, ranks_per_node)
     if layout.pp > 1:
         raise job.error("parallel.pp", "a plan cannot step a pipeline.")
+    if not 1 <= expert_load <= layout.ep:
+        raise JobError(
+            f"--expert-load must lie between 1, for an even load, and parallel.ep, which is "
+            f"{layout.ep}: one rank then gets all tokens."
+        )
     job = job.model_copy(deep=True)
     if job.train.dtype == "auto":
         job.train.dtype = "bfloat16"  # as on a GPU
@@ -55,10 +70,12 @@ def plan(job: Job, world_size: int, ranks_per_node: int, *, every_layer: bool = 
     with fake_mesh(layout) as mesh:
         model = _split_model(job, mesh)
         conversion, padding = conversion_report(model), dict(_padding(model, mesh))
-        figures = baseline = _extrapolate(job, model, mesh, every_layer)
+        figures = baseline = _extrapolate(job, model, mesh, every_layer, expert_load)
         if (job.float8, job.optimizer) != (plain.float8, plain.optimizer):
-            baseline = _extrapolate(plain, _split_model(plain, mesh), mesh, every_layer)
-    return Plan(job, layout, ranks_per_node, conversion, padding, figures, baseline)
+            baseline = _extrapolate(
+                plain, _split_model(plain, mesh), mesh, every_layer, expert_load
+            )
+    return Plan(job, layout, ranks_per_node, expert_load, conversion, padding, figures, baseline)
 
 
 def _split_model(job: Job, mesh: Mesh) -> nn.Module:
@@ -70,16 +87,18 @@ def _split_model(job: Job, mesh: Mesh) -> nn.Module:
     return model
 
 
-def _extrapolate(job: Job, model: nn.Module, mesh: Mesh, every_layer: bool) -> Figures:
+def _extrapolate(
+    job: Job, model: nn.Module, mesh: Mesh, every_layer: bool, expert_load: float = 1
+) -> Figures:
     """Steps a few blocks of each kind, and then one more to learn what each of the rest adds."""
     kinds = [] if every_layer else [kind for kind in _kinds(model) if len(kind) > _DEPTH + 1]
     # Layers are dropped after tensor parallelism, whose plan may name them by their index.
     spare = [name for kind in kinds for name in kind[_DEPTH - 1 : -1]]
-    shallow = _step_without(spare, job, model, mesh)
+    shallow = _step_without(spare, job, model, mesh, expert_load)
     figures = shallow.copy()
     for kind in kinds:
         fewer = [name for name in spare if name != kind[_DEPTH - 1]]
-        deeper = _step_without(fewer, job, _split_model(job, mesh), mesh)
+        deeper = _step_without(fewer, job, _split_model(job, mesh), mesh, expert_load)
         for key, value in deeper.items():
             figures[key] += (value - shallow[key]) * (len(kind) - _DEPTH)
     return figures
@@ -94,13 +113,15 @@ def _kinds(model: nn.Module) -> list[list[str]]:
         parameters = [
             (p.shape, p.requires_grad, getattr(p, "placements", None)) for p in block.parameters()
         ]
-        recipes = [layer.config for layer in block.modules() if isinstance(layer, Float8Layer)]
+        recipes = [weight.config for weight in weights_under(block.modules())]
         key = (name.rpartition(".")[0], repr(block), *parameters, *recipes)
         kinds.setdefault(key, []).append(name)
     return list(kinds.values())
 
 
-def _step_without(names: list[str], job: Job, model: nn.Module, mesh: Mesh) -> Figures:
+def _step_without(
+    names: list[str], job: Job, model: nn.Module, mesh: Mesh, expert_load: float
+) -> Figures:
     _drop(model, names)
     gc.collect()  # an optimizer's step looks after every float8 layer that is still alive
     with _explained("cannot be sharded", mesh):
@@ -108,7 +129,7 @@ def _step_without(names: list[str], job: Job, model: nn.Module, mesh: Mesh) -> F
     hint = " (if it needs its full depth, pass --every-layer)" if names else ""
     with _explained(f"fails in its first step{hint}", mesh), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # they would be about this machine, not the job's
-        return dry_step(job, model, mesh)
+        return dry_step(job, model, mesh, expert_load)
 
 
 def _drop(model: nn.Module, names: list[str]) -> None:
@@ -148,7 +169,7 @@ def _explained(failure: str, mesh: Mesh) -> Iterator[None]:
         raise
     except compat.NEEDS_VALUES_ERRORS as error:
         raise JobError(
-            f"The model reads the values of a tensor ({error}), as routing to experts does, and a "
+            f"The model reads the values of a tensor ({error}), and a "
             "plan has only shapes. Try this job with a short real run instead."
         ) from None
     except Exception as error:

@@ -76,6 +76,9 @@ class Probe(compat.DispatchMode):
             self._count_collective(*collective)
         elif flops := _flops(op, args):
             self.counts["flops", "float8" if in_kernel else "high precision"] += flops * self.weight
+        elif "grouped_mm" in op.overloadpacket.__name__:  # with the padding of each expert's rows
+            precision = "float8" if args[0].element_size() == 1 else "high precision"
+            self.counts["flops", precision] += 2 * args[0].numel() * result.shape[-1] * self.weight
         for tensor in compat.tree_leaves(result):
             if isinstance(tensor, Tensor) and not isinstance(tensor, _WRAPPERS):
                 self._note(tensor)

@@ -27,10 +27,11 @@ def describe(plan: Plan, speeds: Speeds) -> str:
     job, both = plan.job, (plan.figures, plan.baseline)
     titles = ["this job", "bf16" if job.train.dtype == "bfloat16" else job.train.dtype]
     count, sequences = micro_batches(job, plan.layout)
+    load = f" Its experts get {plan.expert_load:g} times the mean load." * (plan.layout.ep > 1)
     sections = [
         f"{plan.layout}, with "
         f"{plan.ranks_per_node} ranks a node. In a step, each rank takes {count} × {sequences} "
-        f"sequences of {job.data.sequence_length} tokens.",
+        f"sequences of {job.data.sequence_length} tokens.{load}",
         str(plan.conversion),
         f"Padded layers\n{text.layer_table(plan.padding)}"
         if plan.padding

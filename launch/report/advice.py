@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import yaml
 
-from fp8dist.diagnostics.numerics import CastFigures, harm, worst_by_layer
+from fp8dist.diagnostics.numerics import CastFigures, harm, module_of, worst_by_layer
 from fp8dist.launch.report.runs import Results
 
 _BLOCK = 128
@@ -33,12 +33,14 @@ def findings(run: Results) -> list[Finding]:
         for cast in casts
         if step not in run.non_finite and not math.isnan(cast.snr_db)
     }
-    weak: dict[str, list[CastFigures]] = {}
+    weak: dict[
+        str, list[CastFigures]
+    ] = {}  # by module, since both weights of experts share a recipe
     for cast in steps:
         if harm(cast):
-            weak.setdefault(cast.layer, []).append(cast)
+            weak.setdefault(module_of(cast.layer), []).append(cast)
     return [
-        Finding(cast, steps[cast], _remedy(weak[layer]) if layer in weak else None)
+        Finding(cast, steps[cast], _remedy(weak[module_of(layer)]) if harm(cast) else None)
         for layer, cast in worst_by_layer(steps).items()
     ]
 
@@ -67,7 +69,7 @@ def _needs_row_scales(cast: CastFigures) -> bool:
 
 def recipe_lines(run: Results, found: list[Finding]) -> str:
     """YAML that applies the remedies, or nothing if there are none."""
-    layers = {glob.escape(f.cast.layer): f.remedy for f in found if f.remedy is not None}
+    layers = {glob.escape(module_of(f.cast.layer)): f.remedy for f in found if f.remedy is not None}
     if not layers:
         return ""
     lines = yaml.safe_dump({"layers": layers}, sort_keys=False, allow_unicode=True)

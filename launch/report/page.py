@@ -14,7 +14,7 @@ from fp8dist.launch.files import replace_text
 from fp8dist.launch.job import JobError
 from fp8dist.launch.report import plots
 from fp8dist.launch.report.advice import findings, recipe_lines
-from fp8dist.launch.report.runs import Curve, Results, differences, gap, load_runs
+from fp8dist.launch.report.runs import EXPERT_FIGURES, Curve, Results, differences, gap, load_runs
 
 Table = list[tuple[str, ...]]
 """The first row holds the headings."""
@@ -37,10 +37,12 @@ def report(folders: Sequence[Path], baseline_folder: Path | None, out: Path) -> 
     """Writes the page, and returns the text to print."""
     runs, baseline = load_runs(folders, baseline_folder)
     summary, notes = _summary(runs, baseline), list(_notes(runs, baseline))
+    experts = _experts(runs)
     monitored = [_layers(run) for run in runs if run.casts]
     template = Path(__file__).with_name("page.html").read_text()
     page = jinja2.Template(template, autoescape=True, undefined=jinja2.StrictUndefined).render(
         summary=summary,
+        experts=experts,
         notes=notes,
         averaged=_AVERAGED_STEPS,
         weak_db=WEAK_DB,
@@ -54,7 +56,7 @@ def report(folders: Sequence[Path], baseline_folder: Path | None, out: Path) -> 
         cause = getattr(error, "strerror", "it names no file")
         raise JobError(f"Could not write {out}: {cause}. Choose another --out.") from None
 
-    paragraphs = [text.table(summary), "\n".join(notes)]
+    paragraphs = [text.table(summary), text.table(experts) if experts else "", "\n".join(notes)]
     for run, verdict, worst, lines in monitored:
         paragraphs.append(f"{run.name}: {verdict}\n{text.table(worst[: 1 + _PRINTED_LAYERS])}")
         is_short = lines.count("\n") <= _LISTED_LAYERS
@@ -72,6 +74,15 @@ def _summary(runs: list[Results], baseline: Results | None) -> Table:
             row.append("baseline" if run is baseline else _mean_of_last(gaps, count, "{:+.2f}%"))
         rows.append(tuple(row))
     return rows
+
+
+def _experts(runs: list[Results]) -> Table:
+    """How evenly each mixture's experts were loaded of late. Without a mixture it is empty."""
+    rows: Table = []
+    for run in (run for run in runs if run.experts):
+        curves = ((run.experts.get(kind, {}), form) for kind, form in EXPERT_FIGURES.items())
+        rows.append((run.name, *(_mean_of_last(c, _AVERAGED_STEPS, form) for c, form in curves)))
+    return [("run", *(kind.replace("_", " ") for kind in EXPERT_FIGURES)), *rows] if rows else []
 
 
 def _mean_of_last(curve: Curve, count: int, form: str) -> str:

@@ -15,7 +15,10 @@ from fp8dist.launch.run import record
 Curve = dict[int, float]
 """By step. A loss that was not finite is NaN."""
 
+EXPERT_FIGURES = {"balancing_loss": "{:.3f}", "busiest_expert": "{:.2f}×", "idle_experts": "{:.1%}"}
+
 _SHAPE_THE_LOSS = (
+    "train.balancing_loss",
     *("model.name", "model.revision", "model.pretrained", "model.config", "data.sequence_length"),
     *("train.seed", "train.global_batch_size", "optimizer.", "validation.sequences", "data.sha256"),
 )
@@ -29,6 +32,8 @@ class Results:
     keys: dict[str, Any] = field(default_factory=dict)
     """The job's dotted keys. A run of the user's own loop has none."""
     losses: dict[str, Curve] = field(default_factory=lambda: {"loss": {}, "val_loss": {}})
+    experts: dict[str, Curve] = field(default_factory=dict)
+    """Those of `EXPERT_FIGURES` that the run has logged."""
     casts: dict[int, list[CastFigures]] = field(default_factory=dict)
     non_finite: dict[int, NonFinite] = field(default_factory=dict)
 
@@ -85,6 +90,9 @@ def _load(folder: Path, name: str) -> Results:
             for kind in run.losses.keys() & line.keys():
                 loss = math.nan if line[kind] is None else float(line[kind])
                 run.losses[kind][int(line["step"])] = loss if math.isfinite(loss) else math.nan
+            for kind in EXPERT_FIGURES.keys() & line.keys():
+                figure = math.nan if line[kind] is None else float(line[kind])
+                run.experts.setdefault(kind, {})[int(line["step"])] = figure
         for line in _lines(path := folder / numerics.FILE):
             step = int(line["step"])
             run.casts[step], first = numerics.from_record(line)
@@ -92,6 +100,8 @@ def _load(folder: Path, name: str) -> Results:
                 run.non_finite[step] = first
         if (found := record.read(folder)) is not None:
             run.keys = found.job.flat() | {"data.sha256": found.contents["data"]}
+            if "balancing_loss" not in run.experts:  # then the key has had no effect
+                run.keys["train.balancing_loss"] = False
             # Unless it is pinned, the schedule stretches with the run.
             run.keys["optimizer.decay_until"] = (
                 found.job.optimizer.decay_until or found.job.train.steps

@@ -8,12 +8,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from fp8dist import CastConfig, ScalingType, monitor_numerics
 from fp8dist.diagnostics.numerics import NonFinite, from_record
-from fp8dist.parallel_styles import fully_shard_float8
+from fp8dist.parallel_styles import Float8ExpertParallel, fully_shard_float8
 from tests import ranks
+from tests.experts import Experts, expert_step, float8, routed
 from tests.helpers import (
     RECIPES,
     SwiGLU,
@@ -282,3 +284,43 @@ def test_misuse_is_refused():
     model = converted(mlp(8, 8), "tensorwise")
     with pytest.raises(ValueError, match="monitored already"), monitor_numerics(model):
         monitored(model, torch.ones(4, 8))
+
+
+def monitored_experts(module, batch):
+    with monitor_numerics(module) as found:
+        expert_step(module, *batch)
+    return found
+
+
+@pytest.mark.sample
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_experts_show_a_lost_row_and_count_no_padding(recipe, transposed):
+    module = float8(Experts(transposed=transposed), recipe)
+    (module.down_proj.data.mT if transposed else module.down_proj.data)[:, 3] *= 1e-12
+    x, choices, weights, grad = routed(50)
+    casts = by_key(monitored_experts(module, (x, choices, weights, grad)))
+    down = casts["[down_proj]", "weight"]
+    assert down.channels == x.shape[1]
+    assert down.amax == module.down_proj.abs().max()
+    if recipe in ("tensorwise", "delayed", "blockwise"):  # the others scale each row by itself
+        assert (down.worst_channel, down.weak_channels) == (3, 1)
+    assert casts["[gate_up_proj]", "input"].weak_channels == 0
+
+    x[0, 0] = torch.inf
+    found = monitored_experts(module, (x, choices, weights, grad))
+    assert by_key(found)["[gate_up_proj]", "input"].non_finite == pytest.approx(1 / x.numel())
+    assert found.first_non_finite == NonFinite("[gate_up_proj]", "input", 0)
+
+
+def divided_experts_equal_one_device():
+    single, divided = (float8(plain, "tensorwise") for plain in [Experts()] * 2)
+    mesh, batch = ranks.mesh(shard=2, ep=2), routed(40)
+    parallelize_module(divided, mesh["ep"], Float8ExpertParallel())
+    fully_shard_float8(divided, mesh=mesh["shard"])
+    own = [part.chunk(2)[dist.get_rank() % 2] for part in batch]
+    assert_same_figures(monitored_experts(divided, own), monitored_experts(single, batch))
+
+
+def test_divided_experts_have_the_figures_of_one_device():
+    ranks.run(4, divided_experts_equal_one_device)

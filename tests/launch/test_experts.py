@@ -1,6 +1,8 @@
 """Jobs with mixtures of experts: their layouts, their balance, and their checkpoints."""
 
+import functools
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ import torch
 from fp8dist.launch.balance import balance_of, watch_routers
 from fp8dist.launch.data.batches import MicroBatch
 from fp8dist.launch.job import Job
+from fp8dist.launch.report.page import report
 from tests.architectures import FAMILIES, tiny
 from tests.launch import jobs
 from tests.launch.layouts import assert_same_steps, slow
@@ -21,7 +24,7 @@ def mixtures(layouts, tmp_path_factory):
     """Trains two layers of four experts, on packed documents that end in padding."""
     alone = {}
 
-    def train(ranks, family, overrides, folder=None, run=jobs.train):
+    def train(ranks, family, overrides, folder=None, run=jobs.train, **options):
         if ranks == 1 and folder is None and (family, overrides) in alone:
             return alone[family, overrides]
         job = json.loads(layouts.job(family).read_text())
@@ -30,7 +33,7 @@ def mixtures(layouts, tmp_path_factory):
             config |= {"num_local_experts": 4, "router_aux_loss_coef": 0.5}
         path = tmp_path_factory.mktemp("job") / "job.yaml"
         path.write_text(json.dumps(job | {"model": {"config": config}, "validation": {"every": 0}}))
-        records = run(ranks, path, folder or path.with_name("run"), *overrides.split())
+        records = run(ranks, path, folder or path.with_name("run"), *overrides.split(), **options)
         if ranks == 1 and folder is None:
             alone[family, overrides] = records
         return records
@@ -71,6 +74,29 @@ def test_four_ranks_begin_as_one_does_and_learn(mixtures, family):
 def test_no_figure_depends_on_the_layout(mixtures, ranks, family, layout):
     for pair in zip(mixtures(ranks, family, layout), mixtures(1, family, ""), strict=True):
         assert_same_figures(*pair)
+
+
+@pytest.mark.exhaustive
+def test_compiled_blocks_equal_eager_ones(mixtures):
+    layout = "parallel.tp=2 parallel.ep=2 train.activation_checkpointing=true train.compile=true"
+    ours = mixtures(2, "deepseek_v3", layout, during=traced_but_not_lowered)
+    assert_same_steps(ours, mixtures(1, "deepseek_v3", ""))
+
+
+def traced_but_not_lowered():
+    return mock.patch("torch.compile", functools.partial(torch.compile, backend="aot_eager"))
+
+
+def test_the_report_shows_the_load_and_a_remedy_that_names_the_experts(mixtures, tmp_path):
+    mixtures(1, "mixtral", f"{FLOAT8} log.numerics_every=1 train.steps=1", tmp_path)
+    record = json.loads((tmp_path / "numerics.jsonl").read_text())
+    cast = next(c for c in record["casts"] if c["layer"].endswith("1.mlp.experts[down_proj]"))
+    cast |= {"weak_channels": 5, "worst_channel_snr_db": 0}
+    (tmp_path / "numerics.jsonl").write_text(json.dumps(record))
+    text = report([tmp_path], None, tmp_path / "report.html")
+    assert "  model.layers.1.mlp.experts: none" in text
+    assert f"{jobs.metrics(tmp_path)[0]['busiest_expert']:.2f}×" in text
+    assert "The load of the experts" in (tmp_path / "report.html").read_text()
 
 
 def test_a_run_resumes_under_another_ep(mixtures, tmp_path):

@@ -145,6 +145,19 @@ def test_the_report_on_a_thousand_ranks(apart):
         assert any(line.startswith(start) for line in lines), start
 
 
+def test_experts_are_planned_under_a_stated_load(apart):
+    keys = ("tiny_moe", "model.config.num_hidden_layers=1", "train.global_batch_size=4")
+    job = load_job(keys[0], [*keys[1:], "parallel.ep=4", "float8.recipe=tensorwise"])
+    plan = apart(planner.plan, job, 4, 4, expert_load=2)
+    route, rows, width = Route("all_to_all", (0, 1, 2, 3)), 64 * 2, 128
+    # The counts, then tokens and gradients on their way out, and twice as many on their way back.
+    assert plan.figures["calls", route] == plan.baseline["calls", route] == 5
+    assert plan.figures["bytes", route] == 4 * 8 + 2 * rows * (width + 4) + 4 * rows * 2 * width
+    assert plan.baseline["bytes", route] == 4 * 8 + 6 * rows * 2 * width
+    assert plan.figures["flops", "float8"] > 6 * 2 * rows * 3 * width * width
+    assert "Memory of a rank" in apart(command, *keys, "--world-size=4")  # also without ep
+
+
 def test_time_bounds_tell_rings_from_all_to_all():
     def bounds(kind, ranks):
         route = Route(kind, tuple(ranks))
@@ -181,6 +194,7 @@ class Routed(nn.Embedding):
         ([TOY, "parallel.tp=4", "--world-size=6"], "but the world size is 6"),
         ([TOY, "parallel.tp=16", "--world-size=32"], "stays inside a node"),
         ([TOY, "--world-size=16"], "data-parallel ranks idle"),
+        ([TINY, "--world-size=2", "--expert-load=2"], "between 1, for an even load, and"),
         ([TINY, "parallel.tp=8", "--world-size=8"], "num_key_value_heads of 4"),
         ([TOY, "model.config.depth=1", "--world-size=2", "--memory-gib=1e-5"], "at its peak"),
         (
@@ -200,10 +214,13 @@ def test_what_cannot_work_is_refused_with_the_reason(apart, words, reason):
 
 @pytest.mark.parametrize(
     ("name", "world_size", "billions"),
-    [("8b", 8, 8.03), ("70b", 256, 70.55), ("405b", 1024, 405.85)],
+    [
+        *(("llama3_8b", 8, 8.03), ("llama3_70b", 256, 70.55), ("llama3_405b", 1024, 405.85)),
+        *(("qwen3_30b_a3b", 32, 30.53), ("deepseek_v3", 1024, 671.03)),
+    ],
 )
-def test_the_shipped_jobs_are_llama_3_and_fit_their_ranks(name, world_size, billions):
-    job = load_job(f"llama3_{name}", ["float8.recipe=none"])
+def test_the_shipped_jobs_have_their_models_sizes_and_fit_their_ranks(name, world_size, billions):
+    job = load_job(name, ["float8.recipe=none"])
     job.layout(world_size, 8)
     parameters = sum(p.numel() for p in build_model(job, constructor(job)).parameters())
     assert round(parameters / 1e9, 2) == billions
