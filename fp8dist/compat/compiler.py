@@ -31,6 +31,11 @@ def has_memory(x: Tensor) -> bool:
     return _count_modes() == 0 or not (_is_active(_MODES.PROXY) or _is_active(_MODES.FAKE))
 
 
+def is_intercepted(x: Tensor) -> bool:
+    """Whether a compiler, a dispatch mode or a subclass has to see an op on `x` as a whole."""
+    return torch.compiler.is_compiling() or type(x) not in _PLAIN or _count_modes() > 0
+
+
 def _is_active(mode: torch._C._TorchDispatchModeKey) -> bool:
     return torch._C._get_dispatch_mode(mode) is not None
 

@@ -72,3 +72,17 @@ def scaled_mm(
     return torch._scaled_mm(
         a, b, scale_a, scale_b, bias=bias, out_dtype=out_dtype, use_fast_accum=fast_accum
     )
+
+
+def scaled_grouped_mm(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, ends: Tensor, fast_accum: bool
+) -> Tensor:
+    """Into bfloat16. Rows past the last of `ends` are left unwritten."""
+    return torch._scaled_grouped_mm(
+        a, b, scale_a, scale_b, ends, out_dtype=torch.bfloat16, use_fast_accum=fast_accum
+    )
+
+
+def grouped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    """Rows past the last of `ends` are left unwritten."""
+    return torch._grouped_mm(a, b, ends)

@@ -140,6 +140,11 @@ def _launchers() -> ModuleType:
 
 
 @functools.cache
+def matmul_launchers() -> ModuleType:
+    return importlib.import_module("fp8dist.kernels.matmul_launchers")
+
+
+@functools.cache
 def _triton_works() -> bool:
     """Whether Triton is installed and can build its launcher, which is a C extension of Python."""
     if importlib.util.find_spec("triton") is None:

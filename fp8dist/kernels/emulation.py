@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fp8dist import compat
 from fp8dist.kernels import hardware, reference
-from fp8dist.kernels.quantized import Quantized
+from fp8dist.kernels.quantized import Quantized, flatten, unflatten
 
 
 def scaled_mm(
@@ -16,7 +16,7 @@ def scaled_mm(
     if compat.is_exporting():
         return _in_float32(a, b, out_dtype, bias)
     if compat.is_tracing():
-        out: Tensor = _emulated_mm(*_flatten(a), *_flatten(b), out_dtype, bias, in_bf16)
+        out: Tensor = _emulated_mm(*flatten(a), *flatten(b), out_dtype, bias, in_bf16)
         return out
     return (_in_bfloat16 if in_bf16 else _in_float32)(a, b, out_dtype, bias)
 
@@ -97,7 +97,7 @@ def _emulated_mm(
     # A back end may run the graph under the autocast that the traced code had turned off.
     with torch.autocast(a.device.type, enabled=False):
         return multiply(
-            _unflatten(a, a_scale, a_grid), _unflatten(b, b_scale, b_grid), out_dtype, bias
+            unflatten(a, a_scale, a_grid), unflatten(b, b_scale, b_grid), out_dtype, bias
         )
 
 
@@ -114,11 +114,3 @@ def _(
     in_bf16: bool,
 ) -> Tensor:
     return a.new_empty((a.shape[0], b.shape[0]), dtype=out_dtype)
-
-
-def _flatten(q: Quantized) -> tuple[Tensor, Tensor, list[int]]:
-    return q.data, q.scale, [q.block[0] or 0, q.block[1] or 0, *q.offset]
-
-
-def _unflatten(data: Tensor, scale: Tensor, grid: list[int]) -> Quantized:
-    return Quantized(data, scale, (grid[0] or None, grid[1] or None), tuple(grid[2:]))

@@ -1,11 +1,23 @@
-"""The grouped matmul: one matmul for each group of rows, in one call."""
+"""The grouped matmul: one matmul for each group of rows, in one call.
+
+It goes to PyTorch's kernel where there is one, else to Triton's, else to a loop that defines its
+values. Below `grouped_mm`, both operands are turned so that K is their last dim. If `b` is a stack,
+the groups lie along the rows of `a`, and otherwise along K.
+"""
+
+import warnings
 
 import torch
 from torch import Tensor
 
-from fp8dist.kernels import emulation
+from fp8dist import compat
+from fp8dist.kernels import backend, emulation, hardware, matmul, native_grouped
 from fp8dist.kernels.groups import Groups
-from fp8dist.kernels.quantized import Quantized
+from fp8dist.kernels.quantized import Quantized, data_of, flatten, unflatten
+
+Operand = Quantized | Tensor
+_LEAST_STEP = 32
+"""The shortest run along K that tensor cores multiply in float8."""
 
 
 def grouped_mm(
@@ -32,65 +44,165 @@ def grouped_mm(
     Along M, a block of scales is at most `TILE` long. `scales_span_groups` says that, for
     (0, 0), all tiles of a group have equal scales.
     """
-    out: Tensor = _grouped_mm(*_flatten(a), *_flatten(b), groups.ends, list(dims), out_dtype)
+    a, b = a if dims[0] == 1 else _turned(a), b if dims[1] == 1 else _turned(b)
+    x = data_of(a)
+    if not compat.is_intercepted(x):
+        return _multiply(a, b, groups, out_dtype, fast_accum, emulate, scales_span_groups)
+    if compat.is_tracing() and not emulate and matmul.is_accelerator(x.device):
+        a, b = _row_major(a), _row_major(b)  # here a compiler can fuse the copy with the cast
+    options = out_dtype, fast_accum, emulate, scales_span_groups
+    out: Tensor = _grouped_op(*_flatten(a), *_flatten(b), groups.ends, groups.owners, *options)
     return out
+
+
+def _multiply(
+    a: Operand,
+    b: Operand,
+    groups: Groups,
+    out_dtype: torch.dtype,
+    fast_accum: bool,
+    emulate: bool,
+    scales_span_groups: bool,
+) -> Tensor:
+    x, y = data_of(a), data_of(b)
+    shape = _result_shape(x, y, groups.ends)
+    if x.shape[-1] != y.shape[-1]:
+        raise RuntimeError(f"Groups cannot contract {x.shape[-1]} columns with {y.shape[-1]}.")
+    if x.numel() == 0 or y.numel() == 0:
+        return x.new_zeros(shape, dtype=out_dtype)
+    if not emulate:
+        if kind := native_grouped.kind_of(a, b, len(groups.ends), out_dtype, scales_span_groups):
+            return native_grouped.grouped_mm(_row_major(a), _row_major(b), groups, kind, fast_accum)
+        if backend.uses_triton(x) and _suits_triton(a, b, out_dtype, scales_span_groups):
+            return _by_triton(a, b, groups, out_dtype, fast_accum, scales_span_groups)
+        if matmul.is_accelerator(x.device):
+            _warn_once(x.device, _LOOPS)
+    out = x.new_zeros(shape, dtype=out_dtype)
+    if not x.is_meta:
+        with torch.autocast(x.device.type, enabled=False):
+            _loop(a, b, groups.ends.tolist(), out)
+    return out
+
+
+def _suits_triton(a: Operand, b: Operand, out_dtype: torch.dtype, scales_span_groups: bool) -> bool:
+    device = data_of(a).device
+    has_cores = device.type != "cuda" or bool(hardware.support(device).bf16_outputs)
+    extents = [] if scales_span_groups else _extents_along_k(a, b)
+    return has_cores and out_dtype != torch.float64 and all(n % _LEAST_STEP == 0 for n in extents)
+
+
+def _by_triton(
+    a: Operand,
+    b: Operand,
+    groups: Groups,
+    out_dtype: torch.dtype,
+    fast_accum: bool,
+    scales_span_groups: bool,
+) -> Tensor:
+    a, b, device = _row_major(a), _row_major(b), data_of(a).device
+    if isinstance(a, Quantized) and isinstance(b, Quantized) and matmul.is_accelerator(device):
+        if not hardware.support(device).multiplies("tensorwise", a.data.dtype, b.data.dtype):
+            _warn_once(device, _IN_BF16)
+            a, b = (q._replace(data=q.data.bfloat16()) for q in (a, b))  # which is exact
+        elif not scales_span_groups and min(_extents_along_k(a, b), default=128) < 128:
+            _warn_once(device, _SHORT_STEPS)
+    out: Tensor = backend.matmul_launchers().multiply(
+        a, b, out_dtype, groups, fast_accum=fast_accum, scales_span_groups=scales_span_groups
+    )
+    return out
+
+
+def _loop(a: Operand, b: Operand, ends: list[int], out: Tensor) -> None:
+    for group, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
+        if out.ndim == 3:
+            x, y = (_turned(_rows(_turned(operand), start, end)) for operand in (a, b))
+            out[group] = _product(x, y, out.dtype)
+        else:
+            out[start:end] = _product(_rows(a, start, end), _matrix(b, group), out.dtype)
+
+
+_LOOPS = (
+    "loops over the experts, with several launches for each, waits for the device to learn their "
+    "sizes, and multiplies float8 operands in float32: expect it to take many times as long. The "
+    "fast way needs Triton, bfloat16 tensor cores, and blocks that are multiples of 32 long"
+)
+_IN_BF16 = "takes a bfloat16 matmul's time, plus the time to cast and decode its operands"
+_SHORT_STEPS = "scales its sums after every short block, outside the tensor cores"
+_warned: set[tuple[torch.device, str]] = set()
+
+
+def _warn_once(device: torch.device, cost: str) -> None:
+    if device.type != "meta" and (device, cost) not in _warned:
+        _warned.add((device, cost))
+        warnings.warn(
+            f"On {device}, this recipe's grouped matmul will not be faster than 16-bit training. "
+            f"It {cost}. `fp8dist doctor` lists the recipes that are native here.",
+            stacklevel=2,
+        )
 
 
 @torch.library.custom_op("fp8dist::grouped_mm", mutates_args=())
-def _grouped_mm(
+def _grouped_op(
     a: Tensor,
     a_scale: Tensor | None,
-    a_block: list[int],
+    a_grid: list[int],
     b: Tensor,
     b_scale: Tensor | None,
-    b_block: list[int],
+    b_grid: list[int],
     ends: Tensor,
-    dims: list[int],
+    owners: Tensor,
     out_dtype: torch.dtype,
+    fast_accum: bool,
+    emulate: bool,
+    scales_span_groups: bool,
 ) -> Tensor:
-    left, right = _unflatten(a, a_scale, a_block), _unflatten(b, b_scale, b_block)
-    out, start = a.new_zeros(_result_shape(a, b, ends, dims), dtype=out_dtype), 0
-    with torch.autocast(a.device.type, enabled=False):
-        for group, end in enumerate(ends.tolist()):
-            rows = _rows(left, start, end)
-            if dims[0] == 0:
-                out[group] = _product(rows.t(), _rows(right, start, end).t(), out_dtype)
-            else:
-                matrix = _matrix(right, group)
-                out[start:end] = _product(rows, matrix if dims[1] else matrix.t(), out_dtype)
-            start = end
-    return out
+    left = a if a_scale is None else unflatten(a, a_scale, a_grid)
+    right = b if b_scale is None else unflatten(b, b_scale, b_grid)
+    groups = Groups(ends, owners)
+    return _multiply(left, right, groups, out_dtype, fast_accum, emulate, scales_span_groups)
 
 
-@_grouped_mm.register_fake
+@_grouped_op.register_fake
 def _(
     a: Tensor,
     a_scale: Tensor | None,
-    a_block: list[int],
+    a_grid: list[int],
     b: Tensor,
     b_scale: Tensor | None,
-    b_block: list[int],
+    b_grid: list[int],
     ends: Tensor,
-    dims: list[int],
+    owners: Tensor,
     out_dtype: torch.dtype,
+    *options: bool,
 ) -> Tensor:
-    return a.new_empty(_result_shape(a, b, ends, dims), dtype=out_dtype)
+    return a.new_empty(_result_shape(a, b, ends), dtype=out_dtype)
 
 
-def _result_shape(a: Tensor, b: Tensor, ends: Tensor, dims: list[int]) -> tuple[int, ...]:
-    if dims[0] == 0:
-        return ends.shape[0], a.shape[1], b.shape[1]
-    return a.shape[0], b.shape[2 - dims[1]]
+def _result_shape(a: Tensor, b: Tensor, ends: Tensor) -> tuple[int, ...]:
+    return (a.shape[0], b.shape[1]) if b.ndim == 3 else (ends.shape[0], a.shape[0], b.shape[0])
 
 
-def _product(a: Quantized | Tensor, b: Quantized | Tensor, out_dtype: torch.dtype) -> Tensor:
+def _turned(x: Operand) -> Operand:
+    return x.t() if isinstance(x, Quantized) else x.mT
+
+
+def _row_major(x: Operand) -> Operand:
+    """Tensor cores read float8 only along K, but wider dtypes either way."""
+    return x._replace(data=backend.row_major(x.data)) if isinstance(x, Quantized) else x
+
+
+def _extents_along_k(a: Operand, b: Operand) -> list[int]:
+    return [n for q in (a, b) if isinstance(q, Quantized) and (n := q.block[-1])]
+
+
+def _product(a: Operand, b: Operand, out_dtype: torch.dtype) -> Tensor:
     if isinstance(a, Quantized) and isinstance(b, Quantized):
         return emulation.scaled_mm(a, b, out_dtype, None, in_bf16=False)
     assert isinstance(a, Tensor) and isinstance(b, Tensor)  # noqa: PT018
     return a @ b.t()
 
 
-def _rows(x: Quantized | Tensor, start: int, end: int) -> Quantized | Tensor:
+def _rows(x: Operand, start: int, end: int) -> Operand:
     if isinstance(x, Tensor):
         return x[start:end]
     extent = x.block[0]
@@ -98,19 +210,11 @@ def _rows(x: Quantized | Tensor, start: int, end: int) -> Quantized | Tensor:
     return x._replace(data=x.data[start:end], scale=x.scale[start // extent : end // extent])
 
 
-def _matrix(stack: Quantized | Tensor, index: int) -> Quantized | Tensor:
+def _matrix(stack: Operand, index: int) -> Operand:
     if isinstance(stack, Tensor):
         return stack[index]
     return Quantized(stack.data[index], stack.scale[index], stack.block[1:], stack.offset[1:])
 
 
-def _flatten(x: Quantized | Tensor) -> tuple[Tensor, Tensor | None, list[int]]:
-    if isinstance(x, Tensor):
-        return x, None, [0] * x.ndim
-    return x.data, x.scale, [extent or 0 for extent in x.block]
-
-
-def _unflatten(data: Tensor, scale: Tensor | None, block: list[int]) -> Quantized | Tensor:
-    if scale is None:
-        return data
-    return Quantized(data, scale, tuple(extent or None for extent in block), (0,) * data.ndim)
+def _flatten(x: Operand) -> tuple[Tensor, Tensor | None, list[int]]:
+    return flatten(x) if isinstance(x, Quantized) else (x, None, [0])

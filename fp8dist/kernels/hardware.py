@@ -7,6 +7,8 @@ import torch
 
 Kind = Literal["tensorwise", "rowwise", "blockwise", "mx"]
 """The arrangements of scales that PyTorch's scaled matmul takes."""
+GroupedKind = Literal["bf16", "rowwise", "mx"]
+"""The operands that PyTorch's grouped matmuls take in one kernel."""
 
 OCP_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 FNUZ_DTYPES = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
@@ -27,6 +29,7 @@ class Support(NamedTuple):
     mx_writes_float32: bool = False
     bf16_outputs: tuple[torch.dtype, ...] = ()
     """What a matmul of bfloat16 operands can write, if the device has tensor cores for them."""
+    grouped_kinds: tuple[GroupedKind, ...] = ()
 
     def multiplies(self, kind: Kind | None, a: torch.dtype, b: torch.dtype) -> bool:
         """Whether there is a native matmul for this kind of scales and these float8 dtypes."""
@@ -48,6 +51,7 @@ _ANY_GPU = Support(
     swizzles_mx=True,
     mx_writes_float32=True,
     bf16_outputs=(_BF16, _FP32),
+    grouped_kinds=("bf16", "rowwise", "mx"),
 )
 
 
@@ -74,6 +78,11 @@ def nvidia_support(capability: tuple[int, int], cuda: tuple[int, ...]) -> Suppor
         kinds += ("blockwise",)
     if capability[0] >= 10 and cuda >= (12, 8):
         kinds += ("mx",)
+    grouped: tuple[GroupedKind, ...] = ()
+    if capability[0] == 9:
+        grouped = ("bf16", "rowwise")
+    elif capability[0] == 10:
+        grouped = ("bf16", "mx") if capability == (10, 0) and _has_mslk() else ("bf16",)
     return Support(
         OCP_DTYPES,
         kinds,
@@ -81,6 +90,7 @@ def nvidia_support(capability: tuple[int, int], cuda: tuple[int, ...]) -> Suppor
         swizzles_mx="mx" in kinds,
         mx_writes_float32="mx" in kinds,
         bf16_outputs=(_BF16, _FP32),
+        grouped_kinds=grouped,
     )
 
 
@@ -89,12 +99,19 @@ def amd_support(architecture: str, rocm: tuple[int, ...]) -> Support:
     plain = Support(bf16_outputs=(_BF16,) if architecture.startswith(_AMD_WITH_BF16) else ())
     float8 = plain._replace(kinds=("tensorwise", "rowwise"), rowwise_outputs=(_BF16,))
     if architecture == "gfx942":
-        return float8._replace(dtypes=FNUZ_DTYPES)
+        return float8._replace(
+            dtypes=FNUZ_DTYPES, grouped_kinds=("rowwise",) if _has_mslk() else ()
+        )
     if architecture == "gfx950" and rocm >= (6, 5):
         # From ROCm 7.14 on, PyTorch reads MX scales in another order, and checks only their count.
         kinds = (*float8.kinds, "mx") if (7, 0) <= rocm < (7, 14) else float8.kinds
         return float8._replace(dtypes=OCP_DTYPES, kinds=kinds)
     return plain
+
+
+def _has_mslk() -> bool:
+    """Whether PyTorch was built with the library that holds some of its grouped matmuls."""
+    return "USE_MSLK" in torch.__config__.show()
 
 
 def _version(text: str | None) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""The scaled matmul: PyTorch's native kernel where there is one, else an emulation."""
+"""The scaled matmul: PyTorch's native kernel where there is one, else Triton's or an emulation."""
 
 import warnings
 
@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from fp8dist import compat
-from fp8dist.kernels import direct, emulation, hardware, native
+from fp8dist.kernels import backend, direct, emulation, hardware, native
+from fp8dist.kernels.grid import round_up
 from fp8dist.kernels.hardware import Kind
-from fp8dist.kernels.quantized import Quantized
+from fp8dist.kernels.quantized import Quantized, flatten, unflatten
 
 
 def scaled_mm(
@@ -41,18 +42,85 @@ def scaled_mm(
             "cannot be multiplied."
         )
     device = a.data.device
-    if emulate or not _is_accelerator(device) or m == 0 or n == 0 or k == 0:
+    if emulate or not is_accelerator(device) or m == 0 or n == 0 or k == 0:
         return emulation.scaled_mm(a, b, out_dtype, bias, in_bf16=False)
     kind = native.kind_of(a, b)
     if kind is not None and is_native(kind, a.data.dtype, b.data.dtype, device, out_dtype):
         return native.scaled_mm(a, b, kind, out_dtype, bias, fast_accum)
+    if (
+        suits_triton(kind, a.data.dtype, b.data.dtype, device, out_dtype)
+        and not compat.is_exporting()
+    ):
+        if compat.is_tracing():  # here a compiler can fuse a transposing copy with the cast
+            a, b = a._replace(data=a.data.contiguous()), b._replace(data=b.data.contiguous())
+        if compat.is_intercepted(a.data):
+            return _blockwise_op(*flatten(a), *flatten(b), out_dtype, bias)  # type: ignore[no-any-return]
+        return _blockwise_mm(a, b, out_dtype, bias)
+    return _emulate_and_warn(a, b, kind, out_dtype, bias)
+
+
+def _blockwise_mm(
+    a: Quantized, b: Quantized, out_dtype: torch.dtype, bias: Tensor | None
+) -> Tensor:
+    """By the Triton kernel, if Triton works."""
+    if not backend.uses_triton(a.data):
+        return _emulate_and_warn(a, b, "blockwise", out_dtype, bias)
+    before = (a if a.scale.shape[1] != 1 else b).offset[1]
+    operands = [_in_whole_blocks(q, before) for q in (a, b)]
+    bias = None if bias is None else bias.contiguous()
+    return backend.matmul_launchers().multiply(*operands, out_dtype, bias=bias)  # type: ignore[no-any-return]
+
+
+def _in_whole_blocks(q: Quantized, before: int) -> Quantized:
+    """Row-major, with zeros at both ends of K, since a shard can start inside a block."""
+    rows, k = q.data.shape
+    data = backend.dense(q.data, rows, round_up(before + k, 128), before)
+    is_split = q.block[1] == 128 and q.scale.shape[1] * 128 >= data.shape[1]
+    return Quantized(data, q.scale, (q.block[0], 128 if is_split else None), (q.offset[0], 0))
+
+
+@torch.library.custom_op("fp8dist::blockwise_mm", mutates_args=())
+def _blockwise_op(
+    a: Tensor,
+    a_scale: Tensor,
+    a_grid: list[int],
+    b: Tensor,
+    b_scale: Tensor,
+    b_grid: list[int],
+    out_dtype: torch.dtype,
+    bias: Tensor | None,
+) -> Tensor:
+    with torch.autocast(a.device.type, enabled=False):
+        return _blockwise_mm(
+            unflatten(a, a_scale, a_grid), unflatten(b, b_scale, b_grid), out_dtype, bias
+        )
+
+
+@_blockwise_op.register_fake
+def _(
+    a: Tensor,
+    a_scale: Tensor,
+    a_grid: list[int],
+    b: Tensor,
+    b_scale: Tensor,
+    b_grid: list[int],
+    out_dtype: torch.dtype,
+    bias: Tensor | None,
+) -> Tensor:
+    return a.new_empty((a.shape[0], b.shape[0]), dtype=out_dtype)
+
+
+def _emulate_and_warn(
+    a: Quantized, b: Quantized, kind: Kind | None, out_dtype: torch.dtype, bias: Tensor | None
+) -> Tensor:
+    device = a.data.device
     _warn_once(kind, a.data.dtype, b.data.dtype, device, out_dtype)
     in_bf16 = emulation.can_use_bf16(out_dtype, device)
     return emulation.scaled_mm(a, b, out_dtype, bias, in_bf16=in_bf16)
 
 
 @compat.constant_result
-def _is_accelerator(device: torch.device) -> bool:
+def is_accelerator(device: torch.device) -> bool:
     return bool(hardware.support(device).kinds) or device.type != "cpu"
 
 
@@ -70,6 +138,23 @@ def is_native(
     return writes and support.multiplies(kind, a, b)
 
 
+@compat.constant_result
+def suits_triton(
+    kind: Kind | None,
+    a: torch.dtype,
+    b: torch.dtype,
+    device: torch.device,
+    out_dtype: torch.dtype = torch.bfloat16,
+) -> bool:
+    """Whether the Triton matmul stands in where there is no native one.
+
+    It needs float8 tensor cores. It takes MX scales too, but scaling a product for every 32 columns
+    costs more than the emulation.
+    """
+    has_cores = hardware.support(device).multiplies("tensorwise", a, b)
+    return kind == "blockwise" and has_cores and out_dtype != torch.float64
+
+
 def cost_of_emulation(device: torch.device, out_dtype: torch.dtype = torch.bfloat16) -> str:
     """How a matmul without a native kernel runs on `device`, to follow the word "It"."""
     if emulation.can_use_bf16(out_dtype, device):
@@ -77,7 +162,7 @@ def cost_of_emulation(device: torch.device, out_dtype: torch.dtype = torch.bfloa
             "runs on the bfloat16 tensor cores, and will not be faster than 16-bit training: it "
             "takes a bfloat16 matmul's time, plus the time to cast and decode its operands"
         )
-    if not _is_accelerator(device):
+    if not is_accelerator(device):
         return "runs in float32, and will not be faster than training without float8"
     return (
         "runs in float32 without tensor cores, or in float64 if TF32 is allowed, and will not be "

@@ -76,15 +76,15 @@ def scaled_mm(
     direct = out_dtype in _HALF and not scale_after  # float32 output takes no bias
     fused = None
     if direct and bias is not None:
-        fused = _aligned(pad(bias, 0, 0, padded_n - n).contiguous())
+        fused = aligned(pad(bias, 0, 0, padded_n - n).contiguous())
     elif direct and kind == "rowwise" and out_dtype == torch.float16:
         # Without a bias, PyTorch's CUTLASS kernel writes bfloat16 bits into a float16 result.
         fused = a.data.new_zeros(padded_n, dtype=out_dtype)
     out = compat.scaled_mm(
         data_a,
         data_b.t(),
-        _aligned(scale_a),
-        _aligned(scale_b),
+        aligned(scale_a),
+        aligned(scale_b),
         fused,
         out_dtype if direct else torch.float32,
         fast_accum and not blocked,
@@ -172,7 +172,7 @@ def swizzle(scale: Tensor) -> Tensor:
     return tiles.permute(0, 3, 2, 1, 4).flatten().view(torch.float8_e8m0fnu)
 
 
-def _aligned(x: Tensor) -> Tensor:
+def aligned(x: Tensor) -> Tensor:
     """`x` at an address that cuBLAS takes. A slice of a table of scales may not have one."""
     if compat.is_tracing() or x.storage_offset() * x.element_size() % ALIGNMENT == 0:
         return x

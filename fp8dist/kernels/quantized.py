@@ -90,6 +90,20 @@ class Target(NamedTuple):
     """The numerics monitor's. Each is shown the source, its cast and its spans."""
 
 
+def data_of(x: Quantized | Tensor) -> Tensor:
+    return x.data if isinstance(x, Quantized) else x
+
+
+def flatten(q: Quantized) -> tuple[Tensor, Tensor, list[int]]:
+    """`q` as the arguments of a custom op."""
+    return q.data, q.scale, [extent or 0 for extent in q.block] + list(q.offset)
+
+
+def unflatten(data: Tensor, scale: Tensor, grid: list[int]) -> Quantized:
+    block = tuple(extent or None for extent in grid[: data.ndim])
+    return Quantized(data, scale, block, tuple(grid[data.ndim :]))
+
+
 def needs_amax(target: Target) -> bool:
     """Whether the scale of this cast is still to be found from the values."""
     return target.amax is None and target.format.static_scale is None

@@ -36,6 +36,7 @@ def patch():
     from triton.runtime import interpreter
 
     interpreter._convert_float = _convert
+    interpreter.InterpreterBuilder.create_dot = _dot
     interpreter._patch_lang_core = _with_fnuz(interpreter._patch_lang_core)
     np.seterr(all="ignore")  # the kernels compute with inf and NaN on purpose
 
@@ -137,3 +138,14 @@ def _convert(array, source, target, rounding):
     converted = raw.view(_DTYPES[source.name]).float().to(_DTYPES[target.name])
     unsigned = converted.view(torch.uint8).numpy().view(f"uint{target.primitive_bitwidth}")
     return unsigned.reshape(array.shape)
+
+
+def _dot(builder, a, b, total, *_):
+    """Stands in for the interpreter's product, which takes bfloat16 bits for integers."""
+    from triton.runtime.interpreter import TensorHandle
+
+    def values(x):
+        raw = torch.from_numpy(x.data.copy().view("uint8"))
+        return raw.view(_DTYPES[x.dtype.scalar.name]).float()
+
+    return TensorHandle((values(a) @ values(b)).numpy() + total.data, total.dtype.scalar)

@@ -238,7 +238,7 @@ def bf16_matmuls(monkeypatch):
         return linear(x.float(), y.float(), None if bias is None else bias.float()).to(x.dtype)
 
     monkeypatch.setattr(hardware, "support", lambda _: hardware.nvidia_support((8, 0), (12, 8)))
-    monkeypatch.setattr(matmul, "_is_accelerator", lambda _: True)
+    monkeypatch.setattr(matmul, "is_accelerator", lambda _: True)
     monkeypatch.setattr(matmul, "_warn_once", mock.Mock())
     monkeypatch.setattr(torch, "mm", wide_mm)
     monkeypatch.setattr(torch.nn.functional, "linear", wide_linear)
