@@ -70,6 +70,7 @@ def dry_step(job: Job, model: nn.Module, mesh: Mesh, expert_load: float) -> Figu
         "gradients": local_bytes(parameter.grad for parameter in model.parameters()),
         "optimizer": local_bytes(t for state in optimizer.state.values() for t in state.values()),
         "activations": probe.activations,
+        "head and loss": probe.loss,
     }
     figures: Figures = probe.counts.copy()
     figures.update({("memory", kind): size for kind, size in memory.items()})
@@ -109,7 +110,12 @@ def mark_phases(
     def after_block(module: nn.Module, args: Any, output: Any) -> None:
         tensors = (leaf for leaf in compat.tree_leaves(output) if isinstance(leaf, Tensor))
         if (tensor := next((t for t in tensors if t.requires_grad), None)) is not None:
-            tensor.register_hook(lambda _: probe.begin_phase())
+            tensor.register_hook(before_backward)
+            probe.begin_loss()
+
+    def before_backward(_: Tensor) -> None:
+        probe.end_loss()
+        probe.begin_phase()
 
     model.register_forward_pre_hook(before_model, prepend=True)
     optimizer.register_step_pre_hook(lambda *_: probe.begin_phase())

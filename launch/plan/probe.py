@@ -48,6 +48,9 @@ class Probe(compat.DispatchMode):
         """The most bytes that were held in each phase."""
         self.activations = 0
         """The most bytes that a forward has left to its backward."""
+        self.loss = 0
+        """The most bytes that the head and the loss have added, in forward and backward."""
+        self._before_loss: int | None = None
         self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._from_forward: weakref.WeakSet[torch.UntypedStorage] | None = None
 
@@ -58,6 +61,13 @@ class Probe(compat.DispatchMode):
         self._from_forward = weakref.WeakSet()
         self.peaks = []
         self.begin_phase()
+
+    def begin_loss(self) -> None:
+        """Called after each block, since only the last is followed by the loss."""
+        self._before_loss, self.loss = _total(self._storages), 0
+
+    def end_loss(self) -> None:
+        self._before_loss = None
 
     def __torch_dispatch__(
         self, op: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None
@@ -83,7 +93,10 @@ class Probe(compat.DispatchMode):
             if isinstance(tensor, Tensor) and not isinstance(tensor, _WRAPPERS):
                 self._note(tensor)
         if not in_kernel:
-            self.peaks[-1] = max(self.peaks[-1], _total(self._storages))
+            held = _total(self._storages)
+            self.peaks[-1] = max(self.peaks[-1], held)
+            if self._before_loss is not None:
+                self.loss = max(self.loss, held - self._before_loss)
         return result
 
     def _count_collective(self, kind: str, inputs: list[Tensor], group: dist.ProcessGroup) -> None:

@@ -120,7 +120,7 @@ def _traffic(plan: Plan) -> Iterator[list[str]]:
 
 
 def _memory(both: Sequence[Figures]) -> Iterator[list[str]]:
-    for kind in ("parameters", "gradients", "optimizer", "activations"):
+    for kind in ("parameters", "gradients", "optimizer", "activations", "head and loss"):
         yield [kind, *(_size(figures["memory", kind]) for figures in both)]
     yield ["peak, with buffers and temporaries", *(_size(peak(figures)) for figures in both)]
 
