@@ -9,7 +9,6 @@ keep it close to float32:
   two codes. The noise is a hash of the step and the global index, so every layout rounds alike.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -108,6 +107,17 @@ def step(
     return _step(adamw_kernel.triton_pass, weight, grad, moments, shard, coefficients, agree)
 
 
+def reference_step(
+    weight: Tensor,
+    grad: Tensor,
+    moments: Moments,
+    shard: Shard,
+    coefficients: Coefficients,
+    agree: Callable[[Tensor], Tensor],
+) -> None:
+    _step(reference_pass, weight, grad, moments, shard, coefficients, agree)
+
+
 def _step(
     run: Callable[..., None],
     weight: Tensor,
@@ -172,9 +182,6 @@ def reference_pass(
     codes[1].copy_(torch.maximum(_round(root * root_up, _high_half(noise)), (root > 0).int()))
     for scale, value in zip(scales, new, strict=True):
         scale.copy_(value)
-
-
-reference_step = functools.partial(_step, reference_pass)
 
 
 def _inverse(scale: Tensor) -> Tensor:

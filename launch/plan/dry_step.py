@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fp8dist import compat
+from fp8dist.kernels import adamw
 from fp8dist.launch.data.batches import MicroBatch, count_micro_batches
 from fp8dist.launch.job import Job
 from fp8dist.launch.layout import Layout
@@ -95,7 +96,9 @@ def _step(
     compute_gradients(job, model, batches)
     logged = torch.zeros(_LOGGED_FIGURES, dtype=torch.float64)
     compat.all_gather(logged, dist.get_world_size(), dist.group.WORLD.group_name)  # type: ignore[union-attr]
-    update(optimizer, job.optimizer.lr)
+    # One kernel that works in place. Its reference's many ops would only take time here.
+    with mock.patch.object(adamw, "reference_pass", return_value=None):
+        update(optimizer, job.optimizer.lr)
 
 
 def mark_phases(
