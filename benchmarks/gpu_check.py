@@ -29,8 +29,10 @@ class Size(NamedTuple):
     layer: tuple = (16384, 4096, 14336)
     """Tokens, inputs and outputs."""
     cast: tuple = (32768, 14336)
+    experts: tuple = ()
+    """The fields of `benchmarks.experts.Sizes`, which has the defaults."""
     recipes: tuple = ()
-    """For the casts, the layer and `doctor`. By default all."""
+    """For the casts, the layers and `doctor`. By default all."""
     job_recipes: tuple = ("rowwise", "tensorwise")
     compile: bool = True
     torchrun: bool = True
@@ -45,6 +47,7 @@ TINY = Size(
     steps=2,
     layer=(32, 32, 64),
     cast=(32, 64),
+    experts=(16, 2, 1, 32, 16),
     recipes=("delayed", "rowwise"),
     job_recipes=("rowwise",),
     test_processes=1,
@@ -81,7 +84,11 @@ def speed_tasks(size, device, scratch):
         )
         for recipe in size.recipes
     ]
-    return casts + layers, None
+    experts = [
+        Task(f"experts, {recipe}", "benchmarks.gpu_experts:measure", (recipe, size.experts, device))
+        for recipe in size.recipes
+    ]
+    return casts + layers + experts, None
 
 
 def correctness_tasks(size, device, scratch):
@@ -121,7 +128,7 @@ class Stage(NamedTuple):
 
 STAGES = {
     "job": Stage("The main job", 4.5, job_tasks),
-    "speed": Stage("Casts and one layer", 2, speed_tasks),
+    "speed": Stage("Casts, one layer, and one of experts", 2, speed_tasks),
     "tests": Stage("doctor and the GPU tests", 2, correctness_tasks),
     "ranks": Stage("Two ranks that share the card", 1, rank_tasks),
 }

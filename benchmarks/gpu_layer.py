@@ -17,7 +17,7 @@ from benchmarks.gpu_turns import building, timing
 from fp8dist import convert_to_float8_training
 from fp8dist.config import named_recipe, recipe_names
 from fp8dist.diagnostics.bench import time_in_turns, training_step
-from fp8dist.diagnostics.device import device_name, find_device, runs_natively
+from fp8dist.diagnostics.device import device_name, find_device, matmul_path
 
 TORCHAO_RECIPES = ("tensorwise", "rowwise", "rowwise_with_gw_hp")
 
@@ -34,7 +34,7 @@ def measure(recipe, sizes, device, compile=True):
     """Prints each comparison as it ends, so that a compiler's failure loses no earlier one."""
     (tokens, ins, outs), device = sizes, find_device(device)
     options = {"device": device, "dtype": torch.bfloat16}
-    is_native = runs_natively(named_recipe(recipe), device)
+    path = matmul_path(named_recipe(recipe), device)
     with building():
         plain = nn.Sequential(nn.Linear(ins, outs, bias=False, **options))
         x = torch.randn(tokens, ins, requires_grad=True, **options)
@@ -49,7 +49,7 @@ def measure(recipe, sizes, device, compile=True):
         with timing():
             seconds = time_in_turns({"ours": eager, "other": other}, device)
         speed = f"{seconds['ours'] * 1e3:.2f} ms, {seconds['other'] / seconds['ours']:.2f} times"
-        print(f"{recipe}{'' if is_native else ' (emulated here)'}, eager: {speed} {name}")
+        print(f"{recipe} ({path}), eager: {speed} {name}")
 
     compare("bf16", plain, compile=False)
     if compile and recipe in TORCHAO_RECIPES:

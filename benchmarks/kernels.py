@@ -78,6 +78,7 @@ def recording():
         mock.patch.object(Launch, "__call__", launch),
         # Or the clearing of a buffer would hide from the recorder, as it does from checkpointing.
         mock.patch.object(compat, "count_dispatch_modes", return_value=0),
+        mock.patch.object(compat, "is_intercepted", return_value=False),  # or a custom op would
         mock.patch.object(zeros, "_spares", {}),  # no kernel runs to clear these
         Recorder(),
     ):

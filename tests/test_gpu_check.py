@@ -15,7 +15,7 @@ from tests import conftest, ranks  # noqa: F401  (ranks has the fork server prel
 CONTEXT = multiprocessing.get_context("forkserver")
 SAYS = {
     "job": ["tokens/s", "rowwise-eager", "resumed", "transformers loads the bf16 export"],
-    "speed": ["both ways", "of a copy", "times bf16"],
+    "speed": ["both ways", "of a copy", "times bf16", "grouped matmul"],
     "tests": ["All checks passed", "skipped"],
     "ranks": ["FSDP with float8 reduction  ", "tensor parallel  "],
 }

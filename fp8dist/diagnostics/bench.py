@@ -11,7 +11,7 @@ from torch import nn
 
 from fp8dist.config import load_recipe, recipe_names
 from fp8dist.convert import convert_to_float8_training
-from fp8dist.diagnostics.device import device_name, find_device, quiet_emulation, runs_natively
+from fp8dist.diagnostics.device import device_name, find_device, matmul_path, quiet_emulation
 from fp8dist.stepping import sync_float8_amax_and_scale_history
 
 _LLAMA_8B = ("4096x4096", "4096x1024", "4096x14336", "14336x4096")
@@ -53,7 +53,7 @@ def bench(
                 if index == 0:
                     print(f"{f'{ins}x{outs}':<14}{baseline:<{width}}{seconds['plain'] * 1e3:9.3f}")
                 speedup = seconds["plain"] / seconds["float8"]
-                result = verdict(speedup, native=runs_natively(config, on))
+                result = verdict(speedup, native=matmul_path(config, on) != "emulated")
                 ms = seconds["float8"] * 1e3
                 print(f"{'':<14}{recipe:<{width}}{ms:9.3f}{speedup:10.2f}  {result}")
                 if compile:

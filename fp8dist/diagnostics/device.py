@@ -8,9 +8,17 @@ from contextlib import contextmanager
 
 import torch
 
-from fp8dist import kernels
 from fp8dist.config import MATMULS, Float8LinearConfig
-from fp8dist.kernels import Target, matmul, native
+from fp8dist.kernels import (
+    Quantized,
+    Target,
+    backend,
+    grouped,
+    matmul,
+    native,
+    native_grouped,
+    reference,
+)
 
 # The makers' figures for dense bf16 matmuls, in TFLOP/s. The first name that matches counts.
 _PEAKS = {
@@ -52,13 +60,40 @@ def peak_bf16_flops(device: torch.device) -> float | None:
     return None if "MIG" in name else next((peak * 1e12 for peak in peaks), None)
 
 
-def runs_natively(config: Float8LinearConfig, device: torch.device) -> bool:
-    """Whether each float8 matmul of the recipe has a native kernel on `device`."""
-    x = torch.empty(512, 512, device="meta")
-    pairs = (kernels.quantize(x, pair) for pair in matmul_targets(config))
-    return not config.emulate and all(
-        matmul.is_native(native.kind_of(a, b), a.data.dtype, b.data.dtype, device) for a, b in pairs
-    )
+def matmul_path(config: Float8LinearConfig, device: torch.device) -> str:
+    """The slowest way in which a float8 matmul of the recipe runs: native, Triton or emulated."""
+    if config.emulate:
+        return "emulated"
+    cases = [
+        (native.kind_of(a, b), a.data.dtype, b.data.dtype) for a, b in _operands(config, device)
+    ]
+    others = [case for case in cases if not matmul.is_native(*case, device)]
+    if not others:
+        return "native"
+    has_triton = backend.uses_triton(torch.empty(0, device=device))
+    suits = has_triton and all(matmul.suits_triton(*case, device) for case in others)
+    return "Triton" if suits else "emulated"
+
+
+def grouped_path(config: Float8LinearConfig, device: torch.device) -> str:
+    """The same for the matmuls of experts: native, Triton or loop."""
+    if config.emulate:
+        return "loop"
+    pairs, dtype = _operands(config, device), torch.bfloat16
+    others = [pair for pair in pairs if not native_grouped.kind_of(*pair, 1, dtype, False)]
+    if not others:
+        return "native"
+    return "Triton" if all(grouped.suits_triton(*pair, dtype, False) for pair in others) else "loop"
+
+
+def _operands(
+    config: Float8LinearConfig, device: torch.device
+) -> Iterator[tuple[Quantized, Quantized]]:
+    """Stand-ins for those of each float8 matmul. No kernel runs to make them."""
+    for pair in matmul_targets(config):
+        casts = reference.quantize(torch.empty(512, 512, device="meta"), pair, (0, 0))
+        a, b = (q._replace(data=torch.empty_like(q.data, device=device)) for q in casts)
+        yield a, b
 
 
 def matmul_targets(config: Float8LinearConfig) -> Iterator[list[Target]]:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fp8dist import kernels
 from fp8dist.config import (
+    MATMULS,
     SECOND_CASTS,
     Float8LinearConfig,
     named_recipe,
@@ -22,12 +23,15 @@ from fp8dist.config import (
 from fp8dist.diagnostics import environment
 from fp8dist.diagnostics.device import (
     find_device,
+    grouped_path,
+    matmul_path,
     matmul_targets,
     quiet_emulation,
-    runs_natively,
 )
-from fp8dist.kernels import Quantized, Target, adamw, gradients, matmul, reference
+from fp8dist.kernels import Quantized, Rows, Target, adamw, gradients, matmul, reference
 from fp8dist.kernels.grid import block_offset
+from fp8dist.layers.routing import Route, find_route
+from fp8dist.scaling.dynamic import CastRequest, cast_together
 
 # (M, N, K), and where along each the shards start: one aligned, one ragged in every way.
 _PROBLEMS = [((256, 384, 512), 0), ((131, 200, 300), 100)]
@@ -70,17 +74,17 @@ def _examine(on: torch.device, recipes: Sequence[str], report: _Report) -> bool:
         report.say(f"{name:<8}{value}")
     if report.file:
         report.note("".join(f"\n{k}: {v}" for k, v in environment.details(on).items()))
-    report.say(f"\n{'recipe':<20}{'matmuls':<10}checks")
+    report.say(f"\n{'recipe':<20}{'matmuls':<10}{'grouped':<10}checks")
     failures: list[str] = []
     for recipe in recipes:
         config = named_recipe(recipe)
         verdicts = _run(recipe, _checks(config, on), report, failures)
-        path = "native" if runs_natively(config, on) else "emulated"
-        report.say(f"{recipe:<20}{path:<10}{verdicts}")
+        paths = f"{matmul_path(config, on):<10}{grouped_path(config, on):<10}"
+        report.say(f"{recipe:<20}{paths}{verdicts}")
     checks = {"sums": functools.partial(_check_reduction, on)}
-    report.say(f"{'float8_reduce':<30}{_run('float8_reduce', checks, report, failures)}")
+    report.say(f"{'float8_reduce':<40}{_run('float8_reduce', checks, report, failures)}")
     checks = {"steps": functools.partial(_check_optimizer, on)}
-    report.say(f"{'Float8AdamW':<30}{_run('Float8AdamW', checks, report, failures)}")
+    report.say(f"{'Float8AdamW':<40}{_run('Float8AdamW', checks, report, failures)}")
     if failures:
         report.say("\n".join(["", *failures]))
         report.say(
@@ -112,7 +116,12 @@ def _run(
 
 
 def _checks(config: Float8LinearConfig, device: torch.device) -> dict[str, Callable[[], None]]:
-    checks = {"casts": _check_casts, "amax": _check_amax, "matmuls": _check_matmuls}
+    checks = {
+        "casts": _check_casts,
+        "amax": _check_amax,
+        "matmuls": _check_matmuls,
+        "experts": _check_experts,
+    }
     return {name: functools.partial(check, config, device) for name, check in checks.items()}
 
 
@@ -167,15 +176,81 @@ def _check_matmuls(config: Float8LinearConfig, device: torch.device) -> None:
             (b,) = kernels.quantize(_matrix(n, k).to(device), [right], (at, at))
             if index:  # as in backward, where a kept operand may have to be transposed
                 b = b._replace(data=b.data.t().contiguous().t())
-            x, y = (reference.dequantize(_to_cpu(q)).double() for q in (a, b))
+            x, y = _values(a), _values(b)
             bias = _matrix(1, n)[0].bfloat16()
             exact = x @ y.t() + bias
-            # Tensor cores keep about 14 bits while they add up a run of products.
-            slack = (x.abs() @ y.abs().t()) * 2.0 ** (-19 if device.type == "cpu" else -8)
+            slack = (x.abs() @ y.abs().t()) * _accumulation_error(device)
             for dtype in (torch.bfloat16, torch.float32):
                 out = kernels.scaled_mm(a, b, dtype, bias=bias.to(device), fast_accum=index == 0)
                 bound = slack + torch.finfo(dtype).eps * exact.abs()
                 _compare_values(f"{dtype} outputs", out.cpu(), exact, bound)
+
+
+def _check_experts(config: Float8LinearConfig, device: torch.device) -> None:
+    """Tokens and stacks get the reference's casts, and each group the float64 product."""
+    for (tokens, n, k), _ in _PROBLEMS:
+        # Three in four go to the second expert, and the others to the first or to none.
+        choices = torch.tensor([1, 1, 1, 0, 1, 1, 1, 2], device=device).repeat(tokens)[:tokens]
+        route = find_route(choices[:, None], 2, None)
+        for names, dims in zip(MATMULS, [(1, 1), (1, 0), (0, 0)], strict=True):
+            left, right = (getattr(config._casts, name) for name in names)
+            a = _cast_tokens(_matrix(tokens, k if dims == (1, 1) else n), left, route)
+            if dims == (0, 0):
+                b = _cast_tokens(_matrix(tokens, k), right, route)
+            else:
+                b = _cast_stack(_matrix(2 * n, k).view(2, n, k), right, device)
+            spans = dims == (0, 0) and all(t and t.format.block[0] is None for t in (left, right))
+            out = kernels.grouped_mm(
+                a, b, route.groups, torch.bfloat16, dims=dims, scales_span_groups=spans
+            )
+            x, y, ends = _values(a), _values(b), route.groups.ends.tolist()
+            exact = _grouped_product(x, y, ends, dims)
+            slack = _grouped_product(x.abs(), y.abs(), ends, dims) * _accumulation_error(device)
+            bound = slack + torch.finfo(out.dtype).eps * exact.abs()
+            _compare_values("grouped outputs", out.cpu(), exact, bound)
+
+
+def _cast_tokens(x: Tensor, target: Target | None, route: Route) -> Tensor | Quantized:
+    index = route.placement.item_of_row
+    rows, expected = Rows(x.to(index.device, torch.bfloat16), index), x.bfloat16()
+    expected = reference.take_rows(expected, index.cpu())
+    _compare_bits("gathered rows", kernels.take_rows(*rows), expected)
+    if target is None:
+        return kernels.gathered(rows)
+    (q,), (wanted,) = (
+        kernels.quantize(rows, [target]),
+        reference.quantize(expected, [target], (0, 0)),
+    )
+    _compare_bits("bytes of tokens", q.data, wanted.data)
+    return cast_together(CastRequest(rows, (target,), groups=route.token_groups(())))[0][0]
+
+
+def _cast_stack(x: Tensor, target: Target | None, device: torch.device) -> Tensor | Quantized:
+    if target is None:
+        return x.to(device, torch.bfloat16)
+    targets = [Target(target.format._replace(block=(1, *target.format.block)), target.dim + 1)]
+    (q,) = kernels.quantize(x.to(device), targets, (0, 0, 0))
+    (wanted,) = reference.quantize(x, targets, (0, 0, 0))
+    _compare_bits("scales of a stack", q.scale, wanted.scale)
+    _compare_bits("bytes of a stack", q.data, wanted.data)
+    return q
+
+
+def _grouped_product(x: Tensor, y: Tensor, ends: list[int], dims: tuple[int, int]) -> Tensor:
+    *parts, unowned = x.tensor_split(ends)
+    if dims == (0, 0):
+        return torch.stack([a.t() @ b for a, b in zip(parts, y.tensor_split(ends), strict=False)])
+    products = [a @ b for a, b in zip(parts, y.mT if dims[1] else y, strict=True)]
+    return reference.pad(torch.cat(products), 0, 0, len(unowned))
+
+
+def _values(x: Tensor | Quantized) -> Tensor:
+    return (reference.dequantize(_to_cpu(x)) if isinstance(x, Quantized) else x.cpu()).double()
+
+
+def _accumulation_error(device: torch.device) -> float:
+    """Tensor cores keep about 14 bits while they add up a run of products."""
+    return 2.0 ** (-19 if device.type == "cpu" else -8)
 
 
 def _check_reduction(device: torch.device) -> None:

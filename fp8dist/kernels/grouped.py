@@ -70,10 +70,12 @@ def _multiply(
         raise RuntimeError(f"Groups cannot contract {x.shape[-1]} columns with {y.shape[-1]}.")
     if x.numel() == 0 or y.numel() == 0:
         return x.new_zeros(shape, dtype=out_dtype)
+    if any(isinstance(q, Quantized) and any(q.offset) for q in (a, b)):
+        raise ValueError("An operand of a grouped matmul cannot start inside a block of scales.")
     if not emulate:
         if kind := native_grouped.kind_of(a, b, len(groups.ends), out_dtype, scales_span_groups):
             return native_grouped.grouped_mm(_row_major(a), _row_major(b), groups, kind, fast_accum)
-        if backend.uses_triton(x) and _suits_triton(a, b, out_dtype, scales_span_groups):
+        if suits_triton(a, b, out_dtype, scales_span_groups):
             return _by_triton(a, b, groups, out_dtype, fast_accum, scales_span_groups)
         if matmul.is_accelerator(x.device):
             _warn_once(x.device, _LOOPS)
@@ -84,8 +86,11 @@ def _multiply(
     return out
 
 
-def _suits_triton(a: Operand, b: Operand, out_dtype: torch.dtype, scales_span_groups: bool) -> bool:
+def suits_triton(a: Operand, b: Operand, out_dtype: torch.dtype, scales_span_groups: bool) -> bool:
+    """Whether the Triton matmul can run on these operands, if they are turned."""
     device = data_of(a).device
+    if not backend.uses_triton(data_of(a)):
+        return False
     has_cores = device.type != "cuda" or bool(hardware.support(device).bf16_outputs)
     extents = [] if scales_span_groups else _extents_along_k(a, b)
     return has_cores and out_dtype != torch.float64 and all(n % _LEAST_STEP == 0 for n in extents)

@@ -30,7 +30,7 @@ def test_each_shape_and_recipe_gets_a_row():
 )
 def test_the_verdict(monkeypatch, seconds, native, ending):
     monkeypatch.setattr(bench, "time_in_turns", lambda *_: {"plain": 1.0, "float8": seconds})
-    monkeypatch.setattr(bench, "runs_natively", lambda *_: native)
+    monkeypatch.setattr(bench, "matmul_path", lambda *_: "native" if native else "emulated")
     assert run("16x16", "--recipe", "rowwise").output.rstrip().endswith(ending)
 
 

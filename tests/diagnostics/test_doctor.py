@@ -5,7 +5,7 @@ from typer.testing import CliRunner
 from fp8dist import kernels
 from fp8dist.config import named_recipe, recipe_names
 from fp8dist.diagnostics import doctor, environment
-from fp8dist.diagnostics.device import runs_natively
+from fp8dist.diagnostics.device import grouped_path, matmul_path
 from fp8dist.kernels import adamw, gradients, hardware
 from fp8dist.launch.cli import app
 from fp8dist.launch.job import JobError
@@ -55,6 +55,7 @@ def crash(_):
         ("amax_many", lambda found: [amax / 2 for amax in found], "rowwise, amax: Mismatch"),
         ("scaled_mm", lambda out: out * 1.001, "rowwise, matmuls: Mismatch"),
         ("scaled_mm", lambda out: out * torch.nan, "rowwise, matmuls: Mismatch"),
+        ("grouped_mm", lambda out: out + 1e-3, "rowwise, experts: Mismatch"),
         ("scaled_mm", crash, "rowwise, matmuls: RuntimeError: no kernel image"),
     ],
 )
@@ -99,18 +100,21 @@ def test_the_file_for_a_bug_report(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("capability", "emulated"),
+    ("capability", "dense", "grouped"),
     [
-        ((8, 0), set(recipe_names())),
-        ((8, 9), {"blockwise", "mxfp8"}),
-        ((9, 0), {"mxfp8"}),
-        ((10, 0), {"blockwise"}),
+        ((8, 0), "emulated emulated emulated emulated", "Triton Triton Triton Triton"),
+        ((8, 9), "native native Triton emulated", "Triton Triton Triton Triton"),
+        ((9, 0), "native native native emulated", "Triton native Triton Triton"),
+        ((10, 0), "native native Triton native", "Triton Triton Triton native"),
     ],
 )
-def test_which_recipes_are_emulated(monkeypatch, capability, emulated):
+def test_how_each_gpu_multiplies(monkeypatch, capability, dense, grouped):
     monkeypatch.setattr(hardware, "support", lambda _: hardware.nvidia_support(capability, (13, 0)))
-    gpu = torch.device("cuda")
-    assert {r for r in recipe_names() if not runs_natively(named_recipe(r), gpu)} == emulated
+    monkeypatch.setattr(hardware, "_has_mslk", lambda: True)
+    monkeypatch.setenv("FP8DIST_BACKEND", "triton")
+    configs = [named_recipe(name) for name in ("tensorwise", "rowwise", "blockwise", "mxfp8")]
+    for path, expected in [(matmul_path, dense), (grouped_path, grouped)]:
+        assert [path(config, torch.device("cpu")) for config in configs] == expected.split()
 
 
 @pytest.mark.parametrize("device", ["cuda:99", "gpu", "meta"])

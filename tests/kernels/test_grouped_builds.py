@@ -1,0 +1,140 @@
+"""What an expert layer launches, and the machine code of those kernels."""
+
+import re
+from unittest import mock
+
+import pytest
+import torch
+
+from fp8dist import Float8Linear, kernels
+from fp8dist.config import recipe_names
+from fp8dist.kernels import Rows, hardware
+from tests.helpers import sampled
+from tests.kernels import cublas
+from tests.kernels.cases import target
+from tests.kernels.test_expert_casts import stacked
+from tests.kernels.test_grouped import H100, L40, layer_and_batch, results
+
+triton = pytest.importorskip("triton", reason="Triton exists only for Linux")
+from benchmarks import experts  # noqa: E402
+from fp8dist.kernels.launch import Launch  # noqa: E402
+from tests.kernels import builds  # noqa: E402
+
+META = {"device": "meta", "dtype": torch.bfloat16}
+# The instruction of the float8 tensor cores, and the shared memory that one program may use.
+GPUS = {
+    "sm_89": (r"mma\.sync\S+\.e\dm\d\.e4m3", 99 * 1024),
+    "sm_90": (r"wgmma\.mma_async\S+\.e\dm\d\.e4m3", 227 * 1024),
+    "sm_100": (r"tcgen05\.mma\S+f8f6f4", 227 * 1024),
+    "gfx942": (r"v_mfma_f32_\w+_[fb][pf]8_fp8", 64 * 1024),
+}
+
+
+def matmuls_built(gpu, step, support=H100):
+    with builds.building_for(gpu) as built, cublas.checking(support._replace(grouped_kinds=())):
+        build = Launch.__call__
+
+        def build_matmuls(launch, *tensors):
+            if launch.kernel.fn.__name__ == "matmul":
+                build(launch, *tensors)
+
+        with mock.patch.object(Launch, "__call__", build_matmuls):
+            step()
+    assert built
+    return set(built)
+
+
+def assert_on_tensor_cores(kernel, gpu):
+    instruction, shared = GPUS[gpu]
+    code = kernel.asm["amdgcn" if gpu == "gfx942" else "ptx"]
+    assert re.search(instruction, code) or re.search(r"wgmma\S+bf16\.bf16", code)
+    assert kernel.metadata.shared <= shared
+    if gpu == "sm_90":
+        assert builds.resources(kernel)["STACK"] == 0
+        assert "cp.async.cg" in code  # loads of 128 bits, which run ahead of the matmul
+        assert "st.global.v4.b32" in code
+
+
+@pytest.mark.parametrize("recipe", sampled(recipe_names(), "blockwise"))
+def test_hopper_multiplies_with_wgmma_and_no_spills(recipe):
+    layer, batch = layer_and_batch(recipe, "meta", sizes=(256, 256))
+    for kernel in matmuls_built("sm_90", lambda: results(layer, batch)):
+        assert_on_tensor_cores(kernel, "sm_90")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("recipe", ["tensorwise", "blockwise"])
+@pytest.mark.parametrize("gpu", ["sm_89", "sm_100", "gfx942"])
+def test_other_gpus_multiply_in_float8(gpu, recipe):
+    support = hardware.amd_support(gpu, (7, 0)) if gpu == "gfx942" else L40
+    fnuz = dict(zip(hardware.OCP_DTYPES, support.dtypes, strict=True))
+    layer, batch = layer_and_batch(recipe, "meta", sizes=(256, 256))
+    grouped_mm = kernels.grouped_mm
+
+    def in_its_dtypes(a, b, *args, **options):
+        a, b = (q._replace(data=q.data.view(fnuz[q.data.dtype])) for q in (a, b))
+        return grouped_mm(a, b, *args, **options)
+
+    with mock.patch.object(kernels, "grouped_mm", in_its_dtypes):
+        for kernel in matmuls_built(gpu, lambda: results(layer, batch), support):
+            assert_on_tensor_cores(kernel, gpu)
+
+
+def dense_step(tokens):
+    layer = Float8Linear(256, 384, config="blockwise", **META)
+    x = torch.empty(tokens, 256, requires_grad=True, **META)
+    layer(x).backward(torch.empty(tokens, 384, **META))
+
+
+@pytest.mark.parametrize("gpu", sampled(["sm_89", "sm_90"], "sm_89"))
+def test_dense_blockwise_multiplies_in_float8(gpu):
+    for kernel in matmuls_built(gpu, lambda: dense_step(1001), L40):
+        assert_on_tensor_cores(kernel, gpu)
+
+
+@pytest.mark.parametrize("granularity", sampled(["rowwise", "1x128", "128x128", "mx"], "1x128"))
+def test_hopper_gathers_and_casts_with_vectors_and_no_spills(granularity):
+    x, index = torch.empty(999, 4096, **META), torch.empty(2048, dtype=torch.long, device="meta")
+    targets = [target(granularity, dim) for dim in (1, 0)]
+    with builds.building_for("sm_90") as built:
+        kernels.quantize(Rows(x, index), targets)
+        kernels.quantize(torch.empty(8, 1024, 4096, **META), stacked(targets), (0, 0, 0))
+        kernels.take_rows(x, index.view(-1, 8))
+    for kernel in built:
+        assert builds.resources(kernel)["STACK"] == 0
+        assert re.search(r"ld\.global\.(v4\.b32|v2\.b64)", kernel.asm["ptx"])
+        assert "ld.global.b16" not in kernel.asm["ptx"]
+
+
+@pytest.mark.parametrize("recipe", [*recipe_names(), "dense"])
+def test_a_new_token_count_builds_no_kernel(recipe, monkeypatch):
+    asked = set()
+
+    def builds_for(tokens):
+        asked.clear()
+        if recipe == "dense":
+            dense_step(tokens)
+        else:
+            results(*layer_and_batch(recipe, "meta", count=2, sizes=(256, 128), tokens=tokens))
+        return set(asked)
+
+    def note(*, key, fn, **_):
+        asked.add((fn.name, key))
+        return True  # Triton then builds nothing, and asks again next time
+
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", note)
+    with builds.building_for("sm_90", cache="of no other test"), cublas.checking(L40):
+        first = builds_for(512)
+        assert any("matmul" in name for name, _ in first)
+        for tokens in (1, 17, 896, 4093):
+            assert builds_for(tokens) <= first, tokens
+
+
+@pytest.mark.parametrize("recipe", sampled(recipe_names(), "delayed", "rowwise", "blockwise"))
+def test_launches_do_not_grow_with_the_experts(recipe):
+    few, many = (experts.count_launches(recipe, experts.Sizes(experts=n)) for n in (8, 128))
+    assert few == many
+    assert sum(few[name] for name in ("matmul", *experts.NATIVE_MATMULS)) == 6
+    assert "copy" not in few
+    # Only results are moved. A cast reads its rows where they are, unless the recipe has none.
+    assert few["take_rows"] == (6 if recipe == "rowwise_with_gw_hp" else 2)
