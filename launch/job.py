@@ -169,6 +169,8 @@ class Train(Section):
 
 
 class Optimizer(Section):
+    name: str = "adamw"
+    options: dict[str, Any] = {}
     lr: Annotated[Float, Field(gt=0)] = 3e-4
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
     eps: Annotated[Float, Field(gt=0)] = 1e-8
@@ -197,6 +199,7 @@ class Checkpoint(Section):
 class Log(Section):
     every: Count = 10
     tensorboard: bool = False
+    wandb: str | None = None
     numerics_every: Natural = 0
 
 

@@ -18,7 +18,7 @@ from fp8dist.text import nearest, printable
 _SHIPPED = Path(__file__).parent.parent / "configs"
 _COMMAND_LINE = "command line"
 _MAX_PATH = 4096
-# These say nothing without their section, so `optimizer.name` is no slip for `model.name`.
+# These say nothing without their section, so `log.name` is no slip for `model.name`.
 _VAGUE_KEYS = ("name", "config", "every", "keep", "field", "files", "dtype", "rank", "timeout")
 
 
@@ -53,6 +53,7 @@ def _checked(data: dict[str, Any], origins: dict[str, str], job_folder: Path) ->
     job._origins = origins
     _check_model(job)
     _check_lora(job)
+    _check_optimizer(job)
     _check_monitor(job)
     _choose_length(job, origins)
     _resolve_paths(job, origins, job_folder)
@@ -167,6 +168,21 @@ def _check_lora(job: Job) -> None:
         raise job.error(f"lora.{min(given)}", "has no effect without lora.rank, such as 16.")
 
 
+def _check_optimizer(job: Job) -> None:
+    settings = job.optimizer
+    if ":" not in settings.name:
+        settings.name = settings.name.lower()
+        if settings.name not in ("adamw", "muon"):
+            raise job.error(
+                "optimizer.name",
+                "choose adamw or muon, or name a class as 'torch.optim:SGD' or 'file.py:Class'.",
+            )
+    if settings.name == "adamw" and settings.options:
+        raise job.error("optimizer.options", "adamw has none. Use keys such as optimizer.betas.")
+    if settings.name != "adamw" and settings.state_dtype != "float32":
+        raise job.error("optimizer.state_dtype", "only adamw can keep its state in float8.")
+
+
 def _check_monitor(job: Job) -> None:
     # With float8.recipe=none there is nothing to see, and a job can serve as its own baseline.
     if job.log.numerics_every and job.train.compile and job.float8.recipe != "none":
@@ -234,6 +250,7 @@ def _resolve_paths(job: Job, origins: dict[str, str], job_folder: Path) -> None:
     data.cache_dir = (data.cache_dir or job.output_dir / "tokens").expanduser().absolute()
     model.name = model.name and path_or_name("model.name", model.name)
     model.factory = model.factory and function("model.factory", model.factory)
+    job.optimizer.name = function("optimizer.name", job.optimizer.name)
     model.plan = model.plan and function("model.plan", model.plan)
     if data.tokenizer and data.tokenizer != "bytes":
         data.tokenizer = path_or_name("data.tokenizer", data.tokenizer)

@@ -2,26 +2,88 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import nn
 
 from fp8dist.launch.balance import balance_of
-from fp8dist.launch.job import Job
+from fp8dist.launch.job import Job, JobError, warn
+from fp8dist.launch.model.user_code import load_function
+from fp8dist.launch.muon import Muon, block_matrices
 from fp8dist.optim import Float8AdamW, initial_state
 
 
 def build_optimizer(job: Job, model: nn.Module) -> torch.optim.Optimizer:
-    """AdamW, without weight decay for norms and biases, and with its state already in place."""
-    settings = job.optimizer
+    """The job's optimizer, without weight decay for norms and biases."""
+    settings, trained = job.optimizer, [p for p in model.parameters() if p.requires_grad]
     if settings.state_dtype == "float8":
         return _with_float8_state(job, model)
-    groups = [
-        {"params": chosen, "weight_decay": settings.weight_decay * is_matrix}
-        for parameters in by_mesh(p for p in model.parameters() if p.requires_grad)
+    if settings.name == "adamw":
+        return _adamw(job, trained)
+    try:
+        return _muon(job, model, trained) if settings.name == "muon" else _users_own(job, trained)
+    except JobError:
+        raise
+    except (TypeError, ValueError) as error:
+        key = "optimizer.options" if settings.options else "optimizer.name"
+        raise job.error(key, f"cannot build {settings.name}: {error}") from None
+
+
+def create_state(optimizer: torch.optim.Optimizer) -> None:
+    """Has a user's optimizer make its state by a step, so that a checkpoint can load into it."""
+    if not optimizer.state:
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = torch.zeros_like(parameter)
+        update(optimizer, 0.0)
+        optimizer.zero_grad()
+
+
+def _groups(job: Job, trained: list[nn.Parameter]) -> list[dict[str, Any]]:
+    return [
+        {"params": chosen, "weight_decay": job.optimizer.weight_decay * is_matrix}
+        for parameters in by_mesh(trained)
         for is_matrix in (True, False)
         if (chosen := [p for p in parameters if (p.ndim > 1) == is_matrix])
     ]
+
+
+def _muon(job: Job, model: nn.Module, trained: list[nn.Parameter]) -> Muon:
+    settings, matrices = job.optimizer, dict.fromkeys(block_matrices(model))
+    if not matrices:
+        raise job.error("optimizer.name", "muon found no linear layer in a list of blocks.")
+    others = [p for p in trained if p not in matrices]
+    rest = _adamw(job, others) if others else None
+    return Muon(
+        [*matrices], rest, lr=settings.lr, weight_decay=settings.weight_decay, **settings.options
+    )
+
+
+def _users_own(job: Job, trained: list[nn.Parameter]) -> torch.optim.Optimizer:
+    """It gets `lr`, and `betas` and `eps` if the job sets them."""
+    settings, kind = job.optimizer, load_function(job, "optimizer.name", job.optimizer.name)
+    given = {k: getattr(settings, k) for k in ("betas", "eps") if k in settings.model_fields_set}
+    optimizer = kind(_groups(job, trained), lr=settings.lr, **given, **settings.options)
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise job.error("optimizer.name", f"gave a {type(optimizer).__name__}, not an optimizer.")
+
+    def group_settings() -> str:
+        groups = optimizer.param_groups
+        return repr([{k: v for k, v in g.items() if k not in ("params", "lr")} for g in groups])
+
+    unchecked = [group_settings()]
+
+    def check_first_step(*_: Any) -> None:
+        if unchecked and unchecked.pop() != group_settings() and torch.distributed.get_rank() == 0:
+            warn(f"{settings.name} keeps state in its groups, which a checkpoint does not hold.")
+
+    optimizer.register_step_post_hook(check_first_step)
+    return optimizer
+
+
+def _adamw(job: Job, trained: list[nn.Parameter]) -> torch.optim.AdamW:
+    settings, groups = job.optimizer, _groups(job, trained)
     optimizer = torch.optim.AdamW(groups, settings.lr, settings.betas, settings.eps, fused=True)
     # AdamW creates state in a parameter's first step, but a checkpoint needs it to load into.
     for group in optimizer.param_groups:

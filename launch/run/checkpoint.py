@@ -21,6 +21,7 @@ from fp8dist.launch.files import replace_text, sync_folder
 from fp8dist.launch.job import JobError, warn
 from fp8dist.launch.model import lora
 from fp8dist.launch.model.stages import is_elsewhere
+from fp8dist.launch.optimizer import create_state
 from fp8dist.launch.run.record import CHECKPOINTS, METRICS
 from fp8dist.launch.world import World
 
@@ -159,6 +160,7 @@ def load(
     folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer, world: World
 ) -> Position:
     """Restores a checkpoint in place, whatever layout wrote it."""
+    create_state(optimizer)
     state = _state(model, optimizer)
     with world.together():
         _check_all_is_used(folder, model, state)

@@ -1,4 +1,4 @@
-"""Reports each step to the terminal, metrics.jsonl and TensorBoard. Only rank 0 has one."""
+"""Reports each step to the terminal, metrics.jsonl and any trackers. Only rank 0 has one."""
 
 import json
 import math
@@ -16,8 +16,8 @@ from rich.progress import MofNCompleteColumn, Progress
 from fp8dist.diagnostics import numerics
 from fp8dist.diagnostics.monitor import Numerics
 from fp8dist.launch.job import Job, JobError, warn
-from fp8dist.launch.run import logs
-from fp8dist.launch.run.record import METRICS, TENSORBOARD
+from fp8dist.launch.run import logs, trackers
+from fp8dist.launch.run.record import METRICS
 
 _SHOWN = {
     "loss": "loss {:.4f}",
@@ -42,7 +42,11 @@ class Metrics(ExitStack):
         self.path = job.output_dir / METRICS
         self.failure: OSError | None = None
         """A failed write. It waits for `sync`, where all ranks can stop together."""
-        self.board = self.enter_context(_tensorboard(job, step)) if job.log.tensorboard else None
+        self.trackers: list[trackers.Tracker] = []
+        if job.log.tensorboard:
+            self.trackers.append(self.enter_context(trackers.tensorboard(job, step)))
+        if job.log.wandb:
+            self.trackers.append(self.enter_context(trackers.weights_and_biases(job)))
         if (logged := logs.rewind(self.path, step)) < step:
             warn(f"{self.path} holds only {logged} of the {step} steps so far. The job goes on.")
         self.file = self._open(self.path)
@@ -64,9 +68,8 @@ class Metrics(ExitStack):
             if self.numerics_file and found.casts:
                 line = numerics.to_line(step, found.casts, found.first_non_finite)
                 _append(self.numerics_file, line)
-            if self.board:
-                for key in _SHOWN.keys() & record.keys():
-                    self.board.add_scalar(key, record[key], step)
+            for tracker in self.trackers:
+                tracker.write(step, {key: record[key] for key in _SHOWN if key in record})
         except OSError as error:
             self.failure = error
         skipped = record.get("skipped", False)
@@ -86,8 +89,8 @@ class Metrics(ExitStack):
                 raise self.failure
             for file in filter(None, (self.file, self.numerics_file)):
                 os.fsync(file.fileno())
-            if self.board:
-                self.board.flush()
+            for tracker in self.trackers:
+                tracker.flush()
         except OSError as error:
             raise JobError(
                 f"Could not write {error.filename or self.path}: {error.strerror}. Earlier "
@@ -110,11 +113,3 @@ def peak_memory_gib(device: torch.device) -> float:
         return torch.cuda.max_memory_allocated(device) / 2**30
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30
-
-
-def _tensorboard(job: Job, step: int) -> Any:
-    try:
-        from torch.utils.tensorboard import SummaryWriter
-    except ImportError:
-        raise job.error("log.tensorboard", "needs TensorBoard: pip install tensorboard") from None
-    return SummaryWriter(str(job.output_dir / TENSORBOARD), purge_step=step + 1)

@@ -153,7 +153,7 @@ BOMB = "a0: &a0 [x, x, x]\n" + "".join(
         ('data:\n  files: "a\\0"', r":5: .*cannot be a path"),
         ("data:\n  cache_dir: ~no-such-user/a", r":5: .*a path that can exist"),
         ("log: \x1b", r":4: this holds a control character"),
-        ("optimizer:\n  name: adamw\n", r":5: unknown key 'optimizer.name'. Choose from: optim"),
+        ("log:\n  name: adamw\n", r":5: unknown key 'log.name'. Choose from: log"),
         ("optimizer:\n  type: adamw\n", r":5: unknown key 'optimizer.type'. Choose from: optim"),
         ("every: 3\n", r":4: .*Did you mean 'validation.every' or 'checkpoint.every' or"),
         ('"\\e[2J\\n": 1', r":4: unknown key '\\x1b\[2J\\n'"),

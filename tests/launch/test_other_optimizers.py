@@ -1,0 +1,111 @@
+"""Muon and users' optimizers in jobs."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.tensor import Shard, distribute_tensor
+
+from fp8dist.launch.job import JobError
+from fp8dist.launch.job_file import load_job
+from fp8dist.launch.muon import Muon
+from tests import ranks
+from tests.launch import jobs
+from tests.launch.layouts import assert_same_steps, slow
+
+MUON = "optimizer.name=Muon"
+OWN = """
+import torch
+
+class Signs(torch.optim.Optimizer):
+    def __init__(self, params, lr, counts_in_groups=False):
+        super().__init__(params, {"lr": lr})
+        self.counts_in_groups = counts_in_groups
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            if self.counts_in_groups:
+                group["count"] = group.get("count", 0) + 1
+            for p in group["params"]:
+                self.state[p]["count"] = count = self.state[p].get("count", 0) + 1
+                p.sub_(p.grad.sign(), alpha=group["lr"] / count)
+"""
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((9, 24), 0), ((24, 9), 1), ((3, 8, 6), 0), ((3, 6, 8), 1)]
+)
+@ranks.on_ranks(2)
+def test_a_sharded_muon_step_is_pytorchs_on_each_matrix(shape, dim):
+    def spread(tensor):
+        return distribute_tensor(tensor.clone(), ranks.mesh(), [Shard(dim)])
+
+    start = torch.randn(shape)
+    ours, theirs = (
+        nn.Parameter(spread(start)),
+        [*map(nn.Parameter, copy.deepcopy(start).view(-1, *shape[-2:]))],
+    )
+    optimizers = (
+        Muon([ours], None, lr=0.1, weight_decay=0.1),
+        torch.optim.Muon(theirs, lr=0.1, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
+    )
+    for _ in range(3):
+        gradient = torch.randn(shape)
+        ours.grad = spread(gradient)
+        for matrix, part in zip(theirs, gradient.view(-1, *shape[-2:]), strict=True):
+            matrix.grad = part
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(ours.full_tensor(), torch.stack(theirs).view(shape))
+
+
+@pytest.mark.parametrize(
+    ("world_size", "layout", "family"),
+    [
+        slow(4, "parallel.tp=2", "llama"),
+        slow(4, "parallel.ep=2", "qwen2_moe"),
+        slow(2, "parallel.pp=2", "llama"),
+    ],
+)
+def test_muon_in_any_layout(layouts, world_size, layout, family):
+    ours = layouts.train(world_size, f"{MUON} {layout}", family)
+    # Its iteration is in bf16, which carries the order of a gradient's sum into the update.
+    assert_same_steps(ours, layouts.one_rank(MUON, family), rel=5e-3)
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        [MUON],
+        ["optimizer.name=torch.optim:SGD", "optimizer.options.momentum=0.9", "optimizer.lr=0.1"],
+        ["optimizer.name={}/own.py:Signs"],
+    ],
+    ids=["muon", "sgd", "own"],
+)
+def test_it_learns_and_resumes_exactly(tmp_path, choice):
+    (tmp_path / "own.py").write_text(OWN)
+    choice = [word.format(tmp_path) for word in choice]
+    whole = jobs.train(2, jobs.TOY, tmp_path / "whole", *choice, "train.steps=4")
+    jobs.train(2, jobs.TOY, tmp_path / "parts", *choice, "train.steps=2")
+    parts = jobs.train(2, jobs.TOY, tmp_path / "parts", *choice, "train.steps=4")
+    assert jobs.trajectory(parts)[2:] == jobs.trajectory(whole)[2:]
+    assert whole[-1]["loss"] < whole[0]["loss"]
+
+
+def test_what_cannot_work_is_named(tmp_path):
+    for overrides, message in (
+        (["optimizer.name=lion"], "adamw or muon"),
+        (["optimizer.options.momentum=0.9"], "adamw has none"),
+        ([MUON, "optimizer.state_dtype=float8"], "only adamw"),
+    ):
+        with pytest.raises(JobError, match=message):
+            load_job("tiny", overrides)
+    assert "'moment'" in jobs.refusal(
+        1, jobs.TOY, tmp_path / "a", MUON, "optimizer.options.moment=0"
+    )
+    (tmp_path / "own.py").write_text(OWN)
+    own = (f"optimizer.name={tmp_path}/own.py:Signs", "optimizer.options.counts_in_groups=true")
+    outcome = jobs.launch(1, jobs.TOY, tmp_path / "b", *own, "train.steps=2")
+    assert outcome.output.count("a checkpoint does not hold") == 1
