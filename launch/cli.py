@@ -9,6 +9,7 @@ try:
     import typer
 
     from fp8dist.launch.job import JobError, as_job_error
+    from fp8dist.launch.plan.gpus import GPUS, Gpu
 except ModuleNotFoundError as missing:
     sys.exit(
         f"error: {missing.name} is missing. In a clone of fp8dist, run: pip install '.[train]'"
@@ -87,6 +88,8 @@ def plan(
     world_size: Annotated[int, typer.Option(min=1, help="The number of ranks to plan for.")],
     overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")] = None,
     ranks_per_node: Annotated[int, typer.Option(min=1, help="The devices of a node.")] = 8,
+    search: Annotated[bool, typer.Option("--search", help="Find the fastest layout.")] = False,
+    gpu: Annotated[str | None, typer.Option(help=f"For the next four: {', '.join(GPUS)}.")] = None,
     memory_gib: Annotated[float, typer.Option(min=0, help="Fail if a rank needs more.")] = 0,
     tflops: Annotated[float, typer.Option(min=0, help="A device's dense bf16 speed.")] = 0,
     network_gb_per_s: Annotated[float, typer.Option(min=0, help="Per rank, between nodes.")] = 0,
@@ -96,9 +99,20 @@ def plan(
 ) -> None:
     """Predict a job's memory and communication at any world size, with no GPU.
 
-    Given speeds, it also estimates a lower bound on the time of a step.
+    Given speeds, it also estimates the time of a step, and can search for the fastest layout.
     """
     from fp8dist.launch.job_file import load_job
+
+    if gpu is not None and gpu.lower() not in GPUS:
+        raise JobError(f"--gpu: there is no preset '{gpu}'. Choose from {', '.join(GPUS)}.")
+    preset = GPUS[gpu.lower()] if gpu else Gpu()
+    given = Gpu(memory_gib, tflops, network_gb_per_s, node_gb_per_s)
+    device = Gpu(*(flag or default for flag, default in zip(given, preset, strict=True)))
+    if search and not all(device):
+        raise JobError(
+            "--search needs --gpu, or all of --memory-gib, --tflops, --network-gb-per-s and "
+            "--node-gb-per-s."
+        )
 
     # A plan reads no data, which may exist only on the cluster.
     unread = [
@@ -107,15 +121,30 @@ def plan(
     without_data = [f"{key}=null" for key in (*unread, "validation.files")]
     loaded = load_job(job, [*(overrides or ()), *without_data])
 
-    from fp8dist.launch.plan import planner, summary
+    from fp8dist.launch.plan import planner, summary, timing
+    from fp8dist.launch.plan import search as searching
 
+    speeds = timing.Speeds(device.tflops, device.network_gb_per_s, device.node_gb_per_s)
+    if search:
+        fixed = frozenset(override.partition("=")[0] for override in overrides or ())
+        found = searching.search(
+            loaded,
+            world_size,
+            ranks_per_node,
+            speeds,
+            device.memory_gib,
+            fixed=fixed,
+            every_layer=every_layer,
+            expert_load=expert_load,
+        )
+        print(searching.describe(found))
+        return
     planned = planner.plan(
         loaded, world_size, ranks_per_node, every_layer=every_layer, expert_load=expert_load
     )
-    speeds = summary.Speeds(tflops, network_gb_per_s, node_gb_per_s)
     print(summary.describe(planned, speeds))
-    if memory_gib:
-        summary.check_memory(planned, memory_gib)
+    if device.memory_gib:
+        summary.check_memory(planned, device.memory_gib)
 
 
 @app.command()

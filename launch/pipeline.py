@@ -30,16 +30,17 @@ class Pipeline:
         """Like `report`, of the whole model."""
         self._is_tied = stages.has_tied_head(model)
         self.stages = stages.cut(job, model, mesh, dtype)
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            raise job.error("parallel.pp", "this rank's layers have nothing to train. Lower it.")
         self.modules = nn.ModuleList([model, *self.stages])
         """All that this rank holds."""
 
     def accumulate(self, batches: Sequence[MicroBatch]) -> Tensor:
         """Computes the step's gradients. Returns a loss whose average over ranks is the mean."""
-        losses: list[Tensor] = []
         for stage in self.stages:
             stage.batches = iter(batches)
         with hooks.one_forward(self.modules):
-            self._run_schedule(losses)
+            losses = self._run_schedule(batches)
         self._add_up_tied_gradients()
         return self._total(losses)
 
@@ -62,11 +63,13 @@ class Pipeline:
         """A tied head's weight, if this rank has it, which the first stage holds too."""
         return self._tied_weight() if self.stages[-1].is_last else None
 
-    def _run_schedule(self, losses: list[Tensor]) -> None:
+    def _run_schedule(self, batches: Sequence[MicroBatch]) -> list[Tensor]:
+        losses: list[Tensor] = []
         # The stages fetch their own batches, so a schedule gets only something to count.
-        turns = torch.zeros(self._count, device=self._device)
+        turns = torch.zeros(len(batches), device=self._device)
         inputs = [turns] if self.stages[0].is_first else []
         self._schedule.step(*inputs, target=turns, losses=losses, return_outputs=False)
+        return losses
 
     @functools.cached_property
     def _schedule(self) -> Any:
@@ -93,12 +96,9 @@ class Pipeline:
             "zero_bubble": functools.partial(pipelining.ScheduleInterleavedZeroBubble, [*own]),
         }
         # The last stage returns the loss, in which each target already has its weight.
+        count = count_micro_batches(self.job, self.job.train.global_batch_size, self.mesh.layout.dp)
         make = schedules[self.job.parallel.schedule]
-        return make(self._count, loss_fn=lambda loss, _: loss, scale_grads=False)
-
-    @property
-    def _count(self) -> int:
-        return count_micro_batches(self.job, self.job.train.global_batch_size, self.mesh.layout.dp)
+        return make(count, loss_fn=lambda loss, _: loss, scale_grads=False)
 
     @property
     def _device(self) -> torch.device:

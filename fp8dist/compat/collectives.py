@@ -84,13 +84,13 @@ def collective(op: Any, args: Sequence[Any]) -> tuple[str, list[Tensor], dist.Pr
     if op.namespace not in ("c10d", "_c10d_functional", "_dtensor"):
         return None
     name = op.__name__.replace("_", "")
-    kinds = ("all_gather", "all_reduce", "reduce_scatter", "all_to_all", "broadcast")
+    kinds = ("all_gather", "all_reduce", "reduce_scatter", "all_to_all", "broadcast", "send")
     kind = next((kind for kind in kinds if kind.replace("_", "") in name), None)
     if kind is None:
         return None
     if op.namespace == "c10d":  # these take their outputs first, unless they work in place
         boxed = next(arg for arg in args if isinstance(arg, torch.ScriptObject))
-        inputs = args[kind not in ("all_reduce", "broadcast")]
+        inputs = args[kind not in ("all_reduce", "broadcast", "send")]
         return kind, tree_leaves(inputs), dist.ProcessGroup.unbox(boxed)
     group = group_named(args[-1]) if isinstance(args[-1], str) else args[-1]
     return kind, tree_leaves(args[0]), group

@@ -18,7 +18,12 @@ NEEDS_VALUES_ERRORS = (
 def init_fake_world(rank: int, size: int) -> None:
     """Makes this process one rank of a world whose collectives do nothing."""
     import torch.testing._internal.distributed.fake_pg  # noqa: F401  (registers the back end)
+    from torch.distributed.tensor import _redistribute, debug
 
+    # DTensor's caches would take an earlier world's meshes, with their groups, for this one's.
+    debug._clear_sharding_prop_cache()  # type: ignore[no-untyped-call]
+    _redistribute._gen_transform_infos.cache_clear()
+    _redistribute.clear_redistribute_planner_cache()
     dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=size)
 
 

@@ -27,7 +27,7 @@ _IMPLEMENTATION = "sdpa_across_ranks"
 def split_sequences(job: Job, model: nn.Module, mesh: DeviceMesh) -> None:
     """Makes a model take this rank's stretch of each sequence, and of its `position_ids`."""
     decoder, axis = decoder_of(job, model, _KEY), mesh_axis(mesh, 0)
-    _check(job, decoder.config)
+    check(job, decoder.config)
     from transformers import AttentionInterface, AttentionMaskInterface
 
     AttentionInterface.register(_IMPLEMENTATION, functools.partial(_attention, axis))
@@ -38,7 +38,8 @@ def split_sequences(job: Job, model: nn.Module, mesh: DeviceMesh) -> None:
         state.model.context_parallel = axis
 
 
-def _check(job: Job, config: Any) -> None:
+def check(job: Job, config: Any) -> None:
+    """Raises if the attention that a config describes cannot be split as the job asks."""
     cp, tp, heads = job.parallel.cp, job.parallel.tp, config.num_attention_heads
     if heads % (cp * tp):
         raise job.error(

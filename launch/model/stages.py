@@ -24,7 +24,7 @@ from fp8dist.launch.model.families import decoder_of
 from fp8dist.launch.seeds import seed_everything
 from fp8dist.scaling.spans import Span, mesh_axis
 
-EMBEDDING, _NORM, _HEAD = "model.embed_tokens", "model.norm", "lm_head"
+EMBEDDING, BLOCKS, _NORM, _HEAD = "model.embed_tokens", "model.layers.", "model.norm", "lm_head"
 
 
 class Elsewhere(nn.Module):
@@ -117,27 +117,31 @@ def blocks_per_stage(blocks: int, stages: int) -> list[int]:
     return [each + (stage in longer) for stage in range(stages)]
 
 
-def cut(job: Job, model: Any, mesh: Mesh, dtype: torch.dtype) -> list[Stage]:
-    """Returns this rank's stages, and takes all other layers out of the model."""
-    decoder = decoder_of(job, model, "parallel.pp")
-    depth, count = len(decoder.layers), mesh.layout.pp * job.parallel.stages_per_rank()
+def own_layers(job: Job, model: nn.Module, mesh: Mesh) -> dict[int, list[str]]:
+    """The names of the layers in each of this rank's stages, by the stage's index."""
+    depth = len(decoder_of(job, model, "parallel.pp").layers)
+    count = mesh.layout.pp * job.parallel.stages_per_rank()
     if depth < count:
         raise job.error(
             "parallel.pp", f"this schedule has {count} stages, and the model only {depth} layers."
         )
-    order, stream = _layer_names(model), Stream(job, mesh, decoder.config.hidden_size, dtype)
+    order = _layer_names(model)
     ends = [1 + end for end in itertools.accumulate(blocks_per_stage(depth, count))]
     bounds = [0, *ends[:-1], len(order)]
-    stages = [
-        Stage(model, index, order[bounds[index] : bounds[index + 1]], stream)
-        for index in range(mesh.pp_rank, count, mesh.layout.pp)
-    ]
+    own = range(mesh.pp_rank, count, mesh.layout.pp)
+    return {index: order[bounds[index] : bounds[index + 1]] for index in own}
+
+
+def cut(job: Job, model: Any, mesh: Mesh, dtype: torch.dtype) -> list[Stage]:
+    """Returns this rank's stages, and takes all other layers out of the model."""
+    stream = Stream(job, mesh, model.config.hidden_size, dtype)
+    stages = [Stage(model, *own, stream) for own in own_layers(job, model, mesh).items()]
     kept = {name for stage in stages for name in stage.names}
     if stages[-1].is_last and has_tied_head(model):
         # So the head's weight keeps the name under which a checkpoint holds its optimizer's state.
-        stages[-1].layers.append(decoder.embed_tokens)
+        stages[-1].layers.append(model.get_submodule(EMBEDDING))
         kept.add(EMBEDDING)
-    for name in set(order) - kept:
+    for name in set(_layer_names(model)) - kept:
         model.set_submodule(name, Elsewhere())
     return stages
 
@@ -147,7 +151,7 @@ def has_tied_head(model: Any) -> bool:
 
 
 def _layer_names(model: Any) -> list[str]:
-    blocks = (f"model.layers.{index}" for index in range(len(model.model.layers)))
+    blocks = (f"{BLOCKS}{index}" for index in range(len(model.model.layers)))
     return [EMBEDDING, *blocks, _NORM, _HEAD]
 
 

@@ -1,4 +1,4 @@
-"""Takes a job's own step on fake tensors, as the first rank of a world that does not exist."""
+"""Takes a job's own step on fake tensors, as one rank of a world that does not exist."""
 
 import functools
 import math
@@ -22,6 +22,7 @@ from fp8dist.launch.mesh import Mesh
 from fp8dist.launch.model import hub
 from fp8dist.launch.model.parallelize import blocks
 from fp8dist.launch.optimizer import build_optimizer, update
+from fp8dist.launch.plan.dry_pipeline import DryPipeline
 from fp8dist.launch.plan.probe import Probe, local_bytes
 from fp8dist.launch.step import compute_gradients
 from fp8dist.layers import routing
@@ -34,8 +35,9 @@ _LOGGED_FIGURES = 4
 
 
 @contextmanager
-def fake_mesh(layout: Layout) -> Iterator[Mesh]:
-    compat.init_fake_world(0, layout.world_size)
+def fake_mesh(layout: Layout, pp_rank: int = 0) -> Iterator[Mesh]:
+    """The mesh of the first among the ranks that have this `pp_rank`."""
+    compat.init_fake_world(pp_rank * layout.world_size // layout.pp, layout.world_size)
     try:
         yield Mesh(layout, "cpu")
     finally:
@@ -49,7 +51,13 @@ def micro_batches(job: Job, layout: Layout) -> tuple[int, int]:
     return count, math.ceil(sequences / dp_size / count)
 
 
-def dry_step(job: Job, model: nn.Module, mesh: Mesh, expert_load: float) -> Figures:
+def peak(figures: Figures) -> int:
+    return max(size for (kind, _), size in figures.items() if kind == "peak")
+
+
+def dry_step(
+    job: Job, model: nn.Module, mesh: Mesh, pipeline: DryPipeline | None, expert_load: float
+) -> Figures:
     """The figures of a step after the first, for a sharded meta model, which is used up."""
     count, sequences = micro_batches(job, mesh.layout)
     load = _stated_load(model, expert_load)
@@ -61,16 +69,21 @@ def dry_step(job: Job, model: nn.Module, mesh: Mesh, expert_load: float) -> Figu
         )
         batch = functools.partial(MicroBatch, tokens, tokens, tokens, 1.0, (0,))
         # FSDP sets itself up in the first step, and delayed scaling has no history yet.
-        _step(job, model, optimizer, [batch()])
+        _step(job, model, optimizer, [batch()], pipeline)
         probe.counts.clear()
-        weights = _alike(count, first_differs=job.parallel.sync_once)
-        mark_phases(model, optimizer, probe, iter(weights))
-        _step(job, model, optimizer, [batch() for _ in weights])
+        weights = _alike(count, first_differs=job.parallel.syncs_once())
+        mark_phases(
+            model, optimizer, probe, iter(weights), pipeline.stages[0] if pipeline else model
+        )
+        if pipeline:
+            pipeline.watch(probe)
+        _step(job, model, optimizer, [batch() for _ in weights], pipeline)
+    further = pipeline.further_bytes(count) if pipeline else 0
     memory = {
         "parameters": local_bytes(model.parameters()),
         "gradients": local_bytes(parameter.grad for parameter in model.parameters()),
         "optimizer": local_bytes(t for state in optimizer.state.values() for t in state.values()),
-        "activations": probe.activations,
+        "activations": probe.activations + further,
         "head and loss": probe.loss,
     }
     figures: Figures = probe.counts.copy()
@@ -79,7 +92,7 @@ def dry_step(job: Job, model: nn.Module, mesh: Mesh, expert_load: float) -> Figu
     # Between the second block and the last but one, it only rises or only falls.
     for phase in (0, 1, 2, 3, -3, -2, -1):
         if -len(probe.peaks) <= phase < len(probe.peaks):
-            figures["peak", phase] = probe.peaks[phase]
+            figures["peak", phase] = probe.peaks[phase] + further
     return figures
 
 
@@ -90,10 +103,14 @@ def _alike(count: int, *, first_differs: bool) -> list[int]:
 
 
 def _step(
-    job: Job, model: nn.Module, optimizer: torch.optim.Optimizer, batches: Sequence[MicroBatch]
+    job: Job,
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    batches: Sequence[MicroBatch],
+    pipeline: DryPipeline | None,
 ) -> None:
     """The loop's step, without its decisions, which need values."""
-    compute_gradients(job, model, batches)
+    compute_gradients(job, model, batches, pipeline)
     logged = torch.zeros(_LOGGED_FIGURES, dtype=torch.float64)
     compat.all_gather(logged, dist.get_world_size(), dist.group.WORLD.group_name)  # type: ignore[union-attr]
     # One kernel that works in place. Its reference's many ops would only take time here.
@@ -102,9 +119,16 @@ def _step(
 
 
 def mark_phases(
-    model: nn.Module, optimizer: torch.optim.Optimizer, probe: Probe, weights: Iterator[int]
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    probe: Probe,
+    weights: Iterator[int],
+    first: nn.Module,
 ) -> None:
-    """Phases are the forward, the backward of the head and of each block, and the update."""
+    """Phases are the forward, the backward of the head and of each block, and the update.
+
+    A micro-batch begins with a call of `first`: the model, or the first of a rank's stages.
+    """
 
     def before_model(*_: Any) -> None:
         probe.weight = next(weights)
@@ -120,7 +144,7 @@ def mark_phases(
         probe.end_loss()
         probe.begin_phase()
 
-    model.register_forward_pre_hook(before_model, prepend=True)
+    first.register_forward_pre_hook(before_model, prepend=True)
     optimizer.register_step_pre_hook(lambda *_: probe.begin_phase())
     for block in blocks(model):
         block.register_forward_hook(after_block)

@@ -2,6 +2,7 @@
 
 import gc
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,9 +17,12 @@ from fp8dist.kernels.layout import ALIGNMENT
 from fp8dist.launch.job import Float8, Job, JobError
 from fp8dist.launch.layout import Layout
 from fp8dist.launch.mesh import Mesh
+from fp8dist.launch.model import stages
 from fp8dist.launch.model.build import build_model, check_fit, constructor
-from fp8dist.launch.model.parallelize import blocks, shard_blocks, split_layers
-from fp8dist.launch.plan.dry_step import Figures, dry_step, fake_mesh
+from fp8dist.launch.model.parallelize import blocks, compute_dtype, shard_blocks, split_layers
+from fp8dist.launch.plan.dry_pipeline import DryPipeline
+from fp8dist.launch.plan.dry_step import Figures, dry_step, fake_mesh, peak
+from fp8dist.launch.plan.timing import plain_flops
 from fp8dist.layers import Float8Conv1D, Float8Layer
 from fp8dist.runtime.model import weights_under
 
@@ -28,7 +32,7 @@ _DEPTH = 3
 
 @dataclass(frozen=True)
 class Plan:
-    """The figures are for one step of the first rank, whose shards are the largest."""
+    """The figures are for one step of a stage's first rank, whose shards are the largest."""
 
     job: Job
     layout: Layout
@@ -54,28 +58,44 @@ def plan(
     """Steps `job` on fake tensors. Raises a `JobError` if it cannot work on this many ranks."""
     ranks_per_node = min(ranks_per_node, world_size)
     layout = job.layout(world_size, ranks_per_node)
-    if layout.pp > 1:
-        raise job.error("parallel.pp", "a plan cannot step a pipeline.")
     if not 1 <= expert_load <= layout.ep:
         raise JobError(
             f"--expert-load must lie between 1, for an even load, and parallel.ep, which is "
             f"{layout.ep}: one rank then gets all tokens."
         )
-    job = job.model_copy(deep=True)
-    if job.train.dtype == "auto":
-        job.train.dtype = "bfloat16"  # as on a GPU
-    job.train.compile = False
-    optimizer = job.optimizer.model_copy(update={"state_dtype": "float32"})
-    plain = job.model_copy(update={"float8": Float8(recipe="none"), "optimizer": optimizer})
+    job = _as_on_a_gpu(job)
     with fake_mesh(layout) as mesh:
         model = _split_model(job, mesh)
         conversion, padding = conversion_report(model), dict(_padding(model, mesh))
-        figures = baseline = _extrapolate(job, model, mesh, every_layer, expert_load)
-        if (job.float8, job.optimizer) != (plain.float8, plain.optimizer):
-            baseline = _extrapolate(
-                plain, _split_model(plain, mesh), mesh, every_layer, expert_load
-            )
+    figures = baseline = figures_of(job, layout, every_layer=every_layer, expert_load=expert_load)
+    optimizer = job.optimizer.model_copy(update={"state_dtype": "float32"})
+    plain = job.model_copy(update={"float8": Float8(recipe="none"), "optimizer": optimizer})
+    if (job.float8, job.optimizer) != (plain.float8, plain.optimizer):
+        baseline = figures_of(plain, layout, every_layer=every_layer, expert_load=expert_load)
     return Plan(job, layout, ranks_per_node, expert_load, conversion, padding, figures, baseline)
+
+
+def figures_of(
+    job: Job, layout: Layout, *, every_layer: bool = False, expert_load: float = 1
+) -> Figures:
+    """A step's figures. Of a pipeline: the fullest rank's memory, and the busiest rank's work."""
+    job, ranks = _as_on_a_gpu(job), []
+    # No rank in the middle has more blocks or more micro-batches in flight than the second.
+    for pp_rank in sorted({0, 1 % layout.pp, layout.pp - 1}):
+        with fake_mesh(layout, pp_rank) as mesh:
+            ranks.append(_extrapolate(job, mesh, every_layer, expert_load))
+    fullest, busiest, memory = max(ranks, key=peak), max(ranks, key=plain_flops), ("memory", "peak")
+    figures = Counter({key: value for key, value in busiest.items() if key[0] not in memory})
+    figures.update({key: value for key, value in fullest.items() if key[0] in memory})
+    return figures
+
+
+def _as_on_a_gpu(job: Job) -> Job:
+    job = job.model_copy(deep=True)
+    if job.train.dtype == "auto":
+        job.train.dtype = "bfloat16"
+    job.train.compile = False
+    return job
 
 
 def _split_model(job: Job, mesh: Mesh) -> nn.Module:
@@ -87,11 +107,14 @@ def _split_model(job: Job, mesh: Mesh) -> nn.Module:
     return model
 
 
-def _extrapolate(
-    job: Job, model: nn.Module, mesh: Mesh, every_layer: bool, expert_load: float = 1
-) -> Figures:
+def _extrapolate(job: Job, mesh: Mesh, every_layer: bool, expert_load: float) -> Figures:
     """Steps a few blocks of each kind, and then one more to learn what each of the rest adds."""
-    kinds = [] if every_layer else [kind for kind in _kinds(model) if len(kind) > _DEPTH + 1]
+    model = _split_model(job, mesh)
+    kinds = [] if every_layer else _kinds(model)
+    if mesh.layout.pp > 1:
+        own = {name for names in stages.own_layers(job, model, mesh).values() for name in names}
+        kinds = [[name for name in kind if name in own] for kind in kinds]
+    kinds = [kind for kind in kinds if len(kind) > _DEPTH + 1]
     # Layers are dropped after tensor parallelism, whose plan may name them by their index.
     spare = [name for kind in kinds for name in kind[_DEPTH - 1 : -1]]
     shallow = _step_without(spare, job, model, mesh, expert_load)
@@ -122,14 +145,20 @@ def _kinds(model: nn.Module) -> list[list[str]]:
 def _step_without(
     names: list[str], job: Job, model: nn.Module, mesh: Mesh, expert_load: float
 ) -> Figures:
-    _drop(model, names)
+    pipeline = None
+    if mesh.layout.pp > 1:
+        for name in names:  # the other blocks keep their stages
+            model.set_submodule(name, stages.Elsewhere())
+        pipeline = DryPipeline(job, model, mesh, compute_dtype(job, mesh.device_type))
+    else:
+        _drop(model, names)
     gc.collect()  # an optimizer's step looks after every float8 layer that is still alive
     with _explained("cannot be sharded", mesh):
-        shard_blocks(job, model, mesh, None)
+        shard_blocks(job, model, mesh, pipeline)
     hint = " (if it needs its full depth, pass --every-layer)" if names else ""
     with _explained(f"fails in its first step{hint}", mesh), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # they would be about this machine, not the job's
-        return dry_step(job, model, mesh, expert_load)
+        return dry_step(job, model, mesh, pipeline, expert_load)
 
 
 def _drop(model: nn.Module, names: list[str]) -> None:

@@ -26,6 +26,8 @@ class Route(NamedTuple):
 
     def sent(self, given: float) -> float:
         """The least that a rank sends if it puts in `given` bytes, as in a ring."""
+        if self.kind == "send":
+            return given
         size = len(self.ranks)
         times = {"all_gather": size, "all_reduce": 2}.get(self.kind, 1)
         return given * times * (size - 1) / size
@@ -54,8 +56,12 @@ class Probe(compat.DispatchMode):
         self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._from_forward: weakref.WeakSet[torch.UntypedStorage] | None = None
 
+    def held(self) -> int:
+        """The bytes of all tensors that are alive."""
+        return _total(self._storages)
+
     def begin_phase(self) -> None:
-        self.peaks.append(_total(self._storages))
+        self.peaks.append(self.held())
 
     def begin_forward(self) -> None:
         self._from_forward = weakref.WeakSet()
@@ -93,7 +99,7 @@ class Probe(compat.DispatchMode):
             if isinstance(tensor, Tensor) and not isinstance(tensor, _WRAPPERS):
                 self._note(tensor)
         if not in_kernel:
-            held = _total(self._storages)
+            held = self.held()
             self.peaks[-1] = max(self.peaks[-1], held)
             if self._before_loss is not None:
                 self.loss = max(self.loss, held - self._before_loss)

@@ -1,25 +1,13 @@
-"""Prints a plan, and bounds its step time from the speeds of links and devices."""
+"""Prints a plan."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from fp8dist import text
 from fp8dist.launch.job import JobError
-from fp8dist.launch.layout import Layout
-from fp8dist.launch.plan.dry_step import Figures, micro_batches
+from fp8dist.launch.plan.dry_step import Figures, micro_batches, peak
 from fp8dist.launch.plan.planner import Plan
 from fp8dist.launch.plan.probe import Route
-
-
-class Speeds(NamedTuple):
-    """Of one rank. A speed of 0 is unknown, and counts as infinitely fast."""
-
-    tflops: float = 0
-    """Dense, in the job's dtype. Float8 is taken to be twice as fast."""
-    network: float = 0
-    """GB/s that it can send to other nodes."""
-    node_link: float = 0
-    """GB/s that it can send within its node."""
+from fp8dist.launch.plan.timing import Speeds, axes, estimate, routes
 
 
 def describe(plan: Plan, speeds: Speeds) -> str:
@@ -46,10 +34,12 @@ def describe(plan: Plan, speeds: Speeds) -> str:
         ),
     ]
     if any(speeds):
-        bounds = [time_bounds(figures, speeds, plan.ranks_per_node) for figures in both]
-        rows = [[name, *(f"{bound[name]:.3g} s" for bound in bounds)] for name in bounds[0]]
-        rows.append(["step, at least", *(f"{max(bound.values()):.3g} s" for bound in bounds)])
-        sections.append(_table(["Estimate: peak speeds, perfect overlap", *titles], rows))
+        sections.append(_table(["Estimate at peak speeds", *titles], list(_times(plan, speeds))))
+    if job.parallel.pp > 1 and job.parallel.schedule == "zero_bubble":
+        sections.append(
+            "zero_bubble is stepped as interleaved. Its bubble is smaller than that, and it needs "
+            "more memory, for the gradients that wait for a weight's turn."
+        )
     return "\n\n".join(sections)
 
 
@@ -63,60 +53,37 @@ def check_memory(plan: Plan, gib: float) -> None:
         )
 
 
-def peak(figures: Figures) -> int:
-    return max(size for (kind, _), size in figures.items() if kind == "peak")
-
-
-def time_bounds(figures: Figures, speeds: Speeds, ranks_per_node: int) -> dict[str, float]:
-    """The seconds for which a step keeps each resource busy, at the least."""
-    between = within = 0.0
-    for route, _, sent in _routes(figures):
-        size = len(route.ranks)
-        neighbours = sum(rank < ranks_per_node for rank in route.ranks)
-        # Neighbours can share a gather or add up first. An all-to-all's bytes must all cross.
-        sharing = 1 if route.kind == "all_to_all" else neighbours
-        crossing = sent * (size - neighbours) / (size - 1) / sharing
-        between, within = between + crossing, within + sent - crossing
-    flops = figures["flops", "high precision"] + figures["flops", "float8"] / 2
-    work = {
-        "matmuls": (flops / 1e12, speeds.tflops),
-        "network": (between / 1e9, speeds.network),
-        "links within a node": (within / 1e9, speeds.node_link),
-    }
-    return {name: amount / speed for name, (amount, speed) in work.items() if speed}
-
-
-def _routes(figures: Figures) -> Iterator[tuple[Route, int, float]]:
-    for (kind, route), calls in figures.items():
-        if kind == "calls":
-            yield route, calls, route.sent(figures["bytes", route])
-
-
-def _axes(route: Route, layout: Layout) -> str:
-    """The mesh axes along which the ranks of a route differ."""
-    places = [layout.coordinates(rank) for rank in route.ranks]
-    return " × ".join(name for name in places[0] if len({at[name] for at in places}) > 1)
+def _times(plan: Plan, speeds: Speeds) -> Iterator[list[str]]:
+    columns = []
+    for figures in (plan.figures, plan.baseline):
+        time = estimate(plan.job, plan.layout, figures, speeds, plan.ranks_per_node)
+        column = time.bounds | {"step, at least": max(time.bounds.values())}
+        column["waiting for collectives"] = time.waiting
+        column |= {"pipeline bubble": time.bubble} if plan.layout.pp > 1 else {}
+        columns.append(column | {"step, with the waits": time.step})
+    for name in columns[0]:
+        yield [name, *(f"{column[name]:.3g} s" for column in columns)]
 
 
 def _traffic(plan: Plan) -> Iterator[list[str]]:
     columns = [
-        {route: (calls, sent) for route, calls, sent in _routes(figures)}
+        {route: (calls, sent) for route, calls, sent in routes(figures)}
         for figures in (plan.figures, plan.baseline)
     ]
 
-    def row(name: str, routes: Sequence[Route]) -> list[str]:
+    def row(name: str, along: Sequence[Route]) -> list[str]:
         cells = [name]
         for column in columns:
-            found = [column[route] for route in routes if route in column]
+            found = [column[route] for route in along if route in column]
             cells += [f"{sum(n for n, _ in found):,}", _size(sum(sent for _, sent in found))]
         return cells
 
     by_axes: dict[str, list[Route]] = {}
     for route in sorted({*columns[0], *columns[1]}):
-        by_axes.setdefault(_axes(route, plan.layout), []).append(route)
-    for axes, routes in sorted(by_axes.items()):
-        yield row(axes, routes)
-        yield from (row(f"  {route.kind}", [route]) for route in routes)
+        by_axes.setdefault(" × ".join(axes(route, plan.layout)), []).append(route)
+    for name, along in sorted(by_axes.items()):
+        yield row(name, along)
+        yield from (row(f"  {route.kind}", [route]) for route in along)
 
 
 def _memory(both: Sequence[Figures]) -> Iterator[list[str]]:

@@ -21,11 +21,22 @@ def test_each_family_with_packed_documents_and_its_windows(layouts, family):
         slow(4, "parallel.cp=2 parallel.tp=2", "float8.recipe=delayed"),
         slow(4, "parallel.cp=2 train.activation_checkpointing=true", "float8.recipe=rowwise"),
         slow(2, "parallel.cp=2 train.compile=true", ""),
+        slow(2, "parallel.cp=2", "float8.recipe=tensorwise float8.fuse=true float8.skip=[]"),
+        slow(2, "parallel.cp=2", "float8.recipe=delayed float8.fuse=true"),
         slow(8, "parallel.cp=2 parallel.tp=2 parallel.dp_replicate=2", ""),
     ],
 )
 def test_with_the_other_axes_and_float8(layouts, ranks, layout, overrides):
     layouts.check(ranks, layout, overrides)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("layout", "recipe"), [("parallel.ep=2", ""), ("", "float8.recipe=tensorwise")]
+)
+def test_with_experts_and_their_balancing_loss(layouts, layout, recipe):
+    job = f"model.config.router_aux_loss_coef=0.5 model.config.num_local_experts=4 {recipe}"
+    layouts.check(2, f"parallel.cp=2 {layout}", job, "mixtral")
 
 
 @pytest.mark.parametrize(

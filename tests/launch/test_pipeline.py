@@ -52,6 +52,8 @@ def test_each_family(layouts, family):
         (4, "train.activation_checkpointing=true", "float8.recipe=delayed"),
         (2, "train.compile=true parallel.schedule=interleaved", ""),
         (2, "parallel.schedule=interleaved", "float8.recipe=tensorwise train.dtype=bfloat16"),
+        (2, "parallel.schedule=zero_bubble", "float8.recipe=rowwise float8.fuse=true"),
+        (2, "parallel.schedule=interleaved", f"{TIED} optimizer.state_dtype=float8"),
         (8, "parallel.tp=2 parallel.cp=2", TIED),
     ],
 )

@@ -3,10 +3,8 @@
 import contextlib
 import functools
 import itertools
-import multiprocessing
 import pickle
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import pytest
@@ -19,26 +17,21 @@ from fp8dist.launch.job import JobError
 from fp8dist.launch.job_file import load_job
 from fp8dist.launch.model.build import build_model, constructor
 from fp8dist.launch.plan import dry_step, planner
+from fp8dist.launch.plan.dry_pipeline import in_flight
+from fp8dist.launch.plan.dry_step import peak
 from fp8dist.launch.plan.probe import Probe, Route, local_bytes
-from fp8dist.launch.plan.summary import Speeds, peak, time_bounds
+from fp8dist.launch.plan.timing import Speeds, time_bounds
 from tests.helpers import Wire
 from tests.launch import jobs
 from tests.launch.jobs import TINY, TOY
+from tests.launch.layouts import slow
 from tests.launch.toy import Toy
-
-
-@pytest.fixture(scope="module")
-def apart():
-    """Calls a function in another process, since a plan takes over the default process group."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-        yield lambda function, *args, **kwargs: pool.submit(function, *args, **kwargs).result()
 
 
 def planned(path, world_size, *overrides, every_layer=False):
     """A plan's figures, without the time that its baseline takes."""
     job = load_job(path, overrides)
-    with dry_step.fake_mesh(job.layout(world_size, world_size)) as mesh:
-        return planner._extrapolate(job, planner._split_model(job, mesh), mesh, every_layer)
+    return planner.figures_of(job, job.layout(world_size, world_size), every_layer=every_layer)
 
 
 def command(*words):
@@ -59,7 +52,7 @@ def watching_second_step(path):
         if run.position.step != 1:
             return real_step(run, *args)
         probe.counts.clear()
-        dry_step.mark_phases(run.model, run.optimizer, probe, itertools.repeat(1))
+        dry_step.mark_phases(run.model, run.optimizer, probe, itertools.repeat(1), run.model)
         with Wire() as wire:
             result = real_step(run, *args)
         state = [t for state in run.optimizer.state.values() for t in state.values()]
@@ -119,6 +112,66 @@ def test_a_plan_equals_a_real_run_on_four_ranks(apart, tmp_path, job, overrides)
     # gloo's threads let go of a collective's buffers a moment after it has ended.
     assert figures["memory", "activations"] == pytest.approx(memory["activations"], rel=0.05)
     assert peak(figures) == pytest.approx(memory["peak"], rel=0.05)
+
+
+@contextlib.contextmanager
+def watching_a_pipeline(folder):
+    """Has each rank write down its second step, and the most micro-batches it had in flight."""
+    real_step = loop._step
+
+    def step(run, *args):
+        if run.position.step != 1:
+            return real_step(run, *args)
+        probe.counts.clear()
+        probe.begin_phase()
+        waiting, schedule = Counter(), run.pipeline._schedule
+        stages = getattr(schedule, "_stages", None) or [schedule._stage]
+
+        def count(*_):
+            waiting[sum(len(stage.fwd_cache) for stage in stages) + 1] += 1
+
+        for stage in run.pipeline.stages:
+            stage.register_forward_hook(count)
+        result = real_step(run, *args)
+        seen = probe.counts, probe.peaks[-1], max(waiting)
+        (folder / f"seen{dist.get_rank()}").write_bytes(pickle.dumps(seen))
+        return result
+
+    with Probe() as probe, mock.patch.object(loop, "_step", step):
+        yield
+
+
+def planned_rank(path, world_size, pp_rank, *overrides):
+    job = load_job(path, overrides)
+    with dry_step.fake_mesh(job.layout(world_size, world_size), pp_rank) as mesh:
+        figures = planner._extrapolate(job, mesh, every_layer=False, expert_load=1)
+    return figures, sum(
+        in_flight(job.parallel, pp_rank, dry_step.micro_batches(job, mesh.layout)[0])
+    )
+
+
+@pytest.mark.parametrize(
+    ("world_size", "overrides"),
+    [
+        (2, "model.config.num_hidden_layers=2 model.config.tie_word_embeddings=true"),
+        slow(4, "parallel.schedule=interleaved model.config.num_hidden_layers=10 parallel.tp=2"),
+        slow(4, "parallel.schedule=interleaved train.activation_checkpointing=true"),
+    ],
+)
+def test_a_plan_equals_a_real_pipeline(apart, layouts, tmp_path, world_size, overrides):
+    overrides = f"{overrides} parallel.pp=2 float8.recipe=rowwise data.packing=stream".split()
+    overrides += ["train.dtype=float32", "validation.sequences=0"]
+    overrides += [f"train.global_batch_size={2 * world_size}"]
+    watch = functools.partial(watching_a_pipeline, tmp_path)
+    jobs.train(world_size, layouts.job(), tmp_path / "run", *overrides, during=watch)
+    for pp_rank in (0, 1):
+        seen = tmp_path / f"seen{pp_rank * world_size // 2}"
+        counts, most_bytes, most_waiting = pickle.loads(seen.read_bytes())
+        figures, waiting = apart(planned_rank, layouts.job(), world_size, pp_rank, *overrides)
+        assert select(figures, "calls", "bytes", "flops") == counts
+        assert any(route.kind == "send" for _, route in select(figures, "calls"))
+        assert waiting == most_waiting
+        assert peak(figures) == pytest.approx(most_bytes, rel=0.05)
 
 
 def test_extrapolation_equals_stepping_every_layer(apart):

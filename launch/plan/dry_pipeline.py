@@ -1,0 +1,92 @@
+"""A plan's pipeline, which takes one micro-batch at a time and works out what many would hold."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
+
+from fp8dist.launch.data.batches import MicroBatch
+from fp8dist.launch.job import Parallel
+from fp8dist.launch.model.parallelize import blocks
+from fp8dist.launch.model.stages import BLOCKS, Stage
+from fp8dist.launch.pipeline import Pipeline
+from fp8dist.launch.plan.probe import Probe
+
+
+class DryPipeline(Pipeline):
+    """Its collectives and matmuls are those of a real schedule, in another order."""
+
+    _block_bytes = 0
+
+    def watch(self, probe: Probe) -> None:
+        """Has later steps measure what a block leaves to its backward."""
+        *_, block = blocks(self.model)
+
+        def before(*_: Any) -> None:
+            self._block_bytes = -probe.held()
+
+        def after(*_: Any) -> None:
+            self._block_bytes += probe.held()
+
+        block.register_forward_pre_hook(before, prepend=True)
+        block.register_forward_hook(after)
+
+    def further_bytes(self, count: int) -> int:
+        """What a real schedule of `count` micro-batches holds beyond the one of a dry step."""
+        message = self.stages[0].stream.empty("meta").nbytes
+        total = message * messages_held(self.job.parallel, self.mesh.pp_rank, count)
+        waiting = in_flight(self.job.parallel, self.mesh.pp_rank, count)
+        for stage, micro_batches in zip(self.stages, waiting, strict=True):
+            depth = sum(name.startswith(BLOCKS) for name in stage.names)
+            total += (micro_batches - 1) * (depth * self._block_bytes + message)
+        return total
+
+    def _run_schedule(self, batches: Sequence[MicroBatch]) -> list[Tensor]:
+        for batch in batches:
+            calls = [self._forward(stage) for stage in self.stages]
+            while calls:
+                self._backward(*calls.pop(), is_last_batch=batch is batches[-1])
+        return []
+
+    def _forward(self, stage: Stage) -> tuple[Stage, Tensor, Tensor]:
+        message = stage.stream.empty("cpu").requires_grad_()
+        output = stage(message)
+        if not stage.is_last:
+            self._send(output)
+        return stage, message, output
+
+    def _backward(
+        self, stage: Stage, message: Tensor, output: Tensor, *, is_last_batch: bool
+    ) -> None:
+        assert isinstance(stage, FSDPModule)
+        stage.set_requires_gradient_sync(is_last_batch)
+        stage.set_reshard_after_backward(is_last_batch)
+        if output.requires_grad:
+            output.backward(output.new_empty(output.shape))
+        if not stage.is_first:
+            self._send(message)
+
+    def _send(self, tensor: Tensor) -> None:
+        peer = (self.mesh.pp_rank + 1) % self.mesh.layout.pp
+        dist.send(tensor.detach(), group=self.group, group_dst=peer)
+
+
+def in_flight(parallel: Parallel, rank: int, count: int) -> list[int]:
+    """For each stage of a rank, the most micro-batches that await their backward."""
+    later_ranks = parallel.pp - 1 - rank
+    if parallel.stages_per_rank() == 1:
+        return [min(count, later_ranks + 1)]
+    total = parallel.pp + 2 * later_ranks + 1
+    if parallel.schedule == "zero_bubble":  # which keeps them until their weights' gradients
+        total = max(total, 2 * parallel.pp)
+    second = min(count, total - parallel.pp, parallel.pp)
+    return [min(count, total - second), second]
+
+
+def messages_held(parallel: Parallel, rank: int, count: int) -> int:
+    """PyTorch has a buffer for each that a rank receives. With two stages, it keeps all sent."""
+    stages = parallel.stages_per_rank()
+    received = 2 * stages - (rank in (0, parallel.pp - 1))
+    return count * received * stages
