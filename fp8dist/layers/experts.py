@@ -51,8 +51,11 @@ class Float8Experts(Float8Layer):
                 y = y + self._local("down_proj_bias", whole=True).to(y.dtype)[experts]
             if has_norm:
                 y = self._apply_post_expert_norm(y, experts)
-        mixed = (y.view(*shape, y.shape[1]) * weights[..., None]).sum(1)
-        return mixed.to(x.dtype).view(*hidden_states.shape[:-1], y.shape[1])
+        # The result must be no view: a model may add to it in place, which would drop FSDP's hook.
+        mixed = (y.view(*shape, y.shape[1]) * weights[..., None]).unflatten(
+            0, hidden_states.shape[:-1]
+        )
+        return mixed.sum(-2).to(x.dtype)
 
     def extra_repr(self) -> str:
         return f"{self.down_proj.shape[0]} experts, {self._describe_recipe()}"

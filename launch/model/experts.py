@@ -6,7 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import parallelize_module
 
@@ -57,7 +57,8 @@ def shard_experts(
 ) -> None:
     """Gives the experts that `parallel.ep` has divided an FSDP group, of the ranks that match."""
     if mesh.expert_fsdp is not None:
-        for experts in expert_modules(block).values():
+        modules = expert_modules(block).values()
+        for experts in (m for m in modules if not isinstance(m, FSDPModule)):
             shard(
                 experts,
                 mesh=mesh.expert_fsdp,

@@ -72,6 +72,7 @@ def shard_blocks(job: Job, model: nn.Module, mesh: Mesh, pipeline: Pipeline | No
         shard(block, shard_placement_fn=placement_of_stacks(block, mesh.layout.fsdp))
     # The root's group takes the embedding and the head, so a tied pair stays one parameter.
     for root in pipeline.stages if pipeline else [model]:
+        shard_experts(root, mesh, shard, policy)
         shard(root)
     # The logits may be a view. FSDP warns against changing them in place, which we never do.
     warnings.filterwarnings("ignore", rf".*\({type(model).__name__}\) returned a view")

@@ -147,6 +147,16 @@ def test_checkpointing_compiling_and_the_float8_reduction():
 
 
 @on_ranks(2)
+def test_a_model_may_add_to_the_result_in_place():
+    plain, (x, choices, weights, _) = Experts(), routed(40)
+    single, model = float8(plain, "rowwise"), float8(plain, "rowwise")
+    fully_shard_float8(model, mesh=ranks.mesh(), reshard_after_forward=True)
+    for each in (single, model):
+        each(x, choices, weights).add_(1).square().sum().backward()
+    assert_same_but_for_summation(full(model.down_proj.grad), single.down_proj.grad)
+
+
+@on_ranks(2)
 def test_ranks_that_share_a_batch_add_their_gradients_up():
     single, batch = float8(Experts(), "tensorwise"), routed(40)
     style = Float8ExpertParallel(ranks_per_batch=2)

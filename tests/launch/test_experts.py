@@ -9,9 +9,10 @@ import torch
 
 from fp8dist.launch.balance import balance_of, watch_routers
 from fp8dist.launch.data.batches import MicroBatch
+from fp8dist.launch.export import export_run
 from fp8dist.launch.job import Job
 from fp8dist.launch.report.page import report
-from tests.architectures import FAMILIES, tiny
+from tests.architectures import FAMILIES, load, tiny
 from tests.launch import jobs
 from tests.launch.layouts import assert_same_steps, slow
 
@@ -65,6 +66,7 @@ def test_four_ranks_begin_as_one_does_and_learn(mixtures, family):
         (4, "mixtral", "parallel.tp=2 parallel.ep=4 train.activation_checkpointing=true"),
         slow(4, "mixtral", "parallel.ep=2 parallel.dp_replicate=2"),
         slow(4, "mixtral", "parallel.ep=2 parallel.cp=2 parallel.tp=2"),
+        slow(4, "mixtral", "parallel.ep=2 parallel.pp=2"),
         slow(3, "mixtral", ""),  # a rank repeats a sequence, and FSDP splits inside each expert
         slow(2, "mixtral", "parallel.tp=2 train.micro_batch_size=4"),
         slow(4, "deepseek_v3", "parallel.ep=2 parallel.tp=2"),
@@ -74,6 +76,28 @@ def test_four_ranks_begin_as_one_does_and_learn(mixtures, family):
 def test_no_figure_depends_on_the_layout(mixtures, ranks, family, layout):
     for pair in zip(mixtures(ranks, family, layout), mixtures(1, family, ""), strict=True):
         assert_same_figures(*pair)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "options",
+    [
+        "float8.reduce=true optimizer.state_dtype=float8 float8.recipe=blockwise",
+        "float8.recipe=delayed train.dtype=bfloat16 parallel.sync_once=true",
+        "float8.recipe=rowwise float8.fuse=true parallel.tp=2",
+        "float8.recipe=rowwise lora.rank=4 parallel.tp=2",
+    ],
+)
+def test_the_other_options_work_where_fsdp_splits_each_expert(mixtures, tmp_path, options):
+    """Two experts on four ranks. The run is saved, resumed on two and exported."""
+    options += " model.config.n_routed_experts=2"
+    mixtures(4, "deepseek_v3", f"{options} parallel.ep=2 train.steps=1", tmp_path / "run")
+    ours = mixtures(2, "deepseek_v3", options, tmp_path / "run")
+    alone = mixtures(1, "deepseek_v3", options.replace("parallel.tp=2", ""))
+    assert_same_steps(ours, alone, rel=0.05)  # each option rounds in its own way
+    report = export_run(tmp_path / "run", tmp_path / "served", format="compressed-tensors")
+    assert not report.stacked
+    assert load(tmp_path / "served")(torch.arange(8)[None]).logits.isfinite().all()
 
 
 @pytest.mark.exhaustive
@@ -142,6 +166,7 @@ def test_the_balancing_loss_is_transformers_for_each_layer_and_sequence():
             torch.testing.assert_close(actual.grad, wanted.grad, rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_a_routers_bias_moves_only_on_request_and_evens_the_load(mixtures):
     frozen = "optimizer.lr=1e-9 train.steps=5 train.micro_batch_size=4"
     fixed = mixtures(1, "deepseek_v3", frozen)
