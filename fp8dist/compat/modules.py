@@ -23,7 +23,7 @@ def has_own_hooks(module: nn.Module) -> bool:
 
 def runs_hooks(module: nn.Module) -> bool:
     """Whether a call of the module runs any hook, its own or one for all modules."""
-    return has_own_hooks(module) or bool(nn.modules.module._has_any_global_hook())  # type: ignore[no-untyped-call]
+    return has_own_hooks(module) or bool(nn.modules.module._has_any_global_hook())
 
 
 def remove_hook(module: nn.Module, hook: Callable[..., Any]) -> None:

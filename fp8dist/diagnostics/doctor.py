@@ -21,6 +21,7 @@ from fp8dist.config import (
     recipe_names,
 )
 from fp8dist.diagnostics import environment
+from fp8dist.diagnostics.compare import compare_bits, compare_values, sample_matrix, to_cpu
 from fp8dist.diagnostics.device import (
     find_device,
     grouped_path,
@@ -28,6 +29,7 @@ from fp8dist.diagnostics.device import (
     matmul_targets,
     quiet_emulation,
 )
+from fp8dist.diagnostics.producer_checks import check_gates, check_norms
 from fp8dist.kernels import Quantized, Rows, Target, adamw, gradients, matmul, reference
 from fp8dist.kernels.grid import block_offset
 from fp8dist.layers.routing import Route, find_route
@@ -35,10 +37,6 @@ from fp8dist.scaling.dynamic import CastRequest, cast_together
 
 # (M, N, K), and where along each the shards start: one aligned, one ragged in every way.
 _PROBLEMS = [((256, 384, 512), 0), ((131, 200, 300), 100)]
-
-
-class Mismatch(Exception):
-    """A result on the device differs from the reference."""
 
 
 class _Report:
@@ -85,6 +83,12 @@ def _examine(on: torch.device, recipes: Sequence[str], report: _Report) -> bool:
     report.say(f"{'float8_reduce':<40}{_run('float8_reduce', checks, report, failures)}")
     checks = {"steps": functools.partial(_check_optimizer, on)}
     report.say(f"{'Float8AdamW':<40}{_run('Float8AdamW', checks, report, failures)}")
+    configs = [named_recipe(recipe) for recipe in recipes]
+    checks = {
+        "norms": functools.partial(check_norms, configs, on),
+        "gated activations": functools.partial(check_gates, configs, on),
+    }
+    report.say(f"{'fuse':<40}{_run('fuse', checks, report, failures)}")
     if failures:
         report.say("\n".join(["", *failures]))
         report.say(
@@ -128,7 +132,7 @@ def _checks(config: Float8LinearConfig, device: torch.device) -> dict[str, Calla
 def _check_casts(config: Float8LinearConfig, device: torch.device) -> None:
     """Each cast gives the bits that the reference gives on the CPU."""
     for (rows, _, cols), at in _PROBLEMS:
-        x = _matrix(rows, cols).to(torch.float32 if at else torch.bfloat16)
+        x = sample_matrix(rows, cols).to(torch.float32 if at else torch.bfloat16)
         poisoned = x.index_put((torch.tensor(1), torch.tensor(2)), x.new_tensor(torch.inf))
         for pair in _tensor_targets(config):
             (first,) = reference.quantize(x, pair[:1], (at, at))
@@ -143,47 +147,47 @@ def _check_casts(config: Float8LinearConfig, device: torch.device) -> None:
                 actual = kernels.quantize(_to(source, device), moved, (at, at))
                 expected = reference.quantize(source, targets, (at, at))
                 for q, wanted in zip(actual, expected, strict=True):
-                    _compare_bits("scales", q.scale, wanted.scale)
-                    _compare_bits("bytes", q.data, wanted.data)
+                    compare_bits("scales", q.scale, wanted.scale)
+                    compare_bits("bytes", q.data, wanted.data)
                     if q.amax is not None and wanted.amax is not None:
-                        _compare_bits("recorded amaxes", q.amax, wanted.amax)
+                        compare_bits("recorded amaxes", q.amax, wanted.amax)
             _check_round_trip(x, kernels.quantize(x.to(device), pair[:1], (at, at))[0])
 
 
 def _check_round_trip(x: Tensor, q: Quantized) -> None:
     """Needs no reference, so it also means something where the reference is what runs."""
-    q, info = _to_cpu(q), torch.finfo(q.data.dtype)
+    q, info = to_cpu(q), torch.finfo(q.data.dtype)
     scale = reference.spread(reference.float_scale(q.scale), x.shape, q.block, q.offset)
     bound = info.eps * torch.maximum(x.float().abs(), info.tiny * scale)
-    _compare_values("cast values", reference.dequantize(q), x.float(), bound)
+    compare_values("cast values", reference.dequantize(q), x.float(), bound)
 
 
 def _check_amax(config: Float8LinearConfig, device: torch.device) -> None:
     assert config._casts.weight is not None
     block = config._casts.weight.format.block
-    weights = [(_matrix(n, k), block_offset((at, at), block)) for (_, n, k), at in _PROBLEMS]
+    weights = [(sample_matrix(n, k), block_offset((at, at), block)) for (_, n, k), at in _PROBLEMS]
     for some in (weights[:1], weights):  # the aligned one alone takes another build
         found = kernels.amax_many([(w.to(device), block, offset) for w, offset in some])
         for amax, (w, offset) in zip(found, some, strict=True):
-            _compare_bits("amaxes", amax, reference.amax(w, block, offset))
+            compare_bits("amaxes", amax, reference.amax(w, block, offset))
 
 
 def _check_matmuls(config: Float8LinearConfig, device: torch.device) -> None:
     """Each matmul agrees with the float64 product of its operands' values."""
     for (m, n, k), at in _PROBLEMS:
         for index, (left, right) in enumerate(matmul_targets(config)):
-            (a,) = kernels.quantize(_matrix(m, k).to(device), [left], (at, at))
-            (b,) = kernels.quantize(_matrix(n, k).to(device), [right], (at, at))
+            (a,) = kernels.quantize(sample_matrix(m, k).to(device), [left], (at, at))
+            (b,) = kernels.quantize(sample_matrix(n, k).to(device), [right], (at, at))
             if index:  # as in backward, where a kept operand may have to be transposed
                 b = b._replace(data=b.data.t().contiguous().t())
             x, y = _values(a), _values(b)
-            bias = _matrix(1, n)[0].bfloat16()
+            bias = sample_matrix(1, n)[0].bfloat16()
             exact = x @ y.t() + bias
             slack = (x.abs() @ y.abs().t()) * _accumulation_error(device)
             for dtype in (torch.bfloat16, torch.float32):
                 out = kernels.scaled_mm(a, b, dtype, bias=bias.to(device), fast_accum=index == 0)
                 bound = slack + torch.finfo(dtype).eps * exact.abs()
-                _compare_values(f"{dtype} outputs", out.cpu(), exact, bound)
+                compare_values(f"{dtype} outputs", out.cpu(), exact, bound)
 
 
 def _check_experts(config: Float8LinearConfig, device: torch.device) -> None:
@@ -194,11 +198,11 @@ def _check_experts(config: Float8LinearConfig, device: torch.device) -> None:
         route = find_route(choices[:, None], 2, None)
         for names, dims in zip(MATMULS, [(1, 1), (1, 0), (0, 0)], strict=True):
             left, right = (getattr(config._casts, name) for name in names)
-            a = _cast_tokens(_matrix(tokens, k if dims == (1, 1) else n), left, route)
+            a = _cast_tokens(sample_matrix(tokens, k if dims == (1, 1) else n), left, route)
             if dims == (0, 0):
-                b = _cast_tokens(_matrix(tokens, k), right, route)
+                b = _cast_tokens(sample_matrix(tokens, k), right, route)
             else:
-                b = _cast_stack(_matrix(2 * n, k).view(2, n, k), right, device)
+                b = _cast_stack(sample_matrix(2 * n, k).view(2, n, k), right, device)
             spans = dims == (0, 0) and all(t and t.format.block[0] is None for t in (left, right))
             out = kernels.grouped_mm(
                 a, b, route.groups, torch.bfloat16, dims=dims, scales_span_groups=spans
@@ -207,21 +211,21 @@ def _check_experts(config: Float8LinearConfig, device: torch.device) -> None:
             exact = _grouped_product(x, y, ends, dims)
             slack = _grouped_product(x.abs(), y.abs(), ends, dims) * _accumulation_error(device)
             bound = slack + torch.finfo(out.dtype).eps * exact.abs()
-            _compare_values("grouped outputs", out.cpu(), exact, bound)
+            compare_values("grouped outputs", out.cpu(), exact, bound)
 
 
 def _cast_tokens(x: Tensor, target: Target | None, route: Route) -> Tensor | Quantized:
     index = route.placement.item_of_row
     rows, expected = Rows(x.to(index.device, torch.bfloat16), index), x.bfloat16()
     expected = reference.take_rows(expected, index.cpu())
-    _compare_bits("gathered rows", kernels.take_rows(*rows), expected)
+    compare_bits("gathered rows", kernels.take_rows(*rows), expected)
     if target is None:
         return kernels.gathered(rows)
     (q,), (wanted,) = (
         kernels.quantize(rows, [target]),
         reference.quantize(expected, [target], (0, 0)),
     )
-    _compare_bits("bytes of tokens", q.data, wanted.data)
+    compare_bits("bytes of tokens", q.data, wanted.data)
     return cast_together(CastRequest(rows, (target,), groups=route.token_groups(())))[0][0]
 
 
@@ -231,8 +235,8 @@ def _cast_stack(x: Tensor, target: Target | None, device: torch.device) -> Tenso
     targets = [Target(target.format._replace(block=(1, *target.format.block)), target.dim + 1)]
     (q,) = kernels.quantize(x.to(device), targets, (0, 0, 0))
     (wanted,) = reference.quantize(x, targets, (0, 0, 0))
-    _compare_bits("scales of a stack", q.scale, wanted.scale)
-    _compare_bits("bytes of a stack", q.data, wanted.data)
+    compare_bits("scales of a stack", q.scale, wanted.scale)
+    compare_bits("bytes of a stack", q.data, wanted.data)
     return q
 
 
@@ -245,7 +249,7 @@ def _grouped_product(x: Tensor, y: Tensor, ends: list[int], dims: tuple[int, int
 
 
 def _values(x: Tensor | Quantized) -> Tensor:
-    return (reference.dequantize(_to_cpu(x)) if isinstance(x, Quantized) else x.cpu()).double()
+    return (reference.dequantize(to_cpu(x)) if isinstance(x, Quantized) else x.cpu()).double()
 
 
 def _accumulation_error(device: torch.device) -> float:
@@ -257,15 +261,15 @@ def _check_reduction(device: torch.device) -> None:
     """The gradient reduction sends the reference's bytes and adds them up to its bits."""
     for lengths, dtype in (((4608, 16), torch.float32), ((301, 13), torch.bfloat16)):
         parts = gradients.Part(lengths[0], in_float8=True), gradients.Part(lengths[1], False)
-        rows = _matrix(3, sum(lengths)).to(dtype)
+        rows = sample_matrix(3, sum(lengths)).to(dtype)
         sent = gradients.encode(rows.to(device), parts)
-        _compare_bits("bytes", sent, gradients.reference_encode(rows, parts))
+        compare_bits("bytes", sent, gradients.reference_encode(rows, parts))
         rows[1, 2] = torch.inf
         actual, expected = torch.empty_like(rows[0], device=device), torch.empty_like(rows[0])
         gradients.decode_sum(gradients.encode(rows.to(device), parts), parts, 1 / 3, actual)
         message = gradients.reference_encode(rows, parts)
         gradients.reference_decode_sum(message, parts, 1 / 3, expected)
-        _compare_bits("sums", actual, expected)
+        compare_bits("sums", actual, expected)
 
 
 def _check_optimizer(device: torch.device) -> None:
@@ -273,11 +277,11 @@ def _check_optimizer(device: torch.device) -> None:
 
     def steps(shard: adamw.Shard, on: torch.device, update: Callable[..., None]) -> list[Tensor]:
         _, rows, cols = shard.shape
-        weight, widths = _matrix(rows, cols).to(on), (cols, shard.blocks.stop) * 2
+        weight, widths = sample_matrix(rows, cols).to(on), (cols, shard.blocks.stop) * 2
         moments = adamw.Moments(*(weight.new_zeros(rows, n, dtype=torch.uint8) for n in widths))
         for step in (1, 2):
             numbers = adamw.Coefficients.of(step, 0.01, (0.9, 0.999), 1e-8, 0.1)
-            grad = _matrix(rows, cols).roll(step, 1).to(on)
+            grad = sample_matrix(rows, cols).roll(step, 1).to(on)
             update(weight, grad, moments, shard, numbers, agree=lambda scales: scales)
         return [weight, *moments]
 
@@ -288,7 +292,7 @@ def _check_optimizer(device: torch.device) -> None:
         for what, actual, expected in zip(
             ("weights", *adamw.Moments._fields), found, wanted, strict=True
         ):
-            _compare_bits(what, actual, expected)
+            compare_bits(what, actual, expected)
 
 
 def _tensor_targets(config: Float8LinearConfig) -> list[list[Target]]:
@@ -298,40 +302,10 @@ def _tensor_targets(config: Float8LinearConfig) -> list[list[Target]]:
     return [[target for target in pair if target is not None] for pair in pairs]
 
 
-def _matrix(rows: int, cols: int) -> Tensor:
-    """Magnitudes differ by row and by column, so that a scale in the wrong place shows."""
-    generator = torch.Generator().manual_seed(rows * cols)
-    noise = torch.randn(rows + 1, cols + 1, generator=generator)
-    return noise[1:, 1:] * (noise[:1, 1:] + noise[1:, :1]).exp()
-
-
 def _to(x: Tensor | Quantized, device: torch.device) -> Tensor | Quantized:
     if isinstance(x, Quantized):
         return x._replace(data=x.data.to(device), scale=x.scale.to(device))
     return x.to(device)
-
-
-def _to_cpu(q: Quantized) -> Quantized:
-    return q._replace(data=q.data.cpu(), scale=q.scale.cpu())
-
-
-def _compare_bits(what: str, actual: Tensor, expected: Tensor) -> None:
-    """Devices differ in the sign and payload of a NaN, and may differ in nothing else."""
-    actual, expected = actual.cpu().float(), expected.float()
-    same = actual.view(torch.int32) == expected.view(torch.int32)
-    _require(what, same | (actual.isnan() & expected.isnan()), actual, expected)
-
-
-def _compare_values(what: str, actual: Tensor, expected: Tensor, bound: Tensor) -> None:
-    _require(what, (actual - expected).abs() <= bound, actual, expected)
-
-
-def _require(what: str, right: Tensor, actual: Tensor, expected: Tensor) -> None:
-    if not right.all():
-        raise Mismatch(
-            f"{int((~right).sum())} of {right.numel()} {what} are wrong, "
-            f"such as {actual[~right][0].item()} for {expected[~right][0].item()}."
-        )
 
 
 if __name__ == "__main__":  # for an environment without the command line's dependencies

@@ -125,11 +125,15 @@ def gated_backward(
     gates = _load_values(gate_data, gate_scale, kept, kept_grid, top, left, ROWS, COLS)
     share, slope = _share_and_slope(gates, ACT)
     u = (tile * (gates * share)).to(grad.dtype.element_ty)
-    tile *= share + gates * slope
     _write(
         u, u_values, u_data_0, u_scale_0, u_amax_0, u_data_1, u_scale_1, u_amax_1,
         found, u_out, top, left + u_left,
     )
+    if ROWS > 64:  # reading these again, from the cache, frees the registers that the casts need
+        tile = _load_values(grad, None, g, None, top, left, ROWS, COLS)
+        gates = _load_values(gate_data, gate_scale, kept, kept_grid, top, left, ROWS, COLS)
+        share, slope = _share_and_slope(gates, ACT)
+    tile *= share + gates * slope
     tile *= _load_values(up_data, up_scale, kept, kept_grid, top, left, ROWS, COLS)
     z = tile.to(grad.dtype.element_ty)
     _write(

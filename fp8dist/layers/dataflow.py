@@ -84,4 +84,4 @@ class _Child(nn.Module):
         self.name, self.tracer = name, tracer
 
     def forward(self, *args: Any, **kwargs: Any) -> fx.Proxy:
-        return self.tracer.create_proxy("call_module", self.name, args, kwargs)  # type: ignore[no-any-return]
+        return self.tracer.create_proxy("call_module", self.name, args, kwargs)

@@ -42,7 +42,7 @@ class GateForm(NamedTuple):
     inputs: tuple[str, ...]
     """The names of gate and up, or of the one layer whose output has them side by side."""
     down: str
-    skipped: tuple[tuple[str, type], ...] = ()
+    skipped: tuple[tuple[str, type[nn.Module]], ...] = ()
     """The name and class of each child that the kernel stands in for, such as the activation."""
 
 
@@ -57,7 +57,7 @@ class Fused(nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # The class exists only in this process.
-        return new_fused, type(self).__bases__, self.__getstate__()  # type: ignore[no-untyped-call]
+        return new_fused, type(self).__bases__, self.__getstate__()
 
 
 class FusedNorm(Fused):
@@ -128,12 +128,12 @@ def fuse(module: nn.Module, form: NormForm | GateForm) -> None:
 
 def plain_class(module: nn.Module) -> type[nn.Module]:
     """The class that the module had before it was fused."""
-    return next(kind for kind in type(module).__mro__ if _is_plain(kind))
+    return next(kind for kind in type(module).__mro__ if not issubclass(kind, Fused))
 
 
 def new_fused(kind: type[Fused], plain: type[nn.Module]) -> Fused:
     """An empty module, for pickle and `copy` to fill."""
-    return object.__new__(_fused_class(kind, plain))
+    return object.__new__(_fused_class(kind, plain))  # type: ignore[arg-type]
 
 
 def eps_of(norm: nn.Module, name: str) -> float:
@@ -166,10 +166,6 @@ def _fused_class(kind: type[Fused], plain: type[nn.Module]) -> type[Fused]:
         return own_forward(self, *args, **kwargs)
 
     return type(f"Fused{plain.__name__}", (kind, plain), {"forward": forward})
-
-
-def _is_plain(kind: type) -> bool:
-    return not issubclass(kind, Fused)
 
 
 def _casts_later() -> bool:

@@ -9,7 +9,7 @@ import inspect
 import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -35,7 +35,7 @@ def is_gated_mlp(module: nn.Module) -> bool:
     if len(sizes) not in (2, 3) or sum(p.default is p.empty for p in _inputs(module)) != 1:
         return False
     return any(
-        len(set(ups)) == 1 and sum(outs for _, outs in ups) == 2 * hidden  # type: ignore[misc]
+        len(set(ups)) == 1 and sum(outs for _, outs in ups) == 2 * hidden
         for *ups, (hidden, _) in itertools.permutations(sizes)
     )
 
@@ -138,11 +138,11 @@ def _norm_form(module: nn.Module) -> NormForm | str:
 
 def _gate_form(module: nn.Module) -> GateForm | str:
     projections, skipped = _projections(module), _skipped(module)
-    outputs = {name: _values(layer.out_features) for name, layer in projections.items()}  # type: ignore[arg-type]
+    outputs = {name: _values(layer.out_features) for name, layer in projections.items()}
     forms = set()
     for training in (True, False):
         layers = {name: _Layer(output) for name, output in outputs.items()}
-        x = _values(next(iter(projections.values())).in_features)  # type: ignore[arg-type]
+        x = _values(next(iter(projections.values())).in_features)
         y = stand_in(module, {**skipped, **layers}).train(training).forward(x)
         if any(len(layer.inputs) != 1 for layer in layers.values()):
             return _NOT_A_GATE
@@ -162,8 +162,8 @@ def _gate_form(module: nn.Module) -> GateForm | str:
 
 def _experts_form(module: nn.Module) -> GateForm | str:
     skipped = _skipped(module)
-    both = _values(module.down_proj.shape[1 if module.is_transposed else 2] * 2)  # type: ignore[index]
-    both = both.detach().flatten(0, 1).requires_grad_()
+    width = module.get_parameter("down_proj").shape[1 if module.is_transposed else 2]
+    both = _values(2 * width).detach().flatten(0, 1).requires_grad_()
     found = {
         _activation(stand_in(module, {**skipped}).train(mode)._apply_gate(both), [both])  # type: ignore[operator]
         for mode in (True, False)
@@ -195,7 +195,7 @@ def _agrees(got: Tensor, wanted: Tensor, inputs: Sequence[Tensor]) -> bool:
         return False
     grad = torch.randn_like(wanted)
     grads = [torch.autograd.grad(y, inputs, grad, retain_graph=True) for y in (got, wanted)]
-    return all(_is_close(*pair, 1e-3) for pair in zip(*grads, strict=True))
+    return all(_is_close(a, b, 1e-3) for a, b in zip(*grads, strict=True))
 
 
 def _is_close(got: Tensor, wanted: Tensor, tolerance: float) -> bool:
@@ -207,7 +207,7 @@ def _inputs(module: nn.Module) -> list[inspect.Parameter]:
     return list(inspect.signature(plain_class(module).forward).parameters.values())[1:]
 
 
-def _projections(module: nn.Module) -> dict[str, nn.Module]:
+def _projections(module: nn.Module) -> dict[str, Any]:
     """The linear layers, and what wraps one as a LoRA adapter does."""
     return {
         name: child
@@ -226,5 +226,5 @@ def _skipped(module: nn.Module) -> dict[str, nn.Module]:
     }
 
 
-def _kinds(module: nn.Module, names: dict[str, nn.Module]) -> tuple[tuple[str, type], ...]:
+def _kinds(module: nn.Module, names: dict[str, nn.Module]) -> tuple[tuple[str, Any], ...]:
     return tuple((name, type(getattr(module, name))) for name in names)

@@ -6,7 +6,7 @@ from fp8dist import kernels
 from fp8dist.config import named_recipe, recipe_names
 from fp8dist.diagnostics import doctor, environment
 from fp8dist.diagnostics.device import grouped_path, matmul_path
-from fp8dist.kernels import adamw, gradients, hardware
+from fp8dist.kernels import adamw, gradients, hardware, producers
 from fp8dist.launch.cli import app
 from fp8dist.launch.job import JobError
 from tests.kernels.interpreter import on_triton
@@ -83,6 +83,17 @@ def test_a_fault_in_the_optimizer_is_named(monkeypatch):
     result = run("--device", "cpu")
     assert result.exit_code == 1
     assert "Float8AdamW, steps: Mismatch" in result.output
+
+
+@pytest.mark.usefixtures("one_recipe")
+def test_faults_in_fused_producers_are_named(monkeypatch):
+    real = producers.rms_norm
+    monkeypatch.setattr(producers, "rms_norm", lambda x, weight, *a: real(x, weight * 1.1, *a))
+    monkeypatch.setattr(producers, "_times_derivative", lambda g, z, _: g * z.sigmoid())
+    result = run("--device", "cpu")
+    assert result.exit_code == 1
+    assert "fuse, norms: Mismatch" in result.output
+    assert "fuse, gated activations: Mismatch" in result.output
 
 
 @pytest.mark.usefixtures("one_recipe")

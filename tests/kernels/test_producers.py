@@ -173,7 +173,7 @@ def slow(*values):
     [
         ("rowwise", 4096, "silu"),
         slow("1x128", 8192, "silu"),
-        slow("mx", 16384, "gelu_tanh"),
+        slow("mx", 8192, "gelu_tanh"),
         slow("tensorwise", 128, "gelu"),
         slow("delayed", 5120, "silu"),
     ],

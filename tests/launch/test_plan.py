@@ -74,7 +74,7 @@ def watching_second_step(path):
 @pytest.mark.parametrize(
     ("job", "overrides"),
     [
-        (TINY, "parallel.tp=2 train.global_batch_size=4"),
+        (TINY, "float8.fuse=true parallel.tp=2 train.global_batch_size=4"),
         (
             TOY,
             "parallel.dp_replicate=2 model.config.depth=5 model.config.width=41 "
@@ -172,6 +172,12 @@ def test_a_plan_equals_a_real_pipeline(apart, layouts, tmp_path, world_size, ove
         assert any(route.kind == "send" for _, route in select(figures, "calls"))
         assert waiting == most_waiting
         assert peak(figures) == pytest.approx(most_bytes, rel=0.05)
+
+
+def test_a_plan_counts_what_fusing_saves(apart):
+    keys = ("model.config.num_hidden_layers=1", "train.dtype=bfloat16")
+    plain, fused = (apart(planned, TINY, 1, *keys, f"float8.fuse={on}") for on in (False, True))
+    assert fused["memory", "activations"] < 0.8 * plain["memory", "activations"]
 
 
 def test_extrapolation_equals_stepping_every_layer(apart):
