@@ -87,4 +87,5 @@ def saved_bytes(model, x):
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         y = model(x.clone().requires_grad_(x.is_floating_point()))
     saved += getattr(getattr(y, "grad_fn", None), "_tensors_no_vc_check", [])
-    return sum(storage.nbytes() for storage in {tensor.untyped_storage() for tensor in saved})
+    weights = {getattr(p, "_local_tensor", p).untyped_storage() for p in model.parameters()}
+    return sum(storage.nbytes() for storage in {t.untyped_storage() for t in saved} - weights)

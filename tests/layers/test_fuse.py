@@ -95,12 +95,14 @@ def test_layers_do_not_repeat_what_a_producer_has_done(recipe, spared):
 
 
 @on_triton
-def test_the_kernels_give_the_references_block(device):
+@pytest.mark.parametrize(
+    "recipe", ["blockwise", pytest.param("rowwise", marks=pytest.mark.exhaustive)]
+)
+def test_the_kernels_give_the_references_block(device, recipe):
     plain, x = Block(hidden=128).to(device), torch.randn(2, 8, 64, device=device)
-    for recipe in ("rowwise", "blockwise"):
-        got = gradients(fused(plain, recipe), x)
-        with mock.patch.object(backend, "uses_triton", return_value=False):
-            assert_near(got, gradients(fused(plain, recipe), x), decibels=30)
+    got = gradients(fused(plain, recipe), x)
+    with mock.patch.object(backend, "uses_triton", return_value=False):
+        assert_near(got, gradients(fused(plain, recipe), x), decibels=30)
 
 
 @pytest.mark.parametrize(
@@ -297,11 +299,13 @@ def test_checkpointing_changes_nothing(recipe, kind):
 )
 def test_a_graph_keeps_the_same_bytes(recipe, backend, dynamic):
     torch.compiler.reset()
-    plain, x = Block().bfloat16(), torch.randn(2, 512, 64).bfloat16()
+    block, x = Block(joined=recipe == "rowwise").bfloat16(), torch.randn(2, 512, 64).bfloat16()
+    plain = nn.Sequential(block.norm, block.mlp)
     eager, model = fused(plain, recipe), fused(plain, recipe)
-    model.compile(backend=backend, fullgraph=True, dynamic=dynamic)
+    model.forward = torch.compile(model.forward, backend=backend, fullgraph=True, dynamic=dynamic)
     assert_near(gradients(model, x), gradients(eager, x), decibels=20)
-    assert saved_bytes(model, x) <= 1.02 * saved_bytes(eager, x)
+    assert "Compiled" in model(x.requires_grad_()).grad_fn.name()
+    assert saved_bytes(model, x) <= saved_bytes(eager, x)
 
 
 def test_modes_dtypes_and_empty_batches():
