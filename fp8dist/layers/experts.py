@@ -41,11 +41,12 @@ class Float8Experts(Float8Layer):
         x = hidden_states.reshape(-1, hidden_states.shape[-1])
         shape = x.shape[0], top_k_index.shape[-1]
         choices, weights = top_k_index.reshape(shape), top_k_weights.reshape(shape)
+        count = self.down_proj.shape[0]
+        choices = torch.where(choices < 0, count, choices)  # -1 also marks a dropped choice
         y = self._run_experts(x, choices)
         has_norm = getattr(self, "has_post_expert_norm", False)
         if self.has_bias or has_norm:
             # Here, and not at the experts, so that no gradient of theirs has been through a cast.
-            count = self.down_proj.shape[0]
             experts, weights = choices.reshape(-1).clamp_max(count - 1), weights * (choices < count)
             if self.has_bias:
                 y = y + self._local("down_proj_bias", whole=True).to(y.dtype)[experts]

@@ -83,6 +83,12 @@ def test_options_and_mixed_recipes(changes):
         torch.optim.SGD(experts.parameters(), lr=0).step()
 
 
+def test_a_negative_choice_is_skipped():
+    experts, (x, choices, weights, grad) = float8(Experts(bias=True), "rowwise"), routed(20)
+    negative, beyond = (torch.where(choices == 2, none, choices) for none in (-1, 4))
+    assert_identical(*(expert_step(experts, x, c, weights, grad) for c in (negative, beyond)))
+
+
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_nan_stays_with_its_experts(recipe):
     experts, (x, choices, weights, grad) = float8(Experts(), recipe), routed(50, k=1)
