@@ -55,7 +55,9 @@ class Float8Layer(nn.Module):
         self._join_model()
 
     def _join_model(self) -> None:
-        self._float8.model.add(self)
+        # A shallow copy shares the state, whose place in the model all ranks must agree on.
+        if self._float8 not in self._float8.model.members:
+            self._float8.model.add(self)
         hooks.watch_steps(self)
 
     # Parameters

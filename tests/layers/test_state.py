@@ -123,6 +123,13 @@ def test_copying_into_the_state_dict_equals_loading_it(has_trained):
     assert_identical(step(copied, 50 * x), step(source, 50 * x))
 
 
+def test_a_shallow_copy_keeps_the_order_in_which_ranks_reduce_histories():
+    model = converted(mlp(8, 8, 8), "delayed")
+    before = model._float8.model.weights()
+    copy.copy(model[0])
+    assert model._float8.model.weights() == before
+
+
 def test_a_tensor_that_was_cast_otherwise_is_used_and_warned_of_once():
     plain, x = nn.Linear(64, 8), torch.randn(4, 64)
     layer = converted(plain, "mxfp8")
