@@ -80,7 +80,7 @@ def convert_to_float8_training(
         elif module_filter_fn is not None and not module_filter_fn(layer, name):
             decision = "module_filter_fn left it out"
         else:
-            decision = _obstacle(layer) or decision
+            decision = obstacle(layer) or decision
         if isinstance(decision, str):
             reasons[name] = decision
         elif not isinstance(layer, Float8Layer) or not (config is None or _has(layer, decision)):
@@ -190,7 +190,8 @@ def _never_calls_its_projection(module: nn.Module) -> bool:
     return type(module).forward is nn.MultiheadAttention.forward
 
 
-def _obstacle(layer: nn.Module) -> str | None:
+def obstacle(layer: nn.Module) -> str | None:
+    """Why a float8 class cannot take this layer's place, if it cannot."""
     if not isinstance(layer, Float8Layer) and _has_its_own_forward(layer):
         return f"{type(layer).__name__} has its own forward"
     if "forward" in vars(layer):

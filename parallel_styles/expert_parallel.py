@@ -6,6 +6,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ParallelStyle
 
 from fp8dist.config import CastConfig, Float8LinearConfig, ScalingType
+from fp8dist.convert import obstacle
 from fp8dist.layers import Float8Experts
 from fp8dist.layers.base import convert_layer
 from fp8dist.layers.experts import experts_kind, stacked_parameters
@@ -59,6 +60,11 @@ class Float8ExpertParallel(ParallelStyle):
                     f"Float8ExpertParallel found a {type(module).__name__} that has not been "
                     "converted. Call convert_to_float8_training with experts=True before "
                     "parallelize_module."
+                )
+            if cause := obstacle(module):
+                raise ValueError(
+                    "Float8ExpertParallel replaces the forward of an expert module, and cannot "
+                    f"here: {cause}. Shard this model with FSDP alone."
                 )
             reason = state.left_out
             convert_layer(module, kind, _HIGH_PRECISION)

@@ -170,7 +170,15 @@ def test_ranks_that_share_a_batch_add_their_gradients_up():
 def test_mistakes_are_refused_on_every_rank():
     with_norm = float8(Experts(), "rowwise")
     with_norm.norm = nn.RMSNorm(40)
+
+    class Doubled(Experts):
+        def forward(self, *batch):
+            return 2 * super().forward(*batch)
+
+    with pytest.warns(UserWarning, match="No layer was converted"):
+        doubled = float8(Doubled(), "rowwise")
     for module, message in (
+        (doubled, "Doubled has its own forward"),
         (nn.Linear(4, 4), "is for expert modules"),
         (Experts(), "experts=True before"),
         (with_norm, "'norm.weight'"),
