@@ -142,7 +142,7 @@ class Float8Layer(nn.Module):
                 destination[prefix + name] = destination[prefix + name].dequantize()
         for key, _, history in self._histories():
             if history is not None:
-                destination[prefix + key] = history.values
+                destination[prefix + key] = history.hand_out()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         # Histories are optional both ways, so that a run can change its recipe.

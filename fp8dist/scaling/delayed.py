@@ -34,6 +34,7 @@ class AmaxHistory:
         """Whether to cast by `amax`. Kept on the host, since it decides on a collective. The casts
         of experts decide on the device, for each expert."""
         self._version = compat.version(self.values)
+        self._was_handed_out = False
 
     def __getstate__(self) -> dict[str, Any]:
         self.notice_writes()
@@ -53,14 +54,26 @@ class AmaxHistory:
         if is_eager:
             return Target(target.format, target.dim, self.amax)
         # A graph cannot notice a write, so it reads the history itself.
-        amax = _summarize(torch.atleast_2d(self.values), self.algo)
-        return Target(target.format, target.dim, torch.where(amax > 0, amax, self.amax))
+        return Target(target.format, target.dim, self._amax_of_values())
+
+    def hand_out(self) -> Tensor:
+        """`values`, for `state_dict()`. A broadcast into it would leave its version as it is."""
+        self._was_handed_out = True
+        return self.values
 
     def notice_writes(self) -> None:
         """Takes a write to `values`, such as a `copy_` into `state_dict()`, as a load."""
         if compat.version(self.values) != self._version:
             with compat.plain_tensors():
                 self.load(self.values)
+        elif self._was_handed_out and compat.has_memory(self.values):
+            with compat.plain_tensors():
+                self.amax.data.copy_(self._amax_of_values())
+        self._was_handed_out = False
+
+    def _amax_of_values(self) -> Tensor:
+        amax = _summarize(torch.atleast_2d(self.values), self.algo)
+        return torch.where(amax > 0, amax, self.amax)
 
     def discard_pending(self) -> None:
         self.pending.zero_()

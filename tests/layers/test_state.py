@@ -130,6 +130,16 @@ def test_a_shallow_copy_keeps_the_order_in_which_ranks_reduce_histories():
     assert model._float8.model.weights() == before
 
 
+def test_a_write_that_autograd_misses_is_seen_right_after_state_dict():
+    models, x = [converted(mlp(8, 8, 8), "delayed") for _ in range(2)], torch.randn(4, 8)
+    for model, factor in zip(models, (100, 0.01), strict=True):
+        step(model, factor * x)
+        sync_float8_amax_and_scale_history(model)
+    for key, value in models[1].state_dict().items():
+        value.data.copy_(models[0].state_dict()[key])  # as a broadcast writes
+    assert_identical(*(step(model, 50 * x) for model in models))
+
+
 def test_a_tensor_that_was_cast_otherwise_is_used_and_warned_of_once():
     plain, x = nn.Linear(64, 8), torch.randn(4, 64)
     layer = converted(plain, "mxfp8")
