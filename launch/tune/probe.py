@@ -45,7 +45,7 @@ class Probe:
         for name, layer in self.layers.items():
             for weight in weights_of(layer).values():
                 weight.wants_float8_gather = False  # the plain forward needs the exact weight
-            plain = next(kind for kind in type(layer).__mro__ if _is_plain_layer(kind))
+            plain: Any = next(k for k in type(layer).__mro__ if not issubclass(k, Float8Layer))
             forwards = layer.forward, functools.partial(plain.forward, layer)
             layer.forward = functools.partial(self._forward, name, *forwards)
 
@@ -110,10 +110,6 @@ class _Harm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor]:
         (change,) = ctx.saved_tensors
         return grad, None, (grad.float() * change).sum(-1).square().sum() / 2
-
-
-def _is_plain_layer(kind: type) -> bool:
-    return issubclass(kind, nn.Module) and not issubclass(kind, Float8Layer)
 
 
 def _logits_at_targets(model: nn.Module, batch: MicroBatch) -> Tensor:

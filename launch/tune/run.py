@@ -1,10 +1,12 @@
 """Loads a job's model on all ranks, ranks its layers, and measures the choices near the budget."""
 
 import bisect
+import functools
 import math
 from collections.abc import Sequence
 
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.utils.checkpoint import checkpoint
 
 from fp8dist.launch.data import corpus
 from fp8dist.launch.data.batches import Batches
@@ -77,8 +79,11 @@ def _load(job: Job, world: World) -> tuple[Probe, Batches]:
             raise job.error("validation.sequences", "is 0, but tuning measures on held-out text.")
         check_fit(job, probe.model, data.top_token)
     policy = MixedPrecisionPolicy(compute_dtype(job, mesh.device_type))
-    for module in (*blocks(probe.model), probe.model):
-        fully_shard(module, mesh=mesh.fsdp, mp_policy=policy)
+    for block in blocks(probe.model):
+        if job.train.activation_checkpointing:
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+        fully_shard(block, mesh=mesh.fsdp, mp_policy=policy)
+    fully_shard(probe.model, mesh=mesh.fsdp, mp_policy=policy)
     with world.together():
         weights.allocate(job, probe.model, construct, world.device)
         weights.load_pretrained(job, probe.model, construct)

@@ -67,6 +67,7 @@ def runs(tmp_path_factory):
         slow(2, "float8.recipe=delayed train.activation_checkpointing=true", "llama"),
         slow(2, "float8.recipe=mxfp8 parallel.pp=2", "llama"),
         slow(2, "float8.fuse=true parallel.cp=2 data.sequence_length=16", "llama"),
+        slow(2, "log.numerics_every=1 optimizer.state_dtype=float8 lora.dropout=0.1", "llama"),
         slow(2, "", "gpt2"),
         slow(2, "", "mixtral"),
         slow(4, "parallel.tp=2 parallel.ep=2", "deepseek_v3"),

@@ -58,17 +58,20 @@ def converted(family, left_out=()):
         config="rowwise",
         module_filter_fn=lambda _, name: name not in ("lm_head", *left_out),
         conv1d=True,
+        experts=True,
     )
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
 @ranks.on_ranks(1)
 def test_each_prediction_is_near_what_that_layer_alone_does(family):
     probe = Probe(converted(family))
     tokens = torch.randint(256, (128, 17))
     batch = MicroBatch(tokens[:, :-1], tokens[:, 1:], tokens[:, 1:], 1 / (128 * 16), (0,))
     harms = probe.harms([batch])
-    choices = [harms.keys() - {name} for name in harms]
+    if family == "mixtral":  # no gradient shows that an earlier error changes the routing
+        harms = {name: harms[name] for name in harms if name.endswith("experts")}
+    choices = [probe.layers.keys() - {name} for name in harms]
     gaps = probe.gaps([batch], choices)
     for harm, gap in zip(harms.values(), gaps, strict=True):
         assert harm == pytest.approx(gap.kl, rel=0.35)
@@ -86,10 +89,9 @@ def test_each_prediction_is_near_what_that_layer_alone_does(family):
 
 
 def test_a_sharded_model_gives_the_same_recipe_and_it_trains(base, tmp_path):
-    same_batches = ("train.micro_batch_size=4", "parallel.tp=1")
-    one, two = (
-        run_tune(size, base, tmp_path / f"{size}.yaml", *same_batches, share=40) for size in (1, 2)
-    )
+    same_batches, recomputed = "train.micro_batch_size=4", "train.activation_checkpointing=true"
+    one = run_tune(1, base, tmp_path / "1.yaml", same_batches, share=40)
+    two = run_tune(2, base, tmp_path / "2.yaml", same_batches, recomputed, "lora.rank=2", share=40)
     for ours, theirs in zip(rows(one), rows(two), strict=True):
         assert ours == pytest.approx(theirs, rel=0.02)
     assert (tmp_path / "1.yaml").read_text() == (tmp_path / "2.yaml").read_text()
