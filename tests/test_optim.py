@@ -47,14 +47,18 @@ def test_it_follows_adamw_whatever_the_size_of_the_gradients():
     assert found.mean().item() == pytest.approx(expected.mean().item(), rel=0.01)
 
 
-def test_a_slow_second_moment_does_not_stall():
-    """After a spike it shrinks by 0.05% a step, and two codes lie 6% or more apart."""
+def root_after_a_spike(kind):
+    """Against AdamW's. It should shrink by 0.05% a step, and two codes lie 6% or more apart."""
 
     def gradient(step):
         return (1 + noise((64, 64), 0).abs()) * (1000 if step == 0 else 1)
 
-    found, expected = (moved(k, gradient, 500)[1] for k in (Float8AdamW, torch.optim.AdamW))
-    assert (expected / found).mean().item() == pytest.approx(1, abs=0.02)  # stalled: 1.28
+    found, expected = (moved(k, gradient, 500)[1] for k in (kind, torch.optim.AdamW))
+    return (expected / found).mean().item()
+
+
+def test_a_slow_second_moment_does_not_stall():
+    assert root_after_a_spike(Float8AdamW) == pytest.approx(1, abs=0.02)  # stalled: 1.28
 
 
 def test_a_tiny_gradient_beside_a_huge_one_takes_no_huge_step():
