@@ -23,6 +23,7 @@ data:
 
 float8:
   recipe: rowwise
+  fuse: true
 
 parallel:
   tp: 8

@@ -23,6 +23,7 @@ data:
 
 float8:
   recipe: rowwise
+  fuse: true
 
 parallel:
   tp: 8
@@ -31,7 +32,6 @@ train:
   steps: 100_000
   global_batch_size: 512
   micro_batch_size: 2
-  activation_checkpointing: true
 
 optimizer:
   lr: 1.5e-4

@@ -23,6 +23,7 @@ data:
 
 float8:
   recipe: rowwise
+  fuse: true
 
 parallel:
   tp: 1
@@ -31,8 +32,8 @@ train:
   steps: 100_000
   global_batch_size: 16
   micro_batch_size: 1
-  activation_checkpointing: true
 
 optimizer:
   lr: 3e-4
   warmup_steps: 2000
+  state_dtype: float8

@@ -56,7 +56,7 @@ class Float8AdamW(Optimizer):
     @compat.never_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates each parameter that has a gradient."""
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             loss = None if closure is None else closure()
         trained = [[p for p in g["params"] if p.grad is not None] for g in self.param_groups]
         for parameter in itertools.chain(*trained):  # before any of them changes

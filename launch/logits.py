@@ -58,7 +58,7 @@ class DeferredLogits(Tensor):
         return self.computed
 
     def _then(self, op: Step, dtype: torch.dtype, *, on_chunks: bool) -> "DeferredLogits":
-        after = DeferredLogits(self.shape, dtype, self.device)
+        after: DeferredLogits = DeferredLogits(self.shape, dtype, self.device)
         vars(after).update(vars(self), compute=lambda: op(self.whole()))
         after.steps += (op,) * on_chunks
         return after
@@ -158,7 +158,7 @@ def _defer(head: Any, forward: Step, input: Tensor) -> Tensor:
     runs_whole = autocast_dtype(input) is not None or any(map(_scales_span_chunks, configs))
     if runs_whole:
         source = forward(input)
-    logits = DeferredLogits(shape, source.dtype, source.device)
+    logits: DeferredLogits = DeferredLogits(shape, source.dtype, source.device)
     logits.source, logits.with_grad = source, torch.is_grad_enabled()
     logits.steps = () if runs_whole else (forward,)
     logits.parameters = () if runs_whole else tuple(head.parameters())

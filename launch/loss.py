@@ -85,7 +85,8 @@ def _loss(logits: Tensor, targets: Tensor, weight: float) -> Tensor:
     chunks = source.flatten(0, -2).split(CHUNK_TOKENS)
     wants_grad = torch.is_grad_enabled()
     trained = [p for p in parameters if p.requires_grad and wants_grad]
-    losses, chunk_grads, sums = [], [], []
+    losses, chunk_grads = [], []
+    sums: list[Tensor] = []
     for chunk, chunk_targets in zip(chunks, targets.split(CHUNK_TOKENS), strict=True):
         rows = chunk.detach().requires_grad_(chunk.requires_grad and wants_grad)
         loss, grads = _one_chunk(rows, steps, chunk_targets, weight, trained)

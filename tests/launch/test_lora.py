@@ -178,5 +178,6 @@ def test_refusals(runs, tmp_path):
 @pytest.mark.exhaustive
 def test_llama_70b_is_planned_to_fit_two_devices():
     overrides = ["lora.rank=16", "parallel.tp=1", "train.micro_batch_size=1"]
+    overrides += ["train.activation_checkpointing=true", "float8.fuse=false"]
     figures = plan(load_job("llama3_70b", overrides), 2, 2).figures
     assert max(size for (kind, _), size in figures.items() if kind == "peak") < 80e9

@@ -19,6 +19,7 @@ from fp8dist.parallel_styles import fully_shard_float8, transformers_plan
 from tests import ranks
 from tests.architectures import TEXT
 from tests.helpers import full, relative_error
+from tests.launch.layouts import slow
 
 VOCABULARY = 250  # four ranks split it unevenly
 
@@ -81,8 +82,8 @@ class Bigram(nn.Module):
     ("family", "settings"),
     [
         ("gemma2", {"final_logit_softcapping": 2.0}),
-        ("cohere", {"logit_scale": 0.3}),
-        ("granite", {"logits_scaling": 4.0}),
+        slow("cohere", {"logit_scale": 0.3}),
+        slow("granite", {"logits_scaling": 4.0}),
     ],
 )
 def test_models_that_cap_or_scale_their_logits(family, settings):
@@ -150,9 +151,9 @@ def sharded(model, recipe, *, dp, tp, sequence_parallel=True, dtype=None):
     ("recipe", "tied", "layout"),
     [
         (None, True, {"dp": 1, "tp": 4}),
-        (None, False, {"dp": 2, "tp": 2, "sequence_parallel": False, "dtype": torch.bfloat16}),
+        slow(None, False, {"dp": 2, "tp": 2, "sequence_parallel": False, "dtype": torch.bfloat16}),
         ("rowwise", False, {"dp": 2, "tp": 2}),
-        ("tensorwise", True, {"dp": 2, "tp": 2}),
+        slow("tensorwise", True, {"dp": 2, "tp": 2}),
     ],
 )
 @ranks.on_ranks(4)
