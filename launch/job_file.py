@@ -15,7 +15,7 @@ from fp8dist.launch.job import Data, Job, JobError, Part, Section, as_job_error,
 from fp8dist.launch.run import record
 from fp8dist.text import nearest, printable
 
-_SHIPPED = Path(__file__).parent.parent / "configs"
+_SHIPPED = Path(__file__).resolve().parent.parent / "configs"
 _COMMAND_LINE = "command line"
 _MAX_PATH = 4096
 # These say nothing without their section, so `log.name` is no slip for `model.name`.
