@@ -26,7 +26,7 @@ GPUS = {
     "sm_89": (r"mma\.sync\S+\.e\dm\d\.e4m3", 99 * 1024),
     "sm_90": (r"wgmma\.mma_async\S+\.e\dm\d\.e4m3", 227 * 1024),
     "sm_100": (r"tcgen05\.mma\S+f8f6f4", 227 * 1024),
-    "gfx942": (r"v_mfma_f32_\w+_[fb][pf]8_fp8", 64 * 1024),
+    "gfx942": (r"v_mfma_f32_\w+_(fp8|bf8)_(fp8|bf8)", 64 * 1024),
 }
 
 
