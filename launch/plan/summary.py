@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from fp8dist import text
 from fp8dist.launch.job import JobError
+from fp8dist.launch.layout import Layout
 from fp8dist.launch.plan.dry_step import Figures, micro_batches, peak
 from fp8dist.launch.plan.planner import Plan
 from fp8dist.launch.plan.probe import Route
@@ -80,10 +81,21 @@ def _traffic(plan: Plan) -> Iterator[list[str]]:
 
     by_axes: dict[str, list[Route]] = {}
     for route in sorted({*columns[0], *columns[1]}):
-        by_axes.setdefault(" × ".join(axes(route, plan.layout)), []).append(route)
+        by_axes.setdefault(_group_name(route, plan.layout), []).append(route)
     for name, along in sorted(by_axes.items()):
         yield row(name, along)
         yield from (row(f"  {route.kind}", [route]) for route in along)
+
+
+def _group_name(route: Route, layout: Layout) -> str:
+    """`ep` regroups the ranks of other axes, so its two kinds of group are told by their ranks."""
+    if layout.ep > 1:
+        steps = [rank - route.ranks[0] for rank in route.ranks]
+        if route.kind == "all_to_all" and steps == list(range(layout.ep)):
+            return "ep"
+        if layout.ep != layout.tp and steps == list(range(0, layout.fsdp * layout.tp, layout.ep)):
+            return "FSDP of the experts"
+    return " × ".join(axes(route, layout))
 
 
 def _memory(both: Sequence[Figures]) -> Iterator[list[str]]:

@@ -20,6 +20,7 @@ from fp8dist.launch.plan import dry_step, planner
 from fp8dist.launch.plan.dry_pipeline import in_flight
 from fp8dist.launch.plan.dry_step import peak
 from fp8dist.launch.plan.probe import Probe, Route, local_bytes
+from fp8dist.launch.plan.summary import describe
 from fp8dist.launch.plan.timing import Speeds, time_bounds
 from tests.helpers import Wire
 from tests.launch import jobs
@@ -214,6 +215,7 @@ def test_experts_are_planned_under_a_stated_load(apart):
     assert plan.figures["bytes", route] == 4 * 8 + 2 * rows * (width + 4) + 4 * rows * 2 * width
     assert plan.baseline["bytes", route] == 4 * 8 + 6 * rows * 2 * width
     assert plan.figures["flops", "float8"] > 6 * 2 * rows * 3 * width * width
+    assert "\n  ep " in describe(plan, Speeds())
     assert "Memory of a rank" in apart(command, *keys, "--world-size=4")  # also without ep
 
 
