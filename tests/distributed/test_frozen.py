@@ -97,6 +97,7 @@ def test_it_stays_an_ordinary_model():
     assert type(first) is nn.Parameter
 
 
+@pytest.mark.exhaustive
 def test_compiled():
     master, frozen = pair("rowwise")
     x, compiled = torch.randn(4, 32), torch.compile(frozen, backend="aot_eager", fullgraph=True)
@@ -128,7 +129,11 @@ def test_peft_warns_if_it_came_first_and_exports(tmp_path):
 LAYOUTS = [(recipe, *layout) for recipe in RECIPES for layout in ((4, 1), (2, 2), (1, 4))]
 
 
-@pytest.mark.parametrize("sizes", [(64, 256), (5, 138)], ids=["even", "ragged"])
+@pytest.mark.parametrize(
+    "sizes",
+    [pytest.param((64, 256), marks=pytest.mark.exhaustive), (5, 138)],
+    ids=["even", "ragged"],
+)
 @pytest.mark.parametrize(
     ("recipe", "dp", "tp"),
     sampled(LAYOUTS, ("tensorwise", 4, 1), ("blockwise", 2, 2), ("mxfp8", 2, 2)),

@@ -79,7 +79,9 @@ def test_muon_in_any_layout(layouts, world_size, layout, family):
     "choice",
     [
         [MUON],
-        ["optimizer.name=torch.optim:SGD", "optimizer.options.momentum=0.9", "optimizer.lr=0.1"],
+        slow(
+            ["optimizer.name=torch.optim:SGD", "optimizer.options.momentum=0.9", "optimizer.lr=0.1"]
+        ),
         ["optimizer.name={}/own.py:Signs"],
     ],
     ids=["muon", "sgd", "own"],

@@ -22,6 +22,7 @@ from fp8dist.launch.tune.settings import Settings
 from tests import ranks
 from tests.architectures import tiny
 from tests.launch import jobs
+from tests.launch.layouts import slow
 
 SMALL = ("data.sequence_length=32", "data.tokenizer=bytes", "validation.sequences=5")
 
@@ -62,7 +63,7 @@ def converted(family, left_out=()):
     )
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
+@pytest.mark.parametrize("family", ["llama", slow("gpt2"), slow("mixtral")])
 @ranks.on_ranks(1)
 def test_each_prediction_is_near_what_that_layer_alone_does(family):
     probe = Probe(converted(family))
