@@ -74,7 +74,7 @@ class _Unstacked(Conversion):
 
 def for_compressed_tensors(conversion: Conversion) -> Conversion:
     """For that format transformers builds Llama 4's experts from linear layers, float8 or not."""
-    is_llama4 = conversion.model.config.model_type in ("llama4", "llama4_text")  # type: ignore[union-attr]
+    is_llama4 = getattr(conversion.model.config, "model_type", None) in ("llama4", "llama4_text")
     is_stack = conversion.name.endswith((".experts.gate_up_proj", ".experts.down_proj"))
     return _Unstacked(**vars(conversion)) if is_llama4 and is_stack else conversion
 

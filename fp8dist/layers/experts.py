@@ -53,7 +53,7 @@ class Float8Experts(Float8Layer):
             if has_norm:
                 y = self._apply_post_expert_norm(y, experts)
         # The result must be no view: a model may add to it in place, which would drop FSDP's hook.
-        mixed = (y.view(*shape, y.shape[1]) * weights[..., None]).unflatten(
+        mixed: Tensor = (y.view(*shape, y.shape[1]) * weights[..., None]).unflatten(
             0, hidden_states.shape[:-1]
         )
         return mixed.sum(-2).to(x.dtype)

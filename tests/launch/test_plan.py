@@ -216,7 +216,12 @@ def test_experts_are_planned_under_a_stated_load(apart):
     assert plan.baseline["bytes", route] == 4 * 8 + 6 * rows * 2 * width
     assert plan.figures["flops", "float8"] > 6 * 2 * rows * 3 * width * width
     assert "\n  ep " in describe(plan, Speeds())
-    assert "Memory of a rank" in apart(command, *keys, "--world-size=4")  # also without ep
+
+
+@pytest.mark.exhaustive
+def test_experts_are_planned_without_ep_too(apart):
+    keys = ("tiny_moe", "model.config.num_hidden_layers=1", "train.global_batch_size=4")
+    assert "Memory of a rank" in apart(command, *keys, "--world-size=4")
 
 
 def test_time_bounds_tell_rings_from_all_to_all():
