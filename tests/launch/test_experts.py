@@ -11,7 +11,6 @@ from fp8dist.launch.balance import balance_of, watch_routers
 from fp8dist.launch.data.batches import MicroBatch
 from fp8dist.launch.export import export_run
 from fp8dist.launch.job import Job
-from fp8dist.launch.report.page import report
 from tests.architectures import FAMILIES, load, tiny
 from tests.launch import jobs
 from tests.launch.layouts import assert_same_steps, slow
@@ -112,6 +111,8 @@ def traced_but_not_lowered():
 
 
 def test_the_report_shows_the_load_and_a_remedy_that_names_the_experts(mixtures, tmp_path):
+    from fp8dist.launch.report.page import report  # the other tests need no matplotlib
+
     mixtures(1, "mixtral", f"{FLOAT8} log.numerics_every=1 train.steps=1", tmp_path)
     record = json.loads((tmp_path / "numerics.jsonl").read_text())
     cast = next(c for c in record["casts"] if c["layer"].endswith("1.mlp.experts[down_proj]"))
