@@ -128,7 +128,7 @@ def fuse(module: nn.Module, form: NormForm | GateForm) -> None:
 
 def plain_class(module: nn.Module) -> type[nn.Module]:
     """The class that the module had before it was fused."""
-    return next(kind for kind in type(module).__mro__ if not issubclass(kind, Fused))
+    return next(kind for kind in type(module).__mro__ if not issubclass(kind, Fused))  # type: ignore[return-value]
 
 
 def new_fused(kind: type[Fused], plain: type[nn.Module]) -> Fused:
