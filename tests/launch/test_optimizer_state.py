@@ -41,7 +41,9 @@ def test_a_run_resumes_bit_for_bit_and_at_another_world_size(tmp_path):
 @pytest.mark.parametrize("layout", ["parallel.ep=2", "parallel.pp=2"])
 def test_experts_get_float8_moments_and_their_router_does_not(layouts, tmp_path, layout):
     sizes = "model.config.hidden_size=512 model.config.intermediate_size=16"
-    sizes += " model.config.num_local_experts=8"
+    # At this width the usual weights and rate make two layouts drift apart, under AdamW too.
+    sizes += " model.config.num_local_experts=8 model.config.initializer_range=0.02"
+    sizes += " optimizer.lr=1e-4"
     records = layouts.train(4, f"{FLOAT8} {sizes} {layout}", "mixtral", tmp_path)
     assert_same_steps(records, layouts.one_rank(f"{FLOAT8} {sizes}", "mixtral"), rel=1e-3)
     assert "optimizer.model.layers.0.mlp.experts.down_proj.exp_avg_codes" in stored(tmp_path)
