@@ -42,10 +42,14 @@ _EMBEDDING = "embedding_rowwise"
 _HEAD_NORM = "replicated_with_grad_allreduce"
 _LATENT = "mla_kv_a_proj"
 _KNOWN = (*_COLWISE, *_ROWWISE, _EMBEDDING, _HEAD_NORM, _LATENT)
-# transformers leaves GPT-OSS's attention whole, since it cannot split the sinks.
-_ATTENTION_WITH_SINKS = {
-    **{f"model.layers.*.self_attn.{x}_proj": "colwise" for x in "qkv"},
-    "model.layers.*.self_attn.o_proj": "rowwise",
+# transformers leaves GPT-OSS's attention whole, and in its older releases DeepSeek's too.
+_ATTENTION = {
+    "gpt_oss": {**dict.fromkeys(("q_proj", "k_proj", "v_proj"), "colwise"), "o_proj": "rowwise"},
+    "deepseek_v3": {
+        **dict.fromkeys(("q_proj", "q_b_proj", "kv_b_proj"), "colwise"),
+        "kv_a_proj_with_mqa": _LATENT,
+        "o_proj": "rowwise",
+    },
 }
 
 
@@ -143,8 +147,9 @@ def _mixtures(model: nn.Module) -> dict[str, bool]:
 def _entries(model: nn.Module, mixtures: Iterable[str]) -> dict[str, str]:
     """The model's plan, by the full name of each module, outside the mixtures of experts."""
     patterns = dict(getattr(model, "tp_plan", None) or {})
-    if getattr(getattr(model, "config", None), "model_type", None) == "gpt_oss":
-        patterns = {p: e for p, e in patterns.items() if "attn" not in p} | _ATTENTION_WITH_SINKS
+    if own := _ATTENTION.get(getattr(getattr(model, "config", None), "model_type", "")):
+        patterns = {pattern: e for pattern, e in patterns.items() if "attn" not in pattern}
+        patterns |= {f"model.layers.*.self_attn.{layer}": e for layer, e in own.items()}
     if not any(entry in _ROWWISE for entry in patterns.values()):
         raise ValueError(f"{type(model).__name__} has no tensor-parallel plan for its layers.")
     for pattern, entry in patterns.items():
