@@ -11,6 +11,7 @@ from fp8dist.launch.data import corpus, summary
 from fp8dist.launch.data.batches import Batches
 from fp8dist.launch.data.isolation import check_isolation
 from fp8dist.launch.job import Job
+from fp8dist.launch.layout import Layout
 from fp8dist.launch.loop import Run, run_steps
 from fp8dist.launch.mesh import Mesh
 from fp8dist.launch.model import hub, lora, weights
@@ -21,6 +22,7 @@ from fp8dist.launch.pipeline import Pipeline
 from fp8dist.launch.run import checkpoint, folder, record
 from fp8dist.launch.run.metrics import Metrics
 from fp8dist.launch.world import World
+from fp8dist.runtime.model import weights_under
 
 
 def train(job: Job, world: World) -> bool:
@@ -82,6 +84,9 @@ def _set_up(
             weights.initialize(job, model, construct, world.device)
         optimizer = build_optimizer(job, model)
     position = checkpoint.load(latest, model, optimizer, world) if latest else checkpoint.Position()
+    with world.together():
+        if latest and (before := record.layout_at(job.output_dir, position.step)):
+            _rescale_gradient_histories(model, before, mesh.layout)
     if batches.is_packed and not pipeline:  # whose families are known to keep documents apart
         with world.together():
             check_isolation(job, model, data.top_token, world.device)
@@ -111,3 +116,14 @@ def _set_up(
             if latest:
                 world.say(f"Resuming from {latest}")
     return Run(job, world, model, optimizer, batches, position, pipeline)
+
+
+def _rescale_gradient_histories(model: nn.Module, before: Layout, now: Layout) -> None:
+    """A rank's gradients grow with the number of ranks that FSDP then averages them over.
+
+    Left as they were saved, delayed scales would clip the first step on more ranks.
+    """
+    factor = (now.dp * now.cp) / (before.dp * before.cp)
+    for weight in weights_under(model.modules()):
+        if (history := weight.histories.get("grad_output")) is not None:
+            history.load(history.values * factor)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from fp8dist.diagnostics import numerics
 from fp8dist.launch.files import replace_text
 from fp8dist.launch.job import Job, JobError, warn
+from fp8dist.launch.layout import Layout
 from fp8dist.launch.run import sources
 
 FORMAT = 2
@@ -162,6 +163,13 @@ def is_same_recipe(stored: str, current: str) -> bool:
         return recipe_file.parse(Float8LinearConfig, stored, RECIPE).to_yaml() == current
     except ValueError:
         return False
+
+
+def layout_at(folder: Path, step: int) -> Layout | None:
+    """The layout that took this step, if the record knows it."""
+    stored = read(folder)
+    earlier = [at for at in (stored.launches if stored else ()) if at.get("from_step", step) < step]
+    return Layout(**earlier[-1]["layout"]) if earlier else None
 
 
 def write(job: Job, contents: dict[str, str], layout: dict[str, int], step: int) -> None:

@@ -91,6 +91,14 @@ def test_resuming_under_other_layouts(tmp_path, recipe, tolerance):
     assert losses(moved) == pytest.approx(losses(alone), rel=tolerance)
 
 
+def test_delayed_scales_do_not_clip_the_first_step_on_more_ranks(tmp_path):
+    job = ["float8.recipe=delayed", "data.sequence_length=16", "validation.every=0"]
+    train(1, TINY, tmp_path / "grown", *job, "train.steps=1")
+    grown = train(4, TINY, tmp_path / "grown", *job, "train.steps=2")
+    alone = train(1, TINY, tmp_path / "alone", *job, "train.steps=2")
+    assert grown[1]["grad_norm"] == pytest.approx(alone[1]["grad_norm"], rel=1e-3)
+
+
 def truncate(path):
     os.truncate(path, path.stat().st_size // 2)
 
