@@ -1,5 +1,6 @@
 # Llama-3 405B from scratch on 1024 GPUs. To see what it needs, on any machine and with no download:
 #   fp8dist plan configs/llama3_405b.yaml --world-size 1024
+# On other ranks or GPUs, add --search and --gpu to find its layout.
 # To train it, add data.files and data.tokenizer.
 output_dir: runs/llama3_405b
 
@@ -26,7 +27,7 @@ float8:
   fuse: true
 
 parallel:
-  tp: 8
+  cp: 2
 
 train:
   steps: 100_000

@@ -1,5 +1,6 @@
 # Llama-3 70B from scratch on 256 GPUs. To see what it needs, on any machine and with no download:
 #   fp8dist plan configs/llama3_70b.yaml --world-size 256
+# On other ranks or GPUs, add --search and --gpu to find its layout.
 # To train it, add data.files and data.tokenizer.
 output_dir: runs/llama3_70b
 
@@ -26,12 +27,12 @@ float8:
   fuse: true
 
 parallel:
-  tp: 8
+  tp: 2
 
 train:
   steps: 100_000
   global_batch_size: 512
-  micro_batch_size: 2
+  micro_batch_size: 1
 
 optimizer:
   lr: 1.5e-4

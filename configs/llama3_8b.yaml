@@ -1,5 +1,6 @@
 # Llama-3 8B from scratch on 8 GPUs. To see what it needs, on any machine and with no download:
 #   fp8dist plan configs/llama3_8b.yaml --world-size 8
+# On other ranks or GPUs, add --search and --gpu to find its layout.
 # To train it, add data.files and data.tokenizer.
 output_dir: runs/llama3_8b
 

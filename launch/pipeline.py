@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fp8dist import conversion_report
+from fp8dist.compat.compiler import BEFORE_2_13
 from fp8dist.launch.data.batches import MicroBatch, count_micro_batches
 from fp8dist.launch.flops import flops_per_token
 from fp8dist.launch.job import Job
@@ -136,6 +137,8 @@ def _check(job: Job, model: nn.Module) -> None:
             "model.plan", "a pipeline must know how the blocks' outputs are split. Leave it unset."
         )
     if job.parallel.schedule == "zero_bubble":
+        if BEFORE_2_13:  # whose split backward fails on a custom autograd function
+            raise job.error("parallel.schedule", "zero_bubble needs PyTorch 2.13. Use interleaved.")
         for key, is_on in job.flat().items():
             if is_on and key in ("train.activation_checkpointing", "train.compile"):
                 raise job.error(

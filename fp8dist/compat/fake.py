@@ -21,7 +21,7 @@ def init_fake_world(rank: int, size: int) -> None:
     from torch.distributed.tensor import _redistribute, debug
 
     # DTensor's caches would take an earlier world's meshes, with their groups, for this one's.
-    debug._clear_sharding_prop_cache()  # type: ignore[no-untyped-call]
+    debug._clear_sharding_prop_cache()
     _redistribute._gen_transform_infos.cache_clear()
     _redistribute.clear_redistribute_planner_cache()
     dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=size)

@@ -79,7 +79,7 @@ class Batches:
             # A rank with nothing left still joins the collectives, with a weight of zero.
             rows = np.stack([read(position) for position in ours or positions[:1]])
             weight = self.dp_size * self.cp_size / targets if ours and targets else 0.0
-            seed = (self.job.train.seed, step, ours.start)
+            seed: tuple[int, ...] = (self.job.train.seed, step, ours.start)
             seed += (self.cp_rank,) if self.cp_size > 1 else ()
             yield MicroBatch(*self._tensors(rows), weight, seed, self.is_packed)
 

@@ -47,7 +47,8 @@ def check(job: Job, config: Any) -> None:
         )
     if config._attn_implementation != "sdpa":
         raise job.error(_KEY, f"needs sdpa attention, not {config._attn_implementation}.")
-    if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", 0):
+    looks_ahead = getattr(config, "use_bidirectional_attention", False)
+    if looks_ahead or not getattr(config, "is_causal", True):
         raise job.error(_KEY, "needs causal attention, and this model's is bidirectional.")
     rope = config.rope_parameters
     for settings in [rope] if "rope_type" in rope else filter(None, rope.values()):
@@ -116,7 +117,7 @@ def _repeat_heads(x: Tensor, times: int) -> Tensor:
 def _trade(x: Tensor, axis: MeshAxis, *, split: int, join: int) -> Tensor:
     """Sends each rank its part of the dim `split`, and joins what arrives along the dim `join`."""
     parts = x.unflatten(split, (axis.ranks, -1)).movedim(split, 0)
-    arrived: Tensor = _AllToAll.apply(parts, axis)  # type: ignore[no-untyped-call]
+    arrived: Tensor = _AllToAll.apply(parts, axis)
     return arrived.movedim(0, join).flatten(join, join + 1)
 
 

@@ -88,7 +88,7 @@ class Stage(nn.Module):
     def forward(self, message: Tensor) -> Tensor:
         """Takes the last stage's message, and returns one for the next, or else the loss."""
         batch = next(self.batches)
-        batch = batch._replace(seed=(*batch.seed, "stage", self.index))
+        batch = batch._replace(seed=(*batch.seed, self.index))
         if balance := balance_of(self.model):
             balance.batch = batch
         with _replaced(self.model, self._stand_ins(message, batch)):

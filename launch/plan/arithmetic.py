@@ -19,7 +19,10 @@ from fp8dist.launch.plan.dry_step import Figures, micro_batches
 from fp8dist.launch.plan.probe import Route
 
 _BYTES_PER_FEATURE = 2.2
-"""What a Llama block leaves to its backward, for each input and output of its matmuls."""
+"""What a Llama block leaves to its backward, for each input and output of its matmuls.
+
+Fusing halves it.
+"""
 
 
 class Sizes(NamedTuple):
@@ -138,15 +141,14 @@ class Sketch:
     def _peak_of(self, rank: int) -> float:
         parallel, sizes, depths = self.job.parallel, self.sizes, self.depths[rank :: self.layout.pp]
         state = sum(held / shards for held, shards in self._held(sum(depths)))
-        whole = sum(held for held, _ in self._held(sum(depths) if parallel.syncs_once() else 0))
-        busy = sum(held for held, _ in self._held(2))  # the groups that FSDP is at work on
-        weights = state * (4 + 12 * sizes.trained)
-        weights += (whole + busy) * (self.weight_bytes + self.grad_bytes)
+        whole = sum(held for held, _ in self._held(sum(depths) if parallel.syncs_once() else 1))
+        weights = state * (4 + 12 * sizes.trained) + whole * (self.weight_bytes + self.grad_bytes)
         block = self.tokens * sizes.features * _BYTES_PER_FEATURE
+        block /= 2 if self.job.float8.fuse else 1
         kept = self.stream if self.forwards > 1 else block
         waiting = in_flight(parallel, rank, self.count)
-        activations = kept * sum(d * n for d, n in zip(depths, waiting, strict=True)) + 2 * block
+        activations = kept * sum(d * n for d, n in zip(depths, waiting, strict=True))
         if self.layout.pp > 1:
             activations += self.stream * messages_held(parallel, rank, self.count)
         logits = 10 * CHUNK_TOKENS * sizes.embedding / sizes.width / self.layout.tp
-        return weights + activations + logits
+        return weights + activations + max(block, logits)

@@ -101,17 +101,10 @@ def search(
 def describe(found: Found) -> str:
     rows = [["layout", "micro-batches", "also", "peak", "matmuls", "waiting", "bubble", "step"]]
     for candidate in found.fitting:
-        job, time = candidate.job, candidate.time
-        options = {
-            job.parallel.schedule: job.parallel.pp > 1,
-            "sync_once": job.parallel.sync_once,
-            "checkpointing": job.train.activation_checkpointing,
-        }
+        time = candidate.time
         rows.append(
             [
-                str(candidate.layout),
-                "{} × {}".format(*micro_batches(job, candidate.layout)),
-                ", ".join(name for name, is_on in options.items() if is_on),
+                *_cells(candidate),
                 f"{candidate.peak / 2**30:.3g} GiB",
                 *(f"{part:.3g} s" for part in (time.matmuls, time.waiting, time.bubble, time.step)),
             ]
@@ -120,10 +113,25 @@ def describe(found: Found) -> str:
     lines = [
         f"Of {found.considered:,} layouts, these are the fastest that fit:",
         text.table(rows),
-        *(text.printable(f"Not {other.layout}. {reason}") for other, reason in found.rejected),
+        *(f"Not {', '.join(filter(None, _cells(c)))}. {why}" for c, why in found.rejected),
         f"The best, as overrides:\n{' '.join(overrides)}",
     ]
     return "\n\n".join(lines)
+
+
+def _cells(candidate: Candidate) -> list[str]:
+    """Its layout, its micro-batches, and what else it turns on."""
+    job = candidate.job
+    options = {
+        job.parallel.schedule: job.parallel.pp > 1,
+        "sync_once": job.parallel.sync_once,
+        "checkpointing": job.train.activation_checkpointing,
+    }
+    return [
+        str(candidate.layout),
+        "{} × {}".format(*micro_batches(job, candidate.layout)),
+        ", ".join(name for name, is_on in options.items() if is_on),
+    ]
 
 
 def _sketch_all(

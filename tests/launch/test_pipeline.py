@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from fp8dist import kernels
+from fp8dist.compat.compiler import BEFORE_2_13
 from fp8dist.launch import loop
 from fp8dist.launch.export import export_run
 from fp8dist.launch.model.families import FAMILIES
@@ -19,6 +20,12 @@ from tests.launch import jobs
 from tests.launch.layouts import assert_same_steps, slow
 
 TIED = "model.config.tie_word_embeddings=true"
+
+
+@pytest.fixture(autouse=True)
+def _zero_bubble_needs_2_13(request):
+    if BEFORE_2_13 and "zero_bubble" in request.node.name:
+        pytest.skip("a job refuses zero_bubble on this PyTorch")
 
 
 def test_spare_blocks_go_to_the_middle():

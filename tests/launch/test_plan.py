@@ -282,6 +282,7 @@ def test_what_cannot_work_is_refused_with_the_reason(apart, words, reason):
     ("name", "world_size", "billions"),
     [
         *(("llama3_8b", 8, 8.03), ("llama3_70b", 256, 70.55), ("llama3_405b", 1024, 405.85)),
+        ("llama3_8b_128k", 8, 8.03),
         *(("qwen3_30b_a3b", 32, 30.53), ("deepseek_v3", 1024, 671.03)),
     ],
 )

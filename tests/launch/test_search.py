@@ -49,6 +49,7 @@ def test_a_dry_step_has_the_last_word_and_set_keys_stay():
     assert found.considered > 100
     assert [job.parallel.tp for job in stepped] == [2] * 5
     assert [reason for _, reason in found.rejected] == ["It needs 71 GiB.", "It broke."]
+    assert f"Not {found.rejected[1][0].layout}, " in search.describe(found)
     assert len({candidate.split() for candidate in found.fitting}) == 3
     with pytest.raises(JobError, match=r"no layout of 16 ranks that fits 90% of 78 GiB.*500 GiB"):
         searched([500])
