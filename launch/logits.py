@@ -44,6 +44,8 @@ class DeferredLogits(Tensor):
     """Those that the steps read."""
     compute: Callable[[], Tensor]
     """Makes the tensor that the model would have had."""
+    recompute: Callable[[], Tensor]
+    """The same, with a graph that nothing else shares."""
     computed: Tensor | None = None
     with_grad: bool
 
@@ -60,8 +62,13 @@ class DeferredLogits(Tensor):
     def _then(self, op: Step, dtype: torch.dtype, *, on_chunks: bool) -> "DeferredLogits":
         after: DeferredLogits = DeferredLogits(self.shape, dtype, self.device)
         vars(after).update(vars(self), compute=lambda: op(self.whole()))
+        after.recompute = lambda: op(self.recompute())
         after.steps += (op,) * on_chunks
-        return after
+        return after.in_graph()
+
+    def in_graph(self) -> "DeferredLogits":
+        """Gives this a place in autograd's graph, for an `autograd.Function` that may take it."""
+        return _Link.apply([self], self.source, *self.parameters)  # type: ignore[no-any-return]
 
     @classmethod
     def __torch_function__(
@@ -113,6 +120,21 @@ class DeferredLogits(Tensor):
         return after if self.computed is None else after.whole()
 
 
+class _Link(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: list[DeferredLogits], *inputs: Tensor) -> Tensor:
+        ctx.recompute, ctx.inputs = logits[0].recompute, inputs
+        return logits[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        with torch.enable_grad():
+            logits = ctx.recompute()
+        wanted = [x for x in ctx.inputs if x.requires_grad]
+        grads = iter(torch.autograd.grad(logits, wanted, grad))
+        return None, *(next(grads) if x.requires_grad else None for x in ctx.inputs)
+
+
 def _call_on(func: Any, args: Sequence[Any], kwargs: dict[str, Any], logits: Tensor) -> Tensor:
     return func(logits, *args, **kwargs)  # type: ignore[no-any-return]
 
@@ -162,8 +184,8 @@ def _defer(head: Any, forward: Step, input: Tensor) -> Tensor:
     logits.source, logits.with_grad = source, torch.is_grad_enabled()
     logits.steps = () if runs_whole else (forward,)
     logits.parameters = () if runs_whole else tuple(head.parameters())
-    logits.compute = lambda: source if runs_whole else forward(source)
-    return logits
+    logits.compute = logits.recompute = lambda: source if runs_whole else forward(source)
+    return logits.in_graph()
 
 
 def _scales_span_chunks(config: Float8LinearConfig) -> bool:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import loss_parallel
 
+from fp8dist import compat
 from fp8dist.launch.data.batches import MicroBatch
 from fp8dist.launch.data.words import IGNORE
 from fp8dist.launch.logits import DeferredLogits, Step, deferring_logits
@@ -64,7 +65,7 @@ def returning_loss(model: nn.Module, targets: Tensor, weight: float) -> Iterator
     def to_loss(module: nn.Module, args: Any, output: Any) -> Tensor:
         return _loss(getattr(output, "logits", output), targets.flatten(), weight)
 
-    with deferring_logits(model), model.register_forward_hook(to_loss, prepend=True):
+    with deferring_logits(model), compat.forward_hook_before_fsdp(model, to_loss):
         yield
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed import _composable_state
 from torch.distributed.device_mesh import DeviceMesh
+from torch.utils.hooks import RemovableHandle
 
 FsdpGradient = tuple[nn.Module, str, Tensor, int]
 """A module, the name of its parameter, the sharded parameter, and its padded shard's length."""
@@ -59,6 +60,16 @@ def around_fsdp_methods(
 
     # FSDP's hooks hold the methods that were bound before, so only those other calls come here.
     state._pre_forward, state._post_forward = begin, end
+
+
+def forward_hook_before_fsdp(module: Any, hook: Callable[..., Any]) -> RemovableHandle:
+    """Registers a forward hook after those that the module had when it was sharded."""
+    handle: RemovableHandle = module.register_forward_hook(hook)
+    if hasattr(module, "_get_fsdp_state"):
+        keys = list(module._forward_hooks)
+        for key in keys[keys.index(module._get_fsdp_state()._post_forward_hook_handle.id) : -1]:
+            module._forward_hooks.move_to_end(key)
+    return handle
 
 
 def fsdp_meshes(module: nn.Module) -> list[DeviceMesh]:

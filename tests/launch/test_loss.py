@@ -90,6 +90,23 @@ def test_models_that_cap_or_scale_their_logits(family, settings):
     check(causal_lm(family, **settings))
 
 
+class HalfTheGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, logits):
+        return logits.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad / 2
+
+
+@ranks.on_ranks(2)
+def test_the_models_own_forward_hook_sees_the_logits():
+    model = Bigram()
+    model.register_forward_hook(lambda _, args, logits: logits / 2)
+    check(fully_shard_float8(model, mesh=ranks.mesh()))
+
+
 def written_through_a_view(logits):
     logits[..., :5] = -3.0
     return logits * 2
@@ -104,6 +121,8 @@ def written_through_a_view(logits):
         (lambda z: z + torch.linspace(0, 1, VOCABULARY), True),
         (lambda z: z * z.sigmoid(), True),
         (lambda z: z / z.std(), True),
+        (lambda z: HalfTheGradient.apply(z), True),
+        (lambda z: HalfTheGradient.apply(z * 3) + z, True),
     ],
 )
 def test_what_follows_the_head_is_repeated_on_chunks_or_gets_all_logits(after, whole):
