@@ -172,7 +172,9 @@ def test_a_plan_equals_a_real_pipeline(apart, layouts, tmp_path, world_size, ove
         assert select(figures, "calls", "bytes", "flops") == counts
         assert any(route.kind == "send" for _, route in select(figures, "calls"))
         assert waiting == most_waiting
-        assert peak(figures) == pytest.approx(most_bytes, rel=0.05)
+        # A plan takes a rank with two stages to hold all that it sends in a step at its peak.
+        most = 1.1 if "parallel.schedule=interleaved" in overrides else 1.05
+        assert 0.95 * most_bytes <= peak(figures) <= most * most_bytes
 
 
 def test_a_plan_counts_what_fusing_saves(apart):
