@@ -37,4 +37,3 @@ train:
 optimizer:
   lr: 3e-4
   warmup_steps: 2000
-  state_dtype: float8

@@ -104,3 +104,10 @@ def test_a_model_that_was_pickled_whole_opens_and_trains():
     y.sum().backward()
     torch.optim.SGD(model.parameters()).step()
     assert model[0].input_amax_history.count_nonzero() == 2
+
+
+def test_a_stored_run_resumes_from_a_job_file_that_has_begun_to_fuse(tmp_path):
+    """As the shipped Llama jobs have."""
+    folder = shutil.copytree(RELEASED / "format-1", tmp_path / "stored")
+    outcome = jobs.launch(2, folder / "job.yaml", folder / "run", "float8.fuse=true")
+    assert (outcome.code, "Resuming from" in outcome.output) == (0, True), outcome.output

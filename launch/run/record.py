@@ -27,7 +27,7 @@ _OURS = (METRICS, numerics.FILE, CHECKPOINTS, MODEL, TENSORBOARD)
 MAY_CHANGE = (
     *("output_dir", "parallel.", "checkpoint.", "log.", "validation.every"),
     *("train.steps", "train.epochs", "train.micro_batch_size", "train.max_skipped_steps"),
-    *("train.activation_checkpointing", "train.compile"),
+    *("train.activation_checkpointing", "train.compile", "float8.fuse"),
     *("model.plan", "model.trust_remote_code", "data.cache_dir"),
     # These are compared by their content instead, so files can move.
     *("data.files", "data.tokenizer", "float8.recipe"),
