@@ -5,7 +5,6 @@ import gc
 import multiprocessing
 import multiprocessing.connection
 import os
-import signal
 import tempfile
 import time
 import traceback
@@ -89,17 +88,6 @@ class _Pool:
             self.processes.append(process)
 
     def call(self, function):
-        # Each gloo group has a thread that polls, so idle pools would keep taking CPU time.
-        self._signal(signal.SIGCONT)
-        results = self._call(function)
-        self._signal(signal.SIGSTOP)
-        return results
-
-    def _signal(self, number):
-        for process in self.processes:
-            os.kill(process.pid, number)
-
-    def _call(self, function):
         for pipe in self.pipes:
             pipe.send_bytes(cloudpickle.dumps(function))
         results, deadline = {}, time.monotonic() + TEST_SECONDS

@@ -77,7 +77,10 @@ def equals_eager(recipe, shard, tp):
     ("recipe", "shard", "tp"),
     sampled(
         [(recipe, *layout) for recipe in RECIPES for layout in ((1, 2), (2, 1), (2, 2))],
-        *((recipe, 1, 2) for recipe in RECIPES if recipe != "rowwise"),
+        *(
+            (recipe, 1, 2)
+            for recipe in ("tensorwise", "delayed", "rowwise_with_gw_hp", "blockwise")
+        ),
         ("delayed", 2, 1),
         ("mxfp8", 2, 1),
         ("rowwise", 2, 2),
