@@ -35,7 +35,8 @@ def mending_uneven_gathers(layer: nn.Module) -> Iterator[None]:
     """For a layer that gets a style in the block: `with_contiguous_local` after its gathers."""
 
     def on_gradient(layer: nn.Module, args: Any, output: Tensor) -> None:
-        if output.requires_grad and not torch.compiler.is_compiling():
+        is_eager = isinstance(output, DTensor) and not torch.compiler.is_compiling()
+        if is_eager and output.requires_grad:
             output.register_hook(with_contiguous_local)
 
     if BEFORE_2_13:

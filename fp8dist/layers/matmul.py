@@ -153,7 +153,7 @@ def _cast_for_forward(
         _of_tokens(rows, x_plan.targets(saves=spec.needs_dw), spec.ins, spec, x_cache),
         CastRequest(w_in, w_targets, _weight_spans(spec), spec.weight_cache),
     )
-    is_delayed = bool(spec.weight.histories)
+    is_delayed = len(spec.weight.histories) > 0
     return _ForwardCasts(
         x=xs[0] if isinstance(x_in, Quantized) else compiling.written_once(xs[0]),
         weight=ws[0],
