@@ -241,7 +241,8 @@ def take_rows(source: Tensor, index: Tensor) -> Tensor:
     if source.shape[0] == 0:
         return source.new_zeros(index.shape[0], source.shape[1])
     raw = source.view(torch.uint8) if source.element_size() == 1 else source
-    taken = raw[index.clamp_min(0)].masked_fill_((index < 0)[..., None], 0)
+    # Not in place: on 2.11, a compiled function that ends in such an op gets zero gradients.
+    taken = raw[index.clamp_min(0)].masked_fill((index < 0)[..., None], 0)
     if index.ndim == 2:
         return taken.sum(1)
     return taken.view(source.dtype) if source.element_size() == 1 else taken
