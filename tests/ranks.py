@@ -5,6 +5,7 @@ import gc
 import multiprocessing
 import multiprocessing.connection
 import os
+import signal
 import tempfile
 import time
 import traceback
@@ -35,6 +36,8 @@ _pools = {}
 
 def run(world_size, function, *args, **kwargs):
     """Calls `function` on each of `world_size` ranks and returns their results in rank order."""
+    if world_size in _pools and not all(p.is_alive() for p in _pools[world_size].processes):
+        _pools.pop(world_size).close()  # a paused process ends if the shell that began it does
     if world_size not in _pools:
         _pools[world_size] = _Pool(world_size)
     try:
@@ -88,6 +91,17 @@ class _Pool:
             self.processes.append(process)
 
     def call(self, function):
+        # Each gloo group has a thread that polls, so idle pools would keep taking CPU time.
+        self._signal(signal.SIGCONT)
+        results = self._call(function)
+        self._signal(signal.SIGSTOP)
+        return results
+
+    def _signal(self, number):
+        for process in self.processes:
+            os.kill(process.pid, number)
+
+    def _call(self, function):
         for pipe in self.pipes:
             pipe.send_bytes(cloudpickle.dumps(function))
         results, deadline = {}, time.monotonic() + TEST_SECONDS
