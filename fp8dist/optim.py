@@ -16,8 +16,8 @@ from torch.optim.optimizer import Optimizer, ParamsT
 from fp8dist import compat
 from fp8dist.kernels import adamw
 from fp8dist.kernels.adamw import Coefficients, Moments, Shard
-from fp8dist.kernels.gradients import BLOCK
 from fp8dist.kernels.grid import ceil_div
+from fp8dist.kernels.quantized import MX_BLOCK
 from fp8dist.scaling.spans import Span, Spans, tensor_spans
 
 _FEWEST_ELEMENTS = 4096
@@ -142,10 +142,10 @@ def initial_state(parameter: Tensor, state_dtype: str) -> dict[str, Tensor]:
 def _zero_bytes(parameter: Tensor, *, are_scales: bool) -> Tensor:
     spans, shape = _spans(parameter), [*parameter.shape]
     local_shape = [span.bounds()[1] for span in spans]
-    is_shared = are_scales and spans[-1].splits(BLOCK)
+    is_shared = are_scales and spans[-1].splits(MX_BLOCK)
     if are_scales:
-        shape[-1] = ceil_div(shape[-1], BLOCK)
-        local_shape[-1] = shape[-1] if is_shared else ceil_div(local_shape[-1], BLOCK)
+        shape[-1] = ceil_div(shape[-1], MX_BLOCK)
+        local_shape[-1] = shape[-1] if is_shared else ceil_div(local_shape[-1], MX_BLOCK)
     local = torch.zeros(local_shape, dtype=torch.uint8, device=_local(parameter).device)
     if not isinstance(parameter, DTensor):
         return local
@@ -163,7 +163,7 @@ def _float8_step(parameter: Tensor, state: dict[str, Tensor], coefficients: Coef
     moments = Moments(*(_local(state[name]) for name in Moments._fields))
     stack = (Span(1), *spans)[-3:]
     start, shape = zip(*(span.bounds() for span in stack), strict=True)
-    shard = Shard(shape, start, (1, *parameter.shape)[-3:], stack[-1].splits(BLOCK))
+    shard = Shard(shape, start, (1, *parameter.shape)[-3:], stack[-1].splits(MX_BLOCK))
     _check_fit(moments, shard)
     agree = functools.partial(_largest_over, spans[-1].groups())
     adamw.step(_local(parameter), _local_grad(parameter), moments, shard, coefficients, agree)
@@ -220,7 +220,7 @@ def _check_parameter(parameter: Tensor) -> None:
 def _check_fit(moments: Moments, shard: Shard) -> None:
     """The kernel trusts these sizes."""
     *rows, columns = shard.shape
-    scales = ceil_div(shard.global_shape[2] if shard.straddles else columns, BLOCK)
+    scales = ceil_div(shard.global_shape[2] if shard.straddles else columns, MX_BLOCK)
     expected = [math.prod(rows) * width for width in (columns, scales) * 2]
     if [tensor.numel() for tensor in moments] != expected:
         raise ValueError(

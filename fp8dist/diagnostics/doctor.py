@@ -30,7 +30,7 @@ from fp8dist.diagnostics.device import (
     quiet_emulation,
 )
 from fp8dist.diagnostics.producer_checks import check_gates, check_norms
-from fp8dist.kernels import Quantized, Rows, Target, adamw, gradients, matmul, reference
+from fp8dist.kernels import Operand, Quantized, Rows, Target, adamw, gradients, matmul, reference
 from fp8dist.kernels.grid import block_offset
 from fp8dist.layers.routing import Route, find_route
 from fp8dist.scaling.dynamic import CastRequest, cast_together
@@ -136,7 +136,7 @@ def _check_casts(config: Float8LinearConfig, device: torch.device) -> None:
         poisoned = x.index_put((torch.tensor(1), torch.tensor(2)), x.new_tensor(torch.inf))
         for pair in _tensor_targets(config):
             (first,) = reference.quantize(x, pair[:1], (at, at))
-            cases: list[tuple[Tensor | Quantized, list[Target]]]
+            cases: list[tuple[Operand, list[Target]]]
             cases = [(x, pair), (x, pair[:1]), (poisoned, pair), (first, pair[-1:])]
             if pair[0].format.observe:
                 cases.append((poisoned, [t._replace(amax=torch.ones(1, 1)) for t in pair]))
@@ -214,7 +214,7 @@ def _check_experts(config: Float8LinearConfig, device: torch.device) -> None:
             compare_values("grouped outputs", out.cpu(), exact, bound)
 
 
-def _cast_tokens(x: Tensor, target: Target | None, route: Route) -> Tensor | Quantized:
+def _cast_tokens(x: Tensor, target: Target | None, route: Route) -> Operand:
     index = route.placement.item_of_row
     rows, expected = Rows(x.to(index.device, torch.bfloat16), index), x.bfloat16()
     expected = reference.take_rows(expected, index.cpu())
@@ -229,7 +229,7 @@ def _cast_tokens(x: Tensor, target: Target | None, route: Route) -> Tensor | Qua
     return cast_together(CastRequest(rows, (target,), groups=route.token_groups(())))[0][0]
 
 
-def _cast_stack(x: Tensor, target: Target | None, device: torch.device) -> Tensor | Quantized:
+def _cast_stack(x: Tensor, target: Target | None, device: torch.device) -> Operand:
     if target is None:
         return x.to(device, torch.bfloat16)
     targets = [Target(target.format._replace(block=(1, *target.format.block)), target.dim + 1)]
@@ -248,7 +248,7 @@ def _grouped_product(x: Tensor, y: Tensor, ends: list[int], dims: tuple[int, int
     return reference.pad(torch.cat(products), 0, 0, len(unowned))
 
 
-def _values(x: Tensor | Quantized) -> Tensor:
+def _values(x: Operand) -> Tensor:
     return (reference.dequantize(to_cpu(x)) if isinstance(x, Quantized) else x.cpu()).double()
 
 
@@ -302,7 +302,7 @@ def _tensor_targets(config: Float8LinearConfig) -> list[list[Target]]:
     return [[target for target in pair if target is not None] for pair in pairs]
 
 
-def _to(x: Tensor | Quantized, device: torch.device) -> Tensor | Quantized:
+def _to(x: Operand, device: torch.device) -> Operand:
     if isinstance(x, Quantized):
         return x._replace(data=x.data.to(device), scale=x.scale.to(device))
     return x.to(device)

@@ -18,11 +18,10 @@ from fp8dist.config import SECOND_CASTS, Casts, recipe_name
 from fp8dist.diagnostics import numerics
 from fp8dist.diagnostics.numerics import CastFigures, NonFinite
 from fp8dist.diagnostics.tally import Tally, combine
-from fp8dist.kernels import Quantized
+from fp8dist.kernels import Operand, Quantized
 from fp8dist.names import unwrapped
 from fp8dist.runtime import weights_of
 from fp8dist.runtime.model import weights_under
-from fp8dist.scaling.dynamic import Operand
 from fp8dist.scaling.spans import Spans
 from fp8dist.weights import WeightState
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from fp8dist import compat, kernels
 from fp8dist.diagnostics.numerics import WEAK_DB, CastFigures
-from fp8dist.kernels import Quantized, reference
-from fp8dist.scaling.dynamic import Operand, all_reduce_amax
+from fp8dist.kernels import Operand, Quantized, reference
+from fp8dist.scaling.dynamic import all_reduce_amax
 from fp8dist.scaling.spans import Spans
 
 _COUNTS = 5

@@ -16,10 +16,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8dist.kernels import backend, reference
-from fp8dist.kernels.gradients import BLOCK, FORMAT
+from fp8dist.kernels import backend, lazy, reference
 from fp8dist.kernels.grid import count_blocks
-from fp8dist.kernels.quantized import Quantized
+from fp8dist.kernels.quantized import MX_BLOCK, MXFP8, Quantized
 
 MIXERS = (0x7FEB352D, 0x846CA68B)
 """The odd multipliers of the integer hash known as lowbias32."""
@@ -47,13 +46,13 @@ class Shard(NamedTuple):
     @property
     def offset(self) -> int:
         """How far into its first block a row begins."""
-        return self.start[2] % BLOCK
+        return self.start[2] % MX_BLOCK
 
     @property
     def blocks(self) -> slice:
         """Those of this rank's scales that its codes use, in each row."""
-        first = self.start[2] // BLOCK if self.straddles else 0
-        return slice(first, first + count_blocks(self.shape[2], BLOCK, self.offset))
+        first = self.start[2] // MX_BLOCK if self.straddles else 0
+        return slice(first, first + count_blocks(self.shape[2], MX_BLOCK, self.offset))
 
 
 class Coefficients(NamedTuple):
@@ -102,9 +101,8 @@ def step(
     """
     if not (weight.is_contiguous() and backend.uses_triton(weight)):
         return reference_step(weight, grad, moments, shard, coefficients, agree)
-    from fp8dist.kernels import adamw_kernel
-
-    return _step(adamw_kernel.triton_pass, weight, grad, moments, shard, coefficients, agree)
+    run = lazy.adamw_kernels.triton_pass
+    return _step(run, weight, grad, moments, shard, coefficients, agree)
 
 
 def reference_step(
@@ -153,9 +151,10 @@ def reference_pass(
     """With `measure`, it only writes this rank's new scales to `agreed`."""
     codes = [moments.exp_avg_codes, moments.exp_avg_root_codes]
     scales = [s[..., shard.blocks] for s in (moments.exp_avg_scales, moments.exp_avg_root_scales)]
-    block, offset = (1,) * (weight.ndim - 1) + (BLOCK,), (0,) * (weight.ndim - 1) + (shard.offset,)
+    block = (1,) * (weight.ndim - 1) + (MX_BLOCK,)
+    offset = (0,) * (weight.ndim - 1) + (shard.offset,)
     mean, root = (
-        reference.dequantize(Quantized(data.view(FORMAT.dtype), scale, block, offset))
+        reference.dequantize(Quantized(data.view(MXFP8.dtype), scale, block, offset))
         for data, scale in zip(codes, scales, strict=True)
     )
     # Each op rounds once, as in the kernel. A CPU's float32 root may be an ulp off.
@@ -164,7 +163,7 @@ def reference_pass(
     root = (root * root * c.beta2 + grad * grad * c.rest2).double().sqrt().float()
 
     if agreed is None or measure:
-        new = [reference.scales(reference.amax(x, block, offset), FORMAT)[1] for x in (mean, root)]
+        new = [reference.scales(reference.amax(x, block, offset), MXFP8)[1] for x in (mean, root)]
     else:
         new = list(agreed[..., shard.blocks])
     if measure:

@@ -10,22 +10,21 @@ import os
 import shutil
 import warnings
 from collections.abc import Sequence
-from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from fp8dist import compat
-from fp8dist.kernels import hardware, layout, reference, tiling
+from fp8dist.kernels import hardware, layout, lazy, reference, tiling
 from fp8dist.kernels.grid import Block
 from fp8dist.kernels.groups import Rows
-from fp8dist.kernels.quantized import Quantized, Target
+from fp8dist.kernels.quantized import Operand, Quantized, Target
 
 
-def amax(x: Tensor | Quantized | Rows, block: Block, offset: tuple[int, ...]) -> Tensor:
+def amax(x: Operand | Rows, block: Block, offset: tuple[int, ...]) -> Tensor:
     """The float32 amax of each block of a matrix that starts `offset` into its first block."""
     if uses_triton(_memory(x)):
-        found: Tensor | None = _launchers().amax(x, block, offset)
+        found = lazy.launchers.amax(x, block, offset)
         if found is not None:
             return found
     return reference.amax(gathered(x), block, offset)
@@ -43,18 +42,18 @@ def amax_many(requests: Sequence[tuple[Tensor, Block, tuple[int, ...]]]) -> list
             found[index] = amax(x, block, offset)
     for (_, block), indices in groups.items():
         matrices = [(requests[index][0], requests[index][2]) for index in indices]
-        found.update(zip(indices, _launchers().amax_many(matrices, block), strict=True))
+        found.update(zip(indices, lazy.launchers.amax_many(matrices, block), strict=True))
     return [found[index] for index in range(len(requests))]
 
 
 def quantize(
-    x: Tensor | Quantized | Rows, targets: Sequence[Target], start: tuple[int, ...] = (0, 0)
+    x: Operand | Rows, targets: Sequence[Target], start: tuple[int, ...] = (0, 0)
 ) -> list[Quantized]:
     """Casts a matrix or stack, which begins at `start` in the global one, once for each target."""
     if uses_triton(_memory(x)):
         if len(targets) > 2:
             return quantize(x, targets[:2], start) + quantize(x, targets[2:], start)
-        casts: list[Quantized] | None = _launchers().quantize(x, targets, start)
+        casts = lazy.launchers.quantize(x, targets, start)
         if casts is not None:
             return casts
     return reference.quantize(gathered(x), targets, start)
@@ -67,12 +66,11 @@ def take_rows(source: Tensor, index: Tensor) -> Tensor:
     """
     needs_grad = source.requires_grad and torch.is_grad_enabled()
     if uses_triton(source) and source.numel() and index.numel() and not needs_grad:
-        out: Tensor = _launchers().take_rows(source, index)
-        return out
+        return lazy.launchers.take_rows(source, index)
     return reference.take_rows(source, index)
 
 
-def gathered(x: Tensor | Quantized | Rows) -> Tensor | Quantized:
+def gathered(x: Operand | Rows) -> Operand:
     """`x` in memory, for what cannot read `Rows` in place."""
     return take_rows(x.source, x.index_of_rows) if isinstance(x, Rows) else x
 
@@ -84,7 +82,7 @@ def record(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
         and uses_triton(pairs[0][0])
         and all(type(a) is Tensor and a.numel() == 1 for _, a in pairs)
     ):
-        _launchers().record(pairs)
+        lazy.launchers.record(pairs)
         return
     for largest, amax in pairs:
         finite = amax.reshape(largest.shape).nan_to_num(nan=0.0, posinf=0.0)
@@ -98,8 +96,7 @@ def dense(data: Tensor, rows: int, cols: int, before: int = 0) -> Tensor:
     if before == 0 and (view := layout.view_padded(data, rows, cols)) is not None:
         return view
     if uses_triton(data):
-        out: Tensor = _launchers().dense(data, rows, cols, before)
-        return out
+        return lazy.launchers.dense(data, rows, cols, before)
     copy = reference.dense(data, rows, cols, before)
     return copy.clone(memory_format=torch.contiguous_format) if copy is data else copy
 
@@ -109,8 +106,7 @@ def row_major(data: Tensor) -> Tensor:
     if data.stride(-1) == 1:
         return data
     if uses_triton(data) and data.numel():
-        out: Tensor = _launchers().dense(data, *data.shape[-2:], 0)
-        return out
+        return lazy.launchers.dense(data, data.shape[-2], data.shape[-1], 0)
     return data.contiguous()
 
 
@@ -127,21 +123,10 @@ def uses_triton(x: Tensor, dtypes: Sequence[torch.dtype] = ()) -> bool:
     return _triton_works()
 
 
-def _memory(x: Tensor | Quantized | Rows) -> Tensor:
+def _memory(x: Operand | Rows) -> Tensor:
     if isinstance(x, Quantized):
         return x.data
     return x.source if isinstance(x, Rows) else x
-
-
-@functools.cache
-def _launchers() -> ModuleType:
-    """Imported on first use, since that imports Triton."""
-    return importlib.import_module("fp8dist.kernels.launchers")
-
-
-@functools.cache
-def matmul_launchers() -> ModuleType:
-    return importlib.import_module("fp8dist.kernels.matmul_launchers")
 
 
 @functools.cache

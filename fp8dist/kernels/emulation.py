@@ -6,7 +6,8 @@ from torch import Tensor
 
 from fp8dist import compat
 from fp8dist.kernels import hardware, reference
-from fp8dist.kernels.quantized import Quantized, flatten, unflatten
+from fp8dist.kernels.custom_ops import as_one_op
+from fp8dist.kernels.quantized import Quantized
 
 
 def scaled_mm(
@@ -16,8 +17,7 @@ def scaled_mm(
     if compat.is_exporting():
         return _in_float32(a, b, out_dtype, bias)
     if compat.is_tracing():
-        out: Tensor = _emulated_mm(*flatten(a), *flatten(b), out_dtype, bias, in_bf16)
-        return out
+        return (_bfloat16_op if in_bf16 else _float32_op)(a, b, out_dtype, bias)
     return (_in_bfloat16 if in_bf16 else _in_float32)(a, b, out_dtype, bias)
 
 
@@ -81,36 +81,5 @@ def _decode(q: Quantized) -> Tensor:
 
 # In a graph the emulation is one op. Written inline, it would tempt the partitioner to keep the
 # decoded operands for backward instead of their bytes.
-@torch.library.custom_op("fp8dist::emulated_mm", mutates_args=())
-def _emulated_mm(
-    a: Tensor,
-    a_scale: Tensor,
-    a_grid: list[int],
-    b: Tensor,
-    b_scale: Tensor,
-    b_grid: list[int],
-    out_dtype: torch.dtype,
-    bias: Tensor | None,
-    in_bf16: bool,
-) -> Tensor:
-    multiply = _in_bfloat16 if in_bf16 else _in_float32
-    # A back end may run the graph under the autocast that the traced code had turned off.
-    with torch.autocast(a.device.type, enabled=False):
-        return multiply(
-            unflatten(a, a_scale, a_grid), unflatten(b, b_scale, b_grid), out_dtype, bias
-        )
-
-
-@_emulated_mm.register_fake
-def _(
-    a: Tensor,
-    a_scale: Tensor,
-    a_grid: list[int],
-    b: Tensor,
-    b_scale: Tensor,
-    b_grid: list[int],
-    out_dtype: torch.dtype,
-    bias: Tensor | None,
-    in_bf16: bool,
-) -> Tensor:
-    return a.new_empty((a.shape[0], b.shape[0]), dtype=out_dtype)
+_float32_op = as_one_op("emulated_mm", _in_float32)
+_bfloat16_op = as_one_op("emulated_bf16_mm", _in_bfloat16)

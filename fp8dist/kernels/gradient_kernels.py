@@ -13,19 +13,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp8dist.kernels import gradients, hardware, triton_kernels
+from fp8dist.kernels import hardware
 from fp8dist.kernels.gradients import Part
 from fp8dist.kernels.grid import ceil_div
 from fp8dist.kernels.launch import Launch, Varying
 from fp8dist.kernels.launchers import device_table
 from fp8dist.kernels.layout import ALIGNMENT
-from fp8dist.kernels.reference import exponent_addend
-from fp8dist.kernels.triton_kernels import E8M0
+from fp8dist.kernels.mx_ops import BLOCK, decode, row_scales, to_e4m3
+from fp8dist.kernels.quantized import MX_BLOCK, MXFP8
 
-_BLOCK = tl.constexpr(gradients.BLOCK)
 _BLOCKS_IN_TILE = tl.constexpr(128)
 _WARPS = 8
-_ADDEND = tl.constexpr(exponent_addend(gradients.FORMAT))
 _ALIGNMENT = tl.constexpr(ALIGNMENT)
 
 
@@ -76,7 +74,7 @@ def decode_sum(message: Tensor, parts: tuple[Part, ...], factor: float, out: Ten
 
 def _converts(device: torch.device) -> bool:
     """Whether the hardware converts to and from e4m3fn. MI300 has only fnuz, and A100 neither."""
-    return gradients.FORMAT.dtype in hardware.support(device).dtypes
+    return MXFP8.dtype in hardware.support(device).dtypes
 
 
 @functools.lru_cache(maxsize=256)
@@ -86,7 +84,7 @@ def _plan(parts: tuple[Part, ...], ranks: int, dtype: torch.dtype, converts: boo
         entries.append(
             _Entry(tiles, width, message_width, part.length, part.padded_length, part.in_float8)
         )
-        tiles += ceil_div(part.padded_length, _BLOCKS_IN_TILE.value * gradients.BLOCK)
+        tiles += ceil_div(part.padded_length, _BLOCKS_IN_TILE.value * MX_BLOCK)
         width += part.length
         message_width += part.message_bytes(dtype)
     layout = _Layout(
@@ -117,11 +115,10 @@ def encode_gradients(rows, message, table, layout):
     values = tl.load(source + at, at < part.length, other=0.0)
     if part.in_float8 != 0:
         wide = values.to(tl.float32)
-        amax = tl.max(triton_kernels._magnitude(wide), 1).to(tl.float32, bitcast=True)
-        multiplier, scale = triton_kernels._scales(amax, _ADDEND, E8M0)
-        codes = _to_e4m3(wide * multiplier[:, None], layout.CONVERTS)
+        multiplier, scale = row_scales(wide)
+        codes = to_e4m3(wide * multiplier[:, None], layout.CONVERTS)
         tl.store(target + at, codes, at < part.padded_length)
-        tl.store(target + part.padded_length + block, scale, block * _BLOCK < part.padded_length)
+        tl.store(target + part.padded_length + block, scale, block * BLOCK < part.padded_length)
     else:
         tl.store(target.to(rows.dtype) + at, values, at < part.padded_length)
 
@@ -130,15 +127,13 @@ def encode_gradients(rows, message, table, layout):
 def decode_and_sum(message, out, table, layout, factor):
     part, block, at = _locate(tl.program_id(0), table, layout)
     source = message + part.message_start
-    inside, block_inside = at < part.padded_length, block * _BLOCK < part.padded_length
+    inside, block_inside = at < part.padded_length, block * BLOCK < part.padded_length
     total = tl.zeros(at.shape, tl.float32)
     if part.in_float8 != 0:
         for _ in range(layout.ranks):
             codes = tl.load(source + at, inside, other=0)
-            exponent = tl.load(source + part.padded_length + block, block_inside, other=0)
-            power = triton_kernels._power_of_2(exponent.to(tl.int32))
-            scale = tl.where(exponent == 0xFF, float("nan"), power)
-            total += _from_e4m3(codes, layout.CONVERTS) * scale[:, None]
+            scales = tl.load(source + part.padded_length + block, block_inside, other=0)
+            total += decode(codes, scales, layout.CONVERTS)
             source += layout.message_width
     else:
         for _ in range(layout.ranks):
@@ -162,35 +157,4 @@ def _locate(tile, table, layout):
         in_float8=tl.load(column + 5 * layout.parts),
     )
     block = (tile - part.first_tile) * _BLOCKS_IN_TILE + tl.arange(0, _BLOCKS_IN_TILE)
-    return part, block, block[:, None] * _BLOCK + tl.arange(0, _BLOCK)[None, :]
-
-
-@triton.jit
-def _to_e4m3(values, CONVERTS: tl.constexpr):
-    """The e4m3fn codes of values that are in its range or NaN, rounded to nearest even."""
-    if CONVERTS:
-        codes = triton_kernels._to_float8(values, tl.float8e4nv).to(tl.uint8, bitcast=True)
-    else:
-        magnitude = tl.abs(values)
-        bits = magnitude.to(tl.int32, bitcast=True)
-        # Rounds away 20 bits of the mantissa, and changes the exponent's bias from 127 to 7.
-        normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
-        # From 2**14 on, float32 has the spacing of e4m3's subnormals, so the sum does the rounding.
-        subnormal = (magnitude + 2.0**14).to(tl.int32, bitcast=True) & 0xF
-        codes = tl.where(magnitude < 2.0**-6, subnormal, normal)
-        sign = (values.to(tl.int32, bitcast=True) >> 24) & 0x80
-        codes = tl.where(values == values, codes | sign, 0x7F).to(tl.uint8)
-    return codes
-
-
-@triton.jit
-def _from_e4m3(codes, CONVERTS: tl.constexpr):
-    """Their values. A NaN may come out as a number, since its block's scale is NaN too."""
-    if CONVERTS:
-        values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float32)
-    else:
-        # The same fields in a float16, whose exponent's bias is higher by 8.
-        wide = codes.to(tl.uint16)
-        half = (((wide & 0x80) << 8) | ((wide & 0x7F) << 7)).to(tl.float16, bitcast=True)
-        values = half.to(tl.float32) * 2.0**8
-    return values
+    return part, block, block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]

@@ -12,14 +12,10 @@ import torch
 from torch import Tensor
 
 from fp8dist import compat
-from fp8dist.kernels import backend, reference
+from fp8dist.kernels import backend, lazy, reference
 from fp8dist.kernels.grid import round_up
 from fp8dist.kernels.layout import ALIGNMENT
-from fp8dist.kernels.quantized import Format, Quantized, Target
-
-BLOCK = 32
-FORMAT = Format(torch.float8_e4m3fn, (1, BLOCK), "e8m0")
-"""MXFP8, whose scales span all of float32. Gradients can be far smaller than activations."""
+from fp8dist.kernels.quantized import MX_BLOCK, MXFP8, Quantized, Target
 
 
 class Part(NamedTuple):
@@ -31,30 +27,26 @@ class Part(NamedTuple):
 
     @property
     def padded_length(self) -> int:
-        return round_up(self.length, ALIGNMENT * BLOCK if self.in_float8 else ALIGNMENT)
+        return round_up(self.length, ALIGNMENT * MX_BLOCK if self.in_float8 else ALIGNMENT)
 
     def message_bytes(self, dtype: torch.dtype) -> int:
         """What it takes of each row of a message, for gradients of this dtype."""
         values = self.padded_length
-        return values + values // BLOCK if self.in_float8 else values * dtype.itemsize
+        return values + values // MX_BLOCK if self.in_float8 else values * dtype.itemsize
 
 
 def encode(gradients: Tensor, parts: tuple[Part, ...]) -> Tensor:
     """The message for a contiguous matrix of gradients."""
     if not _uses_triton(gradients):
         return reference_encode(gradients, parts)
-    from fp8dist.kernels import gradient_kernels
-
-    return gradient_kernels.encode(gradients, parts)
+    return lazy.gradient_kernels.encode(gradients, parts)
 
 
 def decode_sum(message: Tensor, parts: tuple[Part, ...], factor: float, out: Tensor) -> None:
     """Adds up a message's rows in order and in float32, and writes `factor` times that to `out`."""
     if not _uses_triton(out):
         return reference_decode_sum(message, parts, factor, out)
-    from fp8dist.kernels import gradient_kernels
-
-    return gradient_kernels.decode_sum(message, parts, factor, out)
+    return lazy.gradient_kernels.decode_sum(message, parts, factor, out)
 
 
 def _uses_triton(gradients: Tensor) -> bool:
@@ -67,8 +59,8 @@ def reference_encode(gradients: Tensor, parts: tuple[Part, ...]) -> Tensor:
         rows = reference.pad(rows, 1, 0, part.padded_length - part.length)
         if part.in_float8:
             # With a block to each row, its scale is a plain broadcast.
-            by_row = Target(FORMAT._replace(block=(1, None)))
-            (q,) = reference.quantize(rows.reshape(-1, BLOCK), [by_row], (0, 0))
+            by_row = Target(MXFP8._replace(block=(1, None)))
+            (q,) = reference.quantize(rows.reshape(-1, MX_BLOCK), [by_row], (0, 0))
             pieces += [q.data.view(torch.uint8).view(ranks, -1), q.scale.view(ranks, -1)]
         else:
             pieces.append(rows.view(torch.uint8))
@@ -97,6 +89,6 @@ def _sum_in_order(terms: Tensor) -> Tensor:
 
 def _dequantize(rows: Tensor, part: Part) -> Tensor:
     data, scale = rows.tensor_split([part.padded_length], dim=1)
-    blocks = data.view(FORMAT.dtype).unflatten(1, (-1, BLOCK))
+    blocks = data.view(MXFP8.dtype).unflatten(1, (-1, MX_BLOCK))
     q = Quantized(blocks, scale[..., None], (1, 1, None), (0, 0, 0))
     return reference.dequantize(q).flatten(1)

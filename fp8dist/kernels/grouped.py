@@ -11,18 +11,18 @@ import torch
 from torch import Tensor
 
 from fp8dist import compat
-from fp8dist.kernels import backend, emulation, hardware, matmul, native_grouped
+from fp8dist.kernels import backend, emulation, hardware, lazy, matmul, native_grouped
+from fp8dist.kernels.custom_ops import grid_of, unflatten
 from fp8dist.kernels.groups import Groups
-from fp8dist.kernels.quantized import Quantized, data_of, flatten, unflatten
+from fp8dist.kernels.quantized import Operand, Quantized, data_of
 
-Operand = Quantized | Tensor
 _LEAST_STEP = 32
 """The shortest run along K that tensor cores multiply in float8."""
 
 
 def grouped_mm(
-    a: Quantized | Tensor,
-    b: Quantized | Tensor,
+    a: Operand,
+    b: Operand,
     groups: Groups,
     out_dtype: torch.dtype,
     *,
@@ -111,10 +111,9 @@ def _by_triton(
             a, b = (q._replace(data=q.data.bfloat16()) for q in (a, b))  # which is exact
         elif not scales_span_groups and min(_extents_along_k(a, b), default=128) < 128:
             _warn_once(device, _SHORT_STEPS)
-    out: Tensor = backend.matmul_launchers().multiply(
+    return lazy.matmul_launchers.multiply(
         a, b, out_dtype, groups, fast_accum=fast_accum, scales_span_groups=scales_span_groups
     )
-    return out
 
 
 def _loop(a: Operand, b: Operand, ends: list[int], out: Tensor) -> None:
@@ -222,4 +221,4 @@ def _matrix(stack: Operand, index: int) -> Operand:
 
 
 def _flatten(x: Operand) -> tuple[Tensor, Tensor | None, list[int]]:
-    return flatten(x) if isinstance(x, Quantized) else (x, None, [0])
+    return (x.data, x.scale, grid_of(x)) if isinstance(x, Quantized) else (x, None, [0])

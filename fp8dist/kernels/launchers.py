@@ -16,7 +16,7 @@ from fp8dist.kernels.grid import Block, grid_shape
 from fp8dist.kernels.groups import Rows
 from fp8dist.kernels.layout import ALIGNMENT
 from fp8dist.kernels.plans import Pair
-from fp8dist.kernels.quantized import Quantized, Swizzled, Target
+from fp8dist.kernels.quantized import Operand, Quantized, Swizzled, Target
 from fp8dist.kernels.tiling import SQUARE
 
 _Tensors = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
@@ -24,19 +24,14 @@ _Tensors = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
 _NO_OUTPUT: Any = (None,) * 4
 
 
-def quantize(
-    x: Tensor | Quantized | Rows, targets: Sequence[Target], start: Pair
-) -> list[Quantized] | None:
+def quantize(x: Operand | Rows, targets: Sequence[Target], start: Pair) -> list[Quantized] | None:
     """One launch for up to two targets, after one for the amax of blocks that outgrow a tile.
 
     `None` if the kernels cannot make these casts.
     """
-    data, data_scale, index, source = _source(x)
+    data, data_scale, index, source = describe(x)
     device = data.device
-    requests: tuple[plans.Request, ...] = ()
-    for format, dim, given, _ in targets:
-        requests += ((format, dim, None if given is None else (given.shape, given.stride())),)
-    plan = plans.quantize(source, requests, start, device)
+    plan = plans.quantize(source, requests_of(targets), start, device)
     if plan is None:
         return None
     found = plan.amax and zeros.launch_with(
@@ -85,9 +80,9 @@ def _result(cast: plans.CastPlan, tensors: _Tensors, seen: Tensor | None) -> Qua
     return Quantized(data, scale, format.block, cast.offset, False, amax, swizzled)
 
 
-def amax(x: Tensor | Quantized | Rows, block: Block, offset: Pair) -> Tensor | None:
+def amax(x: Operand | Rows, block: Block, offset: Pair) -> Tensor | None:
     """The amax of each block, or `None` if the kernels cannot find it."""
-    data, scale, index, source = _source(x)
+    data, scale, index, source = describe(x)
     plan = plans.amax(source, block, offset, data.device)
     if plan is None:
         return None
@@ -144,8 +139,8 @@ def take_rows(source: Tensor, index: Tensor) -> Tensor:
     return out
 
 
-def _source(
-    x: Tensor | Quantized | Rows,
+def describe(
+    x: Operand | Rows,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, plans.Source]:
     """The data, its scales, the index of its rows, and what a plan needs to know of them."""
     if not isinstance(x, tuple):
@@ -155,6 +150,14 @@ def _source(
         return x.data, x.scale, None, (x.data.shape, x.data.stride(), scales)
     data, index = x
     return data, None, index.contiguous(), ((len(index), data.shape[1]), data.stride(), None)
+
+
+def requests_of(targets: Sequence[Target]) -> tuple[plans.Request, ...]:
+    """What a plan needs to know of them."""
+    requests: tuple[plans.Request, ...] = ()
+    for format, dim, given, _ in targets:
+        requests += ((format, dim, None if given is None else (given.shape, given.stride())),)
+    return requests
 
 
 def device_table(entries: tuple[tuple[int, ...], ...], device: torch.device) -> Tensor:

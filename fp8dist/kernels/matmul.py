@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from fp8dist import compat
-from fp8dist.kernels import backend, direct, emulation, hardware, native
+from fp8dist.kernels import backend, direct, emulation, hardware, lazy, native
+from fp8dist.kernels.custom_ops import as_one_op
 from fp8dist.kernels.grid import round_up
 from fp8dist.kernels.hardware import Kind
-from fp8dist.kernels.quantized import Quantized, flatten, unflatten
+from fp8dist.kernels.quantized import Quantized
 
 
 def scaled_mm(
@@ -54,7 +55,7 @@ def scaled_mm(
         if compat.is_tracing():  # here a compiler can fuse a transposing copy with the cast
             a, b = a._replace(data=a.data.contiguous()), b._replace(data=b.data.contiguous())
         if compat.is_intercepted(a.data):
-            return _blockwise_op(*flatten(a), *flatten(b), out_dtype, bias)  # type: ignore[no-any-return]
+            return _blockwise_op(a, b, out_dtype, bias)
         return _blockwise_mm(a, b, out_dtype, bias)
     return _emulate_and_warn(a, b, kind, out_dtype, bias)
 
@@ -66,9 +67,9 @@ def _blockwise_mm(
     if not backend.uses_triton(a.data):
         return _emulate_and_warn(a, b, "blockwise", out_dtype, bias)
     before = (a if a.scale.shape[1] != 1 else b).offset[1]
-    operands = [_in_whole_blocks(q, before) for q in (a, b)]
+    a, b = _in_whole_blocks(a, before), _in_whole_blocks(b, before)
     bias = None if bias is None else bias.contiguous()
-    return backend.matmul_launchers().multiply(*operands, out_dtype, bias=bias)  # type: ignore[no-any-return]
+    return lazy.matmul_launchers.multiply(a, b, out_dtype, bias=bias)
 
 
 def _in_whole_blocks(q: Quantized, before: int) -> Quantized:
@@ -79,35 +80,7 @@ def _in_whole_blocks(q: Quantized, before: int) -> Quantized:
     return Quantized(data, q.scale, (q.block[0], 128 if is_split else None), (q.offset[0], 0))
 
 
-@torch.library.custom_op("fp8dist::blockwise_mm", mutates_args=())
-def _blockwise_op(
-    a: Tensor,
-    a_scale: Tensor,
-    a_grid: list[int],
-    b: Tensor,
-    b_scale: Tensor,
-    b_grid: list[int],
-    out_dtype: torch.dtype,
-    bias: Tensor | None,
-) -> Tensor:
-    with torch.autocast(a.device.type, enabled=False):
-        return _blockwise_mm(
-            unflatten(a, a_scale, a_grid), unflatten(b, b_scale, b_grid), out_dtype, bias
-        )
-
-
-@_blockwise_op.register_fake
-def _(
-    a: Tensor,
-    a_scale: Tensor,
-    a_grid: list[int],
-    b: Tensor,
-    b_scale: Tensor,
-    b_grid: list[int],
-    out_dtype: torch.dtype,
-    bias: Tensor | None,
-) -> Tensor:
-    return a.new_empty((a.shape[0], b.shape[0]), dtype=out_dtype)
+_blockwise_op = as_one_op("blockwise_mm", _blockwise_mm)
 
 
 def _emulate_and_warn(

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from fp8dist.kernels import groups
-from fp8dist.kernels.triton_kernels import Grid, Matrix, _corner, _elements, float_scale
+from fp8dist.kernels.tile_ops import Grid, Matrix, element_pointers, float_scale, tile_corner
 
 TILE = tl.constexpr(groups.TILE)
 BAND = tl.constexpr(8)
@@ -98,21 +98,21 @@ def matmul(
     if bias is not None:
         col = side + tl.arange(0, TILE)
         total += tl.load(bias + col, col < out.cols).to(tl.float32)[None, :]
-    writes, inside = _elements(result, out, top, side, TILE, TILE)
+    writes, inside = element_pointers(result, out, top, side, TILE, TILE)
     tl.store(writes, total, inside)
 
 
 @triton.jit
 def clear_unowned(result, owners, out, count):
     """Writes zeros to the tiles of rows that belong to none of the `count` groups."""
-    top, side = _corner(tl.program_id(0), out.cols, (0, 0), TILE, TILE)
+    top, side = tile_corner(tl.program_id(0), out.cols, (0, 0), TILE, TILE)
     if tl.load(owners + top // TILE) >= count:
         _clear_tile(result, out, top, side)
 
 
 @triton.jit
 def _clear_tile(result, out, top, side):
-    writes, inside = _elements(result, out, top, side, TILE, TILE)
+    writes, inside = element_pointers(result, out, top, side, TILE, TILE)
     tl.store(writes, 0.0, inside)
 
 

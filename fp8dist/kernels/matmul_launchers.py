@@ -15,6 +15,7 @@ from fp8dist.kernels import plans
 from fp8dist.kernels.grid import ceil_div
 from fp8dist.kernels.groups import TILE, Groups
 from fp8dist.kernels.launch import Launch, Varying
+from fp8dist.kernels.launchers import describe
 from fp8dist.kernels.quantized import Quantized
 
 _STEP_BYTES = 128
@@ -36,7 +37,7 @@ def multiply(
     if isinstance(b, Quantized) and b.block[-2] == 1 and b.scale.stride(-2) != 1:
         # A thread needs 32 of these for a step. Unless they are neighbours, their addresses spill.
         b = b._replace(scale=b.scale.mT.contiguous().mT)
-    (x, x_scale, left), (y, y_scale, right) = _source(a), _source(b)
+    (x, x_scale, _, left), (y, y_scale, _, right) = describe(a), describe(b)
     owners, ends, count, shape = None, None, 1, [x.shape[0], y.shape[-2]]
     if groups is not None and y.ndim == 3:
         owners, count = groups.owners.contiguous(), len(groups.ends)
@@ -96,10 +97,3 @@ def _operand(source: plans.Source, scales_span_groups: bool) -> kernels.Operand:
         ONE_SCALE=tl.constexpr(rows is None or (rows % TILE == 0 and shift == 0)),
         SCALES_STEPS=tl.constexpr(along_k is not None and not scales_span_groups),
     )
-
-
-def _source(x: Quantized | Tensor) -> tuple[Tensor, Tensor | None, plans.Source]:
-    if isinstance(x, Tensor):
-        return x, None, (x.shape, x.stride(), None)
-    scales = x.scale.stride(), x.block, x.offset, x.data.dtype
-    return x.data, x.scale, (x.data.shape, x.data.stride(), scales)

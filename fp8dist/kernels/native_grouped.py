@@ -8,20 +8,20 @@ import torch
 from torch import Tensor
 
 from fp8dist import compat
-from fp8dist.kernels import backend, hardware, native
+from fp8dist.kernels import backend, hardware, lazy, native
 from fp8dist.kernels.grid import ceil_div, round_up
 from fp8dist.kernels.groups import TILE, Groups
 from fp8dist.kernels.hardware import E4M3_DTYPES, GroupedKind
 from fp8dist.kernels.layout import ALIGNMENT
-from fp8dist.kernels.quantized import Quantized, data_of
+from fp8dist.kernels.quantized import Operand, Quantized, data_of
 from fp8dist.kernels.reference import float_scale, pad, spread
 
 _MAX_GROUPS = 1023
 
 
 def kind_of(
-    a: Quantized | Tensor,
-    b: Quantized | Tensor,
+    a: Operand,
+    b: Operand,
     count: int,
     out_dtype: torch.dtype,
     scales_span_groups: bool,
@@ -44,8 +44,8 @@ def kind_of(
 
 
 def grouped_mm(
-    a: Quantized | Tensor,
-    b: Quantized | Tensor,
+    a: Operand,
+    b: Operand,
     groups: Groups,
     kind: GroupedKind,
     fast_accum: bool,
@@ -67,7 +67,7 @@ def grouped_mm(
 def _clear_unowned(out: Tensor, groups: Groups) -> None:
     """The kernels leave the rows past the last group as they find them, which may be NaN."""
     if backend.uses_triton(out):
-        backend.matmul_launchers().clear_unowned(out, groups)
+        lazy.matmul_launchers.clear_unowned(out, groups)
     else:
         unowned = groups.owners >= len(groups.ends)
         out.unflatten(0, (-1, TILE)).masked_fill_(unowned[:, None, None], 0)

@@ -13,15 +13,16 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
-from fp8dist.kernels import hardware, tiling, zeros
-from fp8dist.kernels import triton_kernels as kernels
+from fp8dist.kernels import cast_kernels as kernels
+from fp8dist.kernels import hardware, tile_ops, tiling, zeros
+from fp8dist.kernels.cast_kernels import Stack
 from fp8dist.kernels.grid import Block, block_offset, grid_shape, round_up
 from fp8dist.kernels.launch import Launch, Varying
 from fp8dist.kernels.layout import ALIGNMENT
 from fp8dist.kernels.quantized import Format
 from fp8dist.kernels.reference import exponent_addend
+from fp8dist.kernels.tile_ops import Grid, Matrix, Output
 from fp8dist.kernels.tiling import SQUARE
-from fp8dist.kernels.triton_kernels import Grid, Matrix, Output, Stack
 
 MAX_PLANS = 1024
 """Of each kind. A model needs a few dozen for each token count, and the least recent ones go."""
@@ -287,11 +288,11 @@ def _output(cast: CastPlan, request: Request, found: AmaxPlan | None) -> Output:
     format, _, given = request
     top = torch.finfo(format.dtype).max
     if format.static_scale is not None:
-        rule, constant = kernels.STATIC, float(format.static_scale)
+        rule, constant = tile_ops.STATIC, float(format.static_scale)
     elif format.rule == "free":
-        rule, constant = kernels.FREE, top * 2.0**-format.margin
+        rule, constant = tile_ops.FREE, top * 2.0**-format.margin
     else:
-        rule = kernels.E8M0 if format.rule == "e8m0" else kernels.POWER_OF_2
+        rule = tile_ops.E8M0 if format.rule == "e8m0" else tile_ops.POWER_OF_2
         constant = exponent_addend(format)
     amax = scale = grid(cast.scale_strides, format.block)
     if given is not None:

@@ -16,7 +16,7 @@ from fp8dist import compat
 from fp8dist.kernels import backend
 from fp8dist.kernels.grid import Block, block_offset
 from fp8dist.kernels.groups import Rows
-from fp8dist.kernels.quantized import Quantized, Target, needs_amax
+from fp8dist.kernels.quantized import Operand, Quantized, Target, needs_amax
 
 
 class _Premade(NamedTuple):
@@ -46,7 +46,7 @@ def note_wrapper(x: Tensor, wrapper: Tensor) -> None:
         _BY_STORAGE[x.untyped_storage()] = found._replace(wrapper=seen)
 
 
-def amax(x: Tensor | Quantized | Rows, block: Block, offset: tuple[int, ...]) -> Tensor:
+def amax(x: Operand | Rows, block: Block, offset: tuple[int, ...]) -> Tensor:
     """`backend.amax`, unless it is known."""
     if (found := _find(x)) is not None and block in found.amaxes:
         return found.amaxes.pop(block)
@@ -54,7 +54,7 @@ def amax(x: Tensor | Quantized | Rows, block: Block, offset: tuple[int, ...]) ->
 
 
 def quantize(
-    x: Tensor | Quantized | Rows, targets: Sequence[Target], start: tuple[int, ...] = (0, 0)
+    x: Operand | Rows, targets: Sequence[Target], start: tuple[int, ...] = (0, 0)
 ) -> list[Quantized]:
     """`backend.quantize`, less the casts and the passes for amax that are done already."""
     if (found := _find(x)) is None:
@@ -82,7 +82,7 @@ def _take(
     return None
 
 
-def _find(source: Tensor | Quantized | Rows) -> _Premade | None:
+def _find(source: Operand | Rows) -> _Premade | None:
     if torch.compiler.is_compiling() or not _BY_STORAGE or isinstance(source, Rows):
         return None
     x = source.data if isinstance(source, Quantized) else source

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
-"""The Triton kernels of `producers`. Tiles and casts are those of `triton_kernels`.
+"""The Triton kernels of `producers`. Tiles and casts are those of `tile_ops`.
 
 A result has seven tensors, each of which may be `None`: its values, and for each of two casts the
 data, the scales and any given amaxes. The amaxes that a kernel finds go to `found`, which starts at
@@ -11,16 +11,16 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fp8dist.kernels.triton_kernels import (
+from fp8dist.kernels.tile_ops import (
     Grid,
     Matrix,
     Output,
-    _accumulate,
-    _cast,
-    _clear,
-    _corner,
-    _elements,
-    _load_values,
+    clear_spare,
+    element_pointers,
+    load_values,
+    raise_amaxes,
+    tile_corner,
+    write_cast,
 )
 
 SILU, GELU, GELU_TANH = map(tl.constexpr, range(3))
@@ -45,9 +45,9 @@ def rms_norm(
 ):
     """Each program normalizes whole rows."""
     top = tl.program_id(0).to(tl.int64) * ROWS
-    tile = _load_values(source, None, x, None, top, 0, ROWS, COLS)
+    tile = load_values(source, None, x, None, top, 0, ROWS, COLS)
     if kept_data is not None:
-        _cast(tile, kept_data, kept_scale, None, None, kept, x, top, 0)
+        write_cast(tile, kept_data, kept_scale, None, None, kept, x, top, 0)
     factor = tl.rsqrt(tl.sum(tile * tile, 1) / x.cols + eps)
     rows = top + tl.arange(0, ROWS)
     tl.store(inverse_rms + rows, factor, rows < x.rows)
@@ -57,7 +57,7 @@ def rms_norm(
     y = y.to(values.dtype.element_ty)
     _write(y, values, data_0, scale_0, amax_0, data_1, scale_1, amax_1, found, out, top, 0)
     if found is not None:
-        _clear(spare, length)
+        clear_spare(spare, length)
 
 
 @triton.jit
@@ -74,13 +74,13 @@ def rms_norm_backward(
     while top < g.rows:
         rows = top + tl.arange(0, ROWS)
         factor = tl.load(inverse_rms + rows, rows < g.rows, other=0.0)[:, None]
-        normed = _load_values(kept_data, kept_scale, x, x_grid, top, 0, ROWS, COLS) * factor
-        tile = _load_values(grad, None, g, None, top, 0, ROWS, COLS)
+        normed = load_values(kept_data, kept_scale, x, x_grid, top, 0, ROWS, COLS) * factor
+        tile = load_values(grad, None, g, None, top, 0, ROWS, COLS)
         if weight is not None:
             total += tile * normed
             tile *= _gain(weight, g.cols, OFFSET, COLS)
         tile = (tile - normed * (tl.sum(tile * normed, 1) / g.cols)[:, None]) * factor
-        pointers, inside = _elements(x_grad, out, top, 0, ROWS, COLS)
+        pointers, inside = element_pointers(x_grad, out, top, 0, ROWS, COLS)
         tl.store(pointers, tile.to(x_grad.dtype.element_ty), inside)
         top += tl.num_programs(0).to(tl.int64) * ROWS
     if weight is not None:
@@ -96,18 +96,18 @@ def gated(
     z, u, kept, out, length, width, ACT: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):
     """`z` describes the gate and `u` up."""
-    top, left = _corner(tl.program_id(0), width, (0, 0), ROWS, COLS)
-    gates = _load_values(gate, None, z, None, top, left, ROWS, COLS)
+    top, left = tile_corner(tl.program_id(0), width, (0, 0), ROWS, COLS)
+    gates = load_values(gate, None, z, None, top, left, ROWS, COLS)
     if gate_data is not None:
-        _cast(gates, gate_data, gate_scale, None, None, kept, z, top, left)
-    ups = _load_values(up, None, u, None, top, left, ROWS, COLS)
+        write_cast(gates, gate_data, gate_scale, None, None, kept, z, top, left)
+    ups = load_values(up, None, u, None, top, left, ROWS, COLS)
     if up_data is not None:
-        _cast(ups, up_data, up_scale, None, None, kept, u, top, left)
+        write_cast(ups, up_data, up_scale, None, None, kept, u, top, left)
     share, _ = _share_and_slope(gates, ACT)
     y = (gates * share * ups).to(gate.dtype.element_ty)
     _write(y, values, data_0, scale_0, amax_0, data_1, scale_1, amax_1, found, out, top, left)
     if found is not None:
-        _clear(spare, length)
+        clear_spare(spare, length)
 
 
 @triton.jit
@@ -120,9 +120,9 @@ def gated_backward(
     ACT: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):
     """`z` is the gate's gradient. `u` is up's, which begins at column `u_left` of its tensors."""
-    top, left = _corner(tl.program_id(0), width, (0, 0), ROWS, COLS)
-    tile = _load_values(grad, None, g, None, top, left, ROWS, COLS)
-    gates = _load_values(gate_data, gate_scale, kept, kept_grid, top, left, ROWS, COLS)
+    top, left = tile_corner(tl.program_id(0), width, (0, 0), ROWS, COLS)
+    tile = load_values(grad, None, g, None, top, left, ROWS, COLS)
+    gates = load_values(gate_data, gate_scale, kept, kept_grid, top, left, ROWS, COLS)
     share, slope = _share_and_slope(gates, ACT)
     u = (tile * (gates * share)).to(grad.dtype.element_ty)
     _write(
@@ -130,18 +130,18 @@ def gated_backward(
         found, u_out, top, left + u_left,
     )
     if ROWS > 64:  # reading these again, from the cache, frees the registers that the casts need
-        tile = _load_values(grad, None, g, None, top, left, ROWS, COLS)
-        gates = _load_values(gate_data, gate_scale, kept, kept_grid, top, left, ROWS, COLS)
+        tile = load_values(grad, None, g, None, top, left, ROWS, COLS)
+        gates = load_values(gate_data, gate_scale, kept, kept_grid, top, left, ROWS, COLS)
         share, slope = _share_and_slope(gates, ACT)
     tile *= share + gates * slope
-    tile *= _load_values(up_data, up_scale, kept, kept_grid, top, left, ROWS, COLS)
+    tile *= load_values(up_data, up_scale, kept, kept_grid, top, left, ROWS, COLS)
     z = tile.to(grad.dtype.element_ty)
     _write(
         z, z_values, z_data_0, z_scale_0, z_amax_0, z_data_1, z_scale_1, z_amax_1,
         found, z_out, top, left,
     )
     if found is not None:
-        _clear(spare, length)
+        clear_spare(spare, length)
 # fmt: on
 
 
@@ -150,17 +150,17 @@ def _write(tile, values, data_0, scale_0, amax_0, data_1, scale_1, amax_1, found
     """Writes a tile of a result, which has been rounded to the result's dtype."""
     ROWS: tl.constexpr = tile.shape[0]
     COLS: tl.constexpr = tile.shape[1]
-    _, inside = _elements(0, out.matrix, top, left, ROWS, COLS)
+    _, inside = element_pointers(0, out.matrix, top, left, ROWS, COLS)
     if values is not None:
-        pointers, _ = _elements(values, out.matrix, top, left, ROWS, COLS)
+        pointers, _ = element_pointers(values, out.matrix, top, left, ROWS, COLS)
         tl.store(pointers, tile, inside)
     exact = tl.where(inside, tile.to(tl.float32), 0.0)
     if data_0 is not None:
-        _cast(exact, data_0, scale_0, amax_0, None, out.casts[0], out.matrix, top, left)
+        write_cast(exact, data_0, scale_0, amax_0, None, out.casts[0], out.matrix, top, left)
     if data_1 is not None:
-        _cast(exact, data_1, scale_1, amax_1, None, out.casts[1], out.matrix, top, left)
+        write_cast(exact, data_1, scale_1, amax_1, None, out.casts[1], out.matrix, top, left)
     for i in tl.static_range(len(out.amaxes)):
-        _accumulate(exact, found, out.amaxes[i], out.matrix, top, left, ROWS, COLS)
+        raise_amaxes(exact, found, out.amaxes[i], out.matrix, top, left, ROWS, COLS)
 
 
 @triton.jit

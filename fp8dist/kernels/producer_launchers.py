@@ -7,15 +7,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8dist.kernels import launchers, plans, zeros
+from fp8dist.kernels import launchers, plans, tiling, zeros
 from fp8dist.kernels import producer_kernels as kernels
 from fp8dist.kernels.grid import Block, ceil_div, grid_shape
 from fp8dist.kernels.launch import Launch, Varying
 from fp8dist.kernels.plans import MAX_PLANS, CastPlan, Pair
 from fp8dist.kernels.producers import Activation, Norm, Result, Writes
 from fp8dist.kernels.quantized import Format, Quantized, Target
-from fp8dist.kernels.tiling import MAX_EXTENT, SQUARE, Tile
-from fp8dist.kernels.triton_kernels import Output
+from fp8dist.kernels.tile_ops import Output
+from fp8dist.kernels.tiling import Tile
 
 _ACTIVATIONS = {"silu": kernels.SILU, "gelu": kernels.GELU, "gelu_tanh": kernels.GELU_TANH}
 _WHOLE: Block = (None, None)
@@ -107,11 +107,7 @@ def gated_backward(
 
 
 def _requests(writes: Writes) -> _Requests:
-    casts = [
-        (format, dim, None if given is None else (given.shape, given.stride()))
-        for format, dim, given, _ in writes.casts
-    ]
-    return tuple(casts), writes.amaxes
+    return launchers.requests_of(writes.casts), writes.amaxes
 
 
 def _kept_layout(q: Quantized) -> tuple[Pair, Pair, Block]:
@@ -171,7 +167,7 @@ def _plan_norm(
     shape: Pair, strides: Pair, norm: Norm, requests: _Requests, keep: Format | None
 ) -> _Plan:
     result, (kept, kept_output) = _plan_result(shape, requests), _plan_kept(shape, keep)
-    tile = _whole_rows(shape[1])
+    tile = tiling.whole_rows(shape[1])
     fixed = plans.matrix(shape, strides), kept_output, result.written, _length(result)
     programs = ceil_div(_padded([result], kept)[0], tile.rows)
     launch = Launch(
@@ -184,7 +180,7 @@ def _plan_norm(
 def _plan_norm_backward(
     shape: Pair, strides: Pair, kept: tuple[Pair, Pair, Block], offset: int
 ) -> Launch:
-    tile, (data_strides, scale_strides, block) = _whole_rows(shape[1]), kept
+    tile, (data_strides, scale_strides, block) = tiling.whole_rows(shape[1]), kept
     return Launch(
         kernels.rms_norm_backward,
         min(ceil_div(shape[0], tile.rows), _NORM_PROGRAMS),
@@ -208,7 +204,7 @@ def _plan_gated(
     by_rows: bool,
 ) -> _Plan:
     result, (kept, kept_output) = _plan_result(shape, requests), _plan_kept(shape, keep)
-    tile = _whole_rows(shape[1]) if by_rows else _square([result])
+    tile = tiling.whole_rows(shape[1]) if by_rows else _square([result])
     height, width = _padded([result], kept)
     launch = Launch(
         kernels.gated,
@@ -294,14 +290,8 @@ def _length(result: _ResultPlan) -> Varying:
     return Varying(zeros.capacity(result.end))
 
 
-def _whole_rows(cols: int) -> Tile:
-    width = max(1 << (cols - 1).bit_length(), MAX_EXTENT)
-    return Tile(max(4096 // width, 1), width)
-
-
 def _square(results: Sequence[_ResultPlan]) -> Tile:
-    blocks = [cast.format.block for result in results for cast in result.casts]
-    return SQUARE if any(block[0] == MAX_EXTENT for block in blocks) else Tile(64, MAX_EXTENT)
+    return tiling.around([cast.format.block for result in results for cast in result.casts])
 
 
 def _warps(tile: Tile) -> int:

@@ -6,16 +6,14 @@ result, so they are the bytes that `quantize` would give.
 """
 
 import functools
-import importlib
 from collections.abc import Callable
-from types import ModuleType
 from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp8dist.kernels import backend, reference
+from fp8dist.kernels import backend, lazy, reference
 from fp8dist.kernels.grid import Block
 from fp8dist.kernels.quantized import Format, Quantized, Target, needs_amax
 from fp8dist.kernels.tiling import MAX_EXTENT, MAX_ROW
@@ -74,7 +72,7 @@ def rms_norm(
     """The norm of each row, the reciprocal of its root mean square, and `x` as `keep`."""
     writes = _one_pass(wanted, by_rows=True)._replace(values=True)
     if x.shape[1] <= MAX_ROW and _uses_triton(x, [writes], keep):
-        return _launchers().rms_norm(x, weight, norm, writes, keep)  # type: ignore[no-any-return]
+        return lazy.producer_launchers.rms_norm(x, weight, norm, writes, keep)
     values = x.float()
     inverse_rms = torch.rsqrt(values.square().mean(1, keepdim=True) + norm.eps)
     y = values * inverse_rms
@@ -93,7 +91,9 @@ def rms_norm_backward(
 ) -> tuple[Tensor, Tensor | None]:
     """The gradient of `x`, as `dtype`, and that of the weight."""
     if grad.shape[1] <= MAX_ROW and _uses_triton(grad, [], kept_format(x.data.dtype)):
-        return _launchers().rms_norm_backward(grad, x, inverse_rms, weight, offset, dtype)  # type: ignore[no-any-return]
+        return lazy.producer_launchers.rms_norm_backward(
+            grad, x, inverse_rms, weight, offset, dtype
+        )
     normed, g, weight_grad = reference.dequantize(x) * inverse_rms, grad.float(), None
     if weight is not None:
         weight_grad = (g * normed).sum(0).to(weight.dtype)
@@ -110,7 +110,7 @@ def gated(
     by_rows = by_rows and not wanted.is_split and gate.shape[1] <= MAX_ROW
     writes = _one_pass(wanted, by_rows=by_rows)
     if _uses_triton(gate, [writes], keep):
-        return _launchers().gated(gate, up, activation, writes, keep, by_rows=by_rows)  # type: ignore[no-any-return]
+        return lazy.producer_launchers.gated(gate, up, activation, writes, keep, by_rows=by_rows)
     y = ACTIVATIONS[activation](gate.float()) * up.float()
     return _write(y.to(gate.dtype), writes), _keep(gate, keep), _keep(up, keep)
 
@@ -123,7 +123,7 @@ def gated_backward(
         wanted = (Wanted(),)  # a tile would straddle the two halves
     writes = [_one_pass(each, by_rows=False) for each in wanted]
     if _uses_triton(grad, writes, kept_format(gate.data.dtype)):
-        return _launchers().gated_backward(grad, gate, up, activation, writes)  # type: ignore[no-any-return]
+        return lazy.producer_launchers.gated_backward(grad, gate, up, activation, writes)
     g, z = grad.float(), reference.dequantize(gate)
     gate_grad = _times_derivative(g * reference.dequantize(up), z, activation).to(grad.dtype)
     up_grad = (g * ACTIVATIONS[activation](z)).to(grad.dtype)
@@ -174,9 +174,3 @@ def _keep(x: Tensor, format: Format | None) -> Quantized | None:
 def _uses_triton(x: Tensor, writes: list[Writes], kept: Format | None) -> bool:
     dtypes = [target.format.dtype for each in writes for target in each.casts]
     return backend.uses_triton(x, [*dtypes, kept.dtype] if kept else dtypes) and x.numel() > 0
-
-
-@functools.cache
-def _launchers() -> ModuleType:
-    """Imported on first use, since that imports Triton."""
-    return importlib.import_module("fp8dist.kernels.producer_launchers")

@@ -64,6 +64,10 @@ class Quantized(NamedTuple):
         return tiles if is_transpose else None
 
 
+Operand = Tensor | Quantized
+"""What a matmul takes: high precision, or float8."""
+
+
 class Format(NamedTuple):
     """How a matrix is cast. Two casts of equal format give equal bytes and scales."""
 
@@ -76,6 +80,11 @@ class Format(NamedTuple):
     """A fixed multiplier, which takes the place of the one from amax."""
     observe: bool = False
     """Whether to fill in `Quantized.amax`."""
+
+
+MX_BLOCK = 32
+MXFP8 = Format(torch.float8_e4m3fn, (1, MX_BLOCK), "e8m0")
+"""For gradients on the wire and for AdamW's moments, since its scales span all of float32."""
 
 
 class Target(NamedTuple):
@@ -92,16 +101,6 @@ class Target(NamedTuple):
 
 def data_of(x: Quantized | Tensor) -> Tensor:
     return x.data if isinstance(x, Quantized) else x
-
-
-def flatten(q: Quantized) -> tuple[Tensor, Tensor, list[int]]:
-    """`q` as the arguments of a custom op."""
-    return q.data, q.scale, [extent or 0 for extent in q.block] + list(q.offset)
-
-
-def unflatten(data: Tensor, scale: Tensor, grid: list[int]) -> Quantized:
-    block = tuple(extent or None for extent in grid[: data.ndim])
-    return Quantized(data, scale, block, tuple(grid[data.ndim :]))
 
 
 def needs_amax(target: Target) -> bool:

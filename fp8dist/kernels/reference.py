@@ -10,7 +10,7 @@ from torch import Tensor
 from fp8dist import compat
 from fp8dist.kernels.grid import Block, block_offset, count_blocks, grid_shape
 from fp8dist.kernels.hardware import DTYPES
-from fp8dist.kernels.quantized import Format, Quantized, Target
+from fp8dist.kernels.quantized import Format, Operand, Quantized, Target
 
 _EXPONENT = 0x7F800000
 _MANTISSA = 0x007FFFFF
@@ -35,7 +35,7 @@ with compat.plain_tensors():
     _DECODED = {dtype: _PAIRS.view(dtype).float().view(torch.int64) for dtype in DTYPES}
 
 
-def amax(x: Tensor | Quantized, block: Block, offset: tuple[int, ...]) -> Tensor:
+def amax(x: Operand, block: Block, offset: tuple[int, ...]) -> Tensor:
     """The largest magnitude in each block, as float32. NaN wins, and an empty block gives 0."""
     if isinstance(x, Quantized):
         x = dequantize(x)
@@ -106,9 +106,7 @@ def _divide(numerator: float, x: Tensor) -> Tensor:
     return torch.div(_NUMERATORS[numerator] if ready else numerator, x)
 
 
-def quantize(
-    x: Tensor | Quantized, targets: Sequence[Target], offset: tuple[int, ...]
-) -> list[Quantized]:
+def quantize(x: Operand, targets: Sequence[Target], offset: tuple[int, ...]) -> list[Quantized]:
     """Casts `x` once for each target. `offset` is where `x` starts in the global tensor."""
     if isinstance(x, Quantized):
         x = dequantize(x)

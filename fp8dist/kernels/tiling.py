@@ -46,8 +46,17 @@ def choose(blocks: Sequence[Block], cols: int, *, by_rows: bool) -> Tile:
     """
     # Whole rows save a pass for amax, but would write a transpose a few bytes at a time.
     if by_rows and cols <= MAX_ROW and all(block == (1, None) for block in blocks):
-        width = max(1 << (cols - 1).bit_length(), MAX_EXTENT)
-        return Tile(max(4096 // width, 1), width)
+        return whole_rows(cols)
+    return around(blocks)
+
+
+def whole_rows(cols: int) -> Tile:
+    width = max(1 << (cols - 1).bit_length(), MAX_EXTENT)
+    return Tile(max(4096 // width, 1), width)
+
+
+def around(blocks: Sequence[Block]) -> Tile:
+    """The smaller of two tiles that holds all finite ones among these blocks."""
     return SQUARE if any(block[0] == MAX_EXTENT for block in blocks) else Tile(64, MAX_EXTENT)
 
 

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from fp8dist import compat
-from fp8dist.kernels import Quantized, reference
-from fp8dist.scaling.dynamic import Operand
+from fp8dist.kernels import Operand, Quantized, reference
 
 
 def show_flattening(x: Operand, shape: torch.Size) -> Operand:

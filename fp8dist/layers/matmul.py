@@ -9,14 +9,14 @@ from torch import Tensor
 
 from fp8dist import compat, kernels
 from fp8dist.config import Float8GemmConfig, travels_as_float8
-from fp8dist.kernels import Quantized, Rows, Target
+from fp8dist.kernels import Operand, Quantized, Rows, Target
 from fp8dist.layers import compiling
 from fp8dist.layers.operands import Saved, observed_amax, schedule, warn_if_cast_otherwise
 from fp8dist.layers.routing import Order
 from fp8dist.layers.spec import MatmulSpec, Scatter, without_autocast
 from fp8dist.runtime.forward import BackwardCasts, SharedInput
 from fp8dist.scaling import delayed
-from fp8dist.scaling.dynamic import CastCache, CastRequest, Operand, cast_together
+from fp8dist.scaling.dynamic import CastCache, CastRequest, cast_together
 from fp8dist.scaling.spans import Span, Spans
 from fp8dist.tensor import blocks, collectives
 from fp8dist.tensor.casts import as_matrix, cast_local, is_float8

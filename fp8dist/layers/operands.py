@@ -8,9 +8,9 @@ from torch import Tensor
 
 from fp8dist import compat
 from fp8dist.config import DTYPE_NAMES
-from fp8dist.kernels import Block, Quantized, Rows, Target
+from fp8dist.kernels import Block, Operand, Quantized, Rows, Target
 from fp8dist.kernels.groups import TILE
-from fp8dist.scaling.dynamic import CastCache, Operand
+from fp8dist.scaling.dynamic import CastCache
 from fp8dist.weights import WeightState
 
 

@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 
 from fp8dist import compat, kernels
-from fp8dist.kernels import Block, Format, Quantized, Target, needs_amax, reference
+from fp8dist.kernels import Block, Format, Operand, Quantized, Target, needs_amax, reference
 from fp8dist.kernels.grid import block_offset, count_blocks, first_blocks
 from fp8dist.kernels.groups import Rows
 from fp8dist.scaling import grouped
 from fp8dist.scaling.spans import UNSPLIT, Spans
 
-Operand = Tensor | Quantized
 CastCache = dict[tuple[Format, int], Quantized]
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fp8dist import kernels
-from fp8dist.kernels import Block, Quantized, Rows, Target
+from fp8dist.kernels import Block, Operand, Quantized, Rows, Target
 from fp8dist.scaling.spans import MeshAxis
 
 Reduce = Callable[[Sequence[Tensor], Sequence[str]], list[Tensor]]
@@ -29,7 +29,7 @@ class TokenGroups(NamedTuple):
 
 
 def cast(
-    source: Tensor | Quantized | Rows,
+    source: Operand | Rows,
     targets: Sequence[Target],
     groups: TokenGroups,
     all_reduce_amax: Reduce,
@@ -64,7 +64,7 @@ def _in_runs(block: Block, groups: TokenGroups) -> Block:
     return (block[0] or groups.run, block[1])
 
 
-def _amax_by_expert(source: Tensor | Quantized | Rows, block: Block, groups: TokenGroups) -> Tensor:
+def _amax_by_expert(source: Operand | Rows, block: Block, groups: TokenGroups) -> Tensor:
     """A row for each expert, and a last one for the rows of none."""
     # As integers, NaN is the largest value on every device.
     bits = kernels.amax(source, block, (0, 0)).view(torch.int32) & 0x7FFFFFFF

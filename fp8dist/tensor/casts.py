@@ -10,8 +10,8 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from fp8dist import compat
 from fp8dist.config import CastConfig, ScalingType, cast_format
-from fp8dist.kernels import Quantized, Target
-from fp8dist.scaling.dynamic import CastRequest, Operand, cast_together
+from fp8dist.kernels import Operand, Quantized, Target
+from fp8dist.scaling.dynamic import CastRequest, cast_together
 from fp8dist.scaling.spans import UNSPLIT, MeshAxis, Span, Spans, matrix_spans, mesh_axis
 from fp8dist.tensor import blocks, collectives
 from fp8dist.tensor.float8_tensor import Float8Tensor, wrap

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fp8dist import compat, kernels
 from fp8dist.config import DTYPE_NAMES
-from fp8dist.kernels import Block, Quantized
+from fp8dist.kernels import Block, Operand, Quantized
 
 OPS: dict[object, Callable[..., Any]] = {}
 """The ATen ops that a Float8Tensor supports. Each takes the op, then its arguments."""
@@ -133,7 +133,7 @@ def parts(tensor: Float8Tensor) -> Quantized:
     )
 
 
-def unwrap(tensor: Tensor) -> Tensor | Quantized:
+def unwrap(tensor: Tensor) -> Operand:
     """A local tensor as the kernels take it, once every collective that writes it has finished.
 
     Kernels read raw memory, so nothing would wait for them implicitly.
@@ -145,7 +145,7 @@ def unwrap(tensor: Tensor) -> Tensor | Quantized:
     return Quantized(data, scale, tensor._block, tensor._offset, tensor._straddles, tensor._amax)
 
 
-def high_precision(operand: Tensor | Quantized, dtype: torch.dtype) -> Tensor:
+def high_precision(operand: Operand, dtype: torch.dtype) -> Tensor:
     values = kernels.dequantize(operand) if isinstance(operand, Quantized) else operand
     return compat.as_dtype(values, dtype)
 

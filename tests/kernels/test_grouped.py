@@ -9,7 +9,7 @@ import torch
 
 from fp8dist import kernels
 from fp8dist.config import recipe_names
-from fp8dist.kernels import Groups, Quantized, Target, backend, grouped, hardware, reference
+from fp8dist.kernels import Groups, Quantized, Target, backend, grouped, hardware, lazy, reference
 from fp8dist.kernels.groups import TILE
 from tests.experts import Experts, expert_step, float8, routed
 from tests.helpers import relative_error, sampled
@@ -255,7 +255,7 @@ def test_a_graph_holds_the_dense_triton_matmul_as_one_op():
         cublas.checking(L40),
         mock.patch.object(backend, "uses_triton", return_value=True),
         mock.patch.object(backend, "dense", reference.dense),
-        mock.patch.object(backend, "matmul_launchers", return_value=launchers),
+        mock.patch.dict(vars(lazy), matmul_launchers=launchers),
     ):
         multiply(a, b, torch.float32)
     assert "fp8dist.blockwise_mm" in graphs[0].code

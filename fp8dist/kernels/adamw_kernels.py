@@ -13,18 +13,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp8dist.kernels import adamw, gradients, triton_kernels
+from fp8dist.kernels import adamw
 from fp8dist.kernels.adamw import Coefficients, Moments, Shard
-from fp8dist.kernels.gradient_kernels import _from_e4m3
 from fp8dist.kernels.grid import ceil_div
 from fp8dist.kernels.launch import Launch, Varying
-from fp8dist.kernels.reference import exponent_addend
-from fp8dist.kernels.triton_kernels import E8M0
+from fp8dist.kernels.mx_ops import BLOCK, decode, row_scales
+from fp8dist.kernels.tile_ops import power_of_2
 
-_BLOCK = tl.constexpr(gradients.BLOCK)
 _BLOCKS_IN_TILE = tl.constexpr(64)
 _WARPS = 4
-_ADDEND = tl.constexpr(exponent_addend(gradients.FORMAT))
 _FIRST_MIXER, _SECOND_MIXER = map(tl.constexpr, adamw.MIXERS)
 
 
@@ -97,7 +94,7 @@ def adamw_step(
 ):  # fmt: skip
     index = tl.program_id(0) * _BLOCKS_IN_TILE + tl.arange(0, _BLOCKS_IN_TILE)
     row, block = index // layout.blocks, index % layout.blocks
-    column = block[:, None] * _BLOCK + tl.arange(0, _BLOCK)[None, :] - layout.offset
+    column = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :] - layout.offset
     present = row < layout.all_rows
     inside = present[:, None] & (column >= 0) & (column < layout.columns)
     at = row.to(tl.int64)[:, None] * layout.columns + column
@@ -114,7 +111,7 @@ def adamw_step(
         agreed_mean = agreed + scale_at
         agreed_root = agreed_mean + layout.all_rows.to(tl.int64) * layout.scales_in_row
     if agreed is None or MEASURE:
-        mean_scale, root_scale = _scale_of(mean), _scale_of(root)
+        mean_scale, root_scale = row_scales(mean)[1], row_scales(root)[1]
     else:
         mean_scale = tl.load(agreed_mean, present, other=0)
         root_scale = tl.load(agreed_root, present, other=0)
@@ -151,22 +148,15 @@ def _load_coefficients(table):
 
 @triton.jit
 def _load_moment(codes, inside, scales, present):
-    exponent = tl.load(scales, present, other=0).to(tl.int32)
-    scale = tl.where(exponent == 0xFF, float("nan"), triton_kernels._power_of_2(exponent))
-    return _from_e4m3(tl.load(codes, inside, other=0), False) * scale[:, None]
-
-
-@triton.jit
-def _scale_of(values):
-    amax = tl.max(triton_kernels._magnitude(values), 1).to(tl.float32, bitcast=True)
-    return triton_kernels._scales(amax, _ADDEND, E8M0)[1]
+    scale = tl.load(scales, present, other=0)
+    return decode(tl.load(codes, inside, other=0), scale, False)
 
 
 @triton.jit
 def _round(values, scale, noise):
     """`adamw._round` of the scaled values."""
     exponent, noise = scale.to(tl.int32)[:, None], noise.to(tl.int32)
-    magnitude = tl.abs(values) * triton_kernels._power_of_2(254 - exponent)
+    magnitude = tl.abs(values) * power_of_2(254 - exponent)
     normal = ((magnitude.to(tl.int32, bitcast=True) + (noise << 4)) >> 20) - (120 << 3)
     subnormal = ((tl.minimum(magnitude, 1.0) * 2.0**25).to(tl.int32) + noise) >> 16
     sign = ((values < 0) & (magnitude > 0)).to(tl.int32) << 7
