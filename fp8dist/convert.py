@@ -15,7 +15,7 @@ from fp8dist.layers import Float8Conv1D, Float8Layer, Float8Linear
 from fp8dist.layers.base import HISTORY_SUFFIX, convert_layer, restore_layer
 from fp8dist.layers.experts import experts_kind, routers_beside, stacked_parameters
 from fp8dist.layers.fused import Fused
-from fp8dist.names import matches
+from fp8dist.names import is_conv1d, matches
 from fp8dist.runtime import checks, hooks, weights_of
 from fp8dist.runtime.model import ensure_state, remove_state, weights_under
 from fp8dist.scaling.spans import group_axis
@@ -57,7 +57,7 @@ def convert_to_float8_training(
     """
     recipe = load_recipe(Float8LinearConfig() if config is None else config)
     kinds = {
-        name: _float8_kind(layer, conv1d=conv1d, experts=experts)
+        name: float8_kind(layer, conv1d=conv1d, experts=experts)
         for name, layer in module.named_modules()
     }
     layers = {name: module.get_submodule(name) for name, kind in kinds.items() if kind}
@@ -156,15 +156,10 @@ def leave_out(layer: nn.Module, reason: str) -> None:
         ensure_state(layer).left_out = reason
 
 
-def is_conv1d(module: nn.Module) -> bool:
-    """Whether this is transformers' `Conv1D`, which is told by name so as not to import it."""
-    return any(
-        kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
-        for kind in type(module).__mro__
-    )
-
-
-def _float8_kind(module: nn.Module, *, conv1d: bool, experts: bool) -> type[Float8Layer] | None:
+def float8_kind(
+    module: nn.Module, *, conv1d: bool = True, experts: bool = True
+) -> type[Float8Layer] | None:
+    """The float8 class for a layer, converted or not. Any other module has none."""
     if isinstance(module, nn.Linear):
         return Float8Linear
     if conv1d and is_conv1d(module):

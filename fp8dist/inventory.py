@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from fp8dist.config import recipe_name, travels_as_float8
-from fp8dist.convert import is_conv1d
 from fp8dist.fusing import describe
 from fp8dist.layers import readers
 from fp8dist.layers.experts import experts_kind
+from fp8dist.names import is_conv1d
 from fp8dist.runtime import state_of, weights_of
 from fp8dist.runtime.model import tied_weights
 from fp8dist.text import layer_table
@@ -75,7 +75,7 @@ def conversion_report(module: nn.Module) -> ConversionReport:
     }
     layers, weights = [], {}
     for name, layer in module.named_modules():
-        if (states := weights_of(layer)) and _why_left(layer, is_float8=True) is None:
+        if (states := weights_of(layer)) and not _left_out(layer):
             counts = {id(w): _count(w) for w in (getattr(layer, key) for key in states)}
             weights.update(counts)
             notes = [note for w in states.values() for note in _notes(w, w in tied)]
@@ -84,7 +84,7 @@ def conversion_report(module: nn.Module) -> ConversionReport:
             notes += [inputs[layer]] if layer in inputs else []
             recipe = recipe_name(next(iter(states.values())).config)
             layers.append(LayerReport(name, sum(counts.values()), recipe, (*dict.fromkeys(notes),)))
-        elif (reason := _why_left(layer, is_float8=False)) is not None:
+        elif (reason := _left_out(layer) or _why_not_offered(layer)) is not None:
             stored = [p for key, p in layer.named_parameters(recurse=False) if "bias" not in key]
             own = [layer.weight] if isinstance(layer, nn.Linear) else stored
             matrices = sum(_count(p) for p in own if nn.parameter.is_lazy(p) or p.ndim > 1)
@@ -98,11 +98,12 @@ def _count(parameter: Tensor) -> int:
     return 0 if nn.parameter.is_lazy(parameter) else parameter.numel()
 
 
-def _why_left(layer: nn.Module, *, is_float8: bool) -> str | None:
-    if (state := state_of(layer)) and state.left_out:
-        return state.left_out
-    if is_float8:
-        return None
+def _left_out(layer: nn.Module) -> str | None:
+    return state.left_out if (state := state_of(layer)) else None
+
+
+def _why_not_offered(layer: nn.Module) -> str | None:
+    """Why no conversion has looked at a module, if it multiplies by a matrix."""
     if experts_kind(layer):
         return _EXPERTS_ARE_OFF
     if isinstance(layer, nn.Linear):

@@ -1,6 +1,8 @@
-"""The names of a model's layers and parameters, as users know them."""
+"""A model's layers, parameters and classes, under the names that users know."""
 
+import re
 from fnmatch import fnmatchcase
+from typing import Any
 
 from torch import nn
 
@@ -15,6 +17,24 @@ def unwrapped(name: str) -> str:
 def matches(name: str, pattern: str) -> bool:
     """A pattern names a layer, or a module around it."""
     return fnmatchcase(unwrapped(name), pattern) or fnmatchcase(unwrapped(name), f"{pattern}.*")
+
+
+def is_in_block(name: str) -> bool:
+    """Whether the name is of something inside a member of a list, such as `layers.3.mlp`."""
+    return re.search(r"(^|\.)\d+\.", name) is not None
+
+
+def class_before(kind: type, added: type) -> Any:
+    """The class of a module as it was before `added`, or a subclass of it, became a base."""
+    return next(base for base in kind.__mro__ if not issubclass(base, added))
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    """Whether this is transformers' `Conv1D`, which is told by name so as not to import it."""
+    return any(
+        kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
+        for kind in type(module).__mro__
+    )
 
 
 def linears(model: nn.Module) -> dict[str, nn.Linear]:

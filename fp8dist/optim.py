@@ -18,7 +18,7 @@ from fp8dist.kernels import adamw
 from fp8dist.kernels.adamw import Coefficients, Moments, Shard
 from fp8dist.kernels.grid import ceil_div
 from fp8dist.kernels.quantized import MX_BLOCK
-from fp8dist.scaling.spans import Span, Spans, tensor_spans
+from fp8dist.scaling.spans import Span, spans_of
 
 _FEWEST_ELEMENTS = 4096
 _SHORTEST_ROW = 16
@@ -140,7 +140,7 @@ def initial_state(parameter: Tensor, state_dtype: str) -> dict[str, Tensor]:
 
 
 def _zero_bytes(parameter: Tensor, *, are_scales: bool) -> Tensor:
-    spans, shape = _spans(parameter), [*parameter.shape]
+    spans, shape = spans_of(parameter), [*parameter.shape]
     local_shape = [span.bounds()[1] for span in spans]
     is_shared = are_scales and spans[-1].splits(MX_BLOCK)
     if are_scales:
@@ -159,7 +159,7 @@ def _zero_bytes(parameter: Tensor, *, are_scales: bool) -> Tensor:
 
 
 def _float8_step(parameter: Tensor, state: dict[str, Tensor], coefficients: Coefficients) -> None:
-    spans = _spans(parameter)
+    spans = spans_of(parameter)
     moments = Moments(*(_local(state[name]) for name in Moments._fields))
     stack = (Span(1), *spans)[-3:]
     start, shape = zip(*(span.bounds() for span in stack), strict=True)
@@ -175,14 +175,8 @@ def _largest_over(groups: tuple[str, ...], scales: Tensor) -> Tensor:
     return scales
 
 
-def _spans(parameter: Tensor) -> Spans:
-    if isinstance(parameter, DTensor):
-        return tensor_spans(parameter.device_mesh, parameter.placements, parameter.shape)
-    return tuple(Span(size) for size in parameter.shape)
-
-
 def _local(tensor: Tensor) -> Tensor:
-    return compat.wait(compat.local_tensor(tensor)) if isinstance(tensor, DTensor) else tensor
+    return compat.wait(compat.local_tensor(tensor))
 
 
 def _local_grad(parameter: Tensor) -> Tensor:

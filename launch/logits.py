@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor, Placement
 
 from fp8dist import compat
 from fp8dist.config import Float8LinearConfig
-from fp8dist.layers.spec import autocast_dtype
+from fp8dist.layers.modes import autocast_dtype
 from fp8dist.runtime import weights_of
 
 Step = Callable[[Tensor], Tensor]

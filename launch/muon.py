@@ -4,16 +4,15 @@
 """
 
 import math
-import re
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from fp8dist.convert import is_conv1d
-from fp8dist.layers.experts import experts_kind
-from fp8dist.scaling.spans import tensor_spans
+from fp8dist.convert import float8_kind
+from fp8dist.names import is_in_block
+from fp8dist.scaling.spans import spans_of
 
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
@@ -61,8 +60,7 @@ def block_matrices(model: nn.Module) -> list[nn.Parameter]:
     return [
         parameter
         for name, layer in model.named_modules()
-        if re.search(r"(^|\.)\d+\.", name)
-        and (isinstance(layer, nn.Linear) or is_conv1d(layer) or experts_kind(layer))
+        if is_in_block(name) and float8_kind(layer)
         for key, parameter in layer.named_parameters(recurse=False)
         if parameter.requires_grad and "bias" not in key
     ]
@@ -70,7 +68,7 @@ def block_matrices(model: nn.Module) -> list[nn.Parameter]:
 
 def _own_part(direction: DTensor) -> Tensor:
     """This rank's shard of the orthogonalised matrices. Each rank works on all that it touches."""
-    spans = tensor_spans(direction.device_mesh, direction.placements, direction.shape)
+    spans = spans_of(direction)
     if not any(span.axes for span in spans[-2:]):
         return _orthogonalised(direction.to_local())
     part = _orthogonalised(direction.full_tensor())

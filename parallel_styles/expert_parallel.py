@@ -2,7 +2,7 @@
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ParallelStyle
 
 from fp8dist.config import CastConfig, Float8LinearConfig, ScalingType
@@ -10,6 +10,7 @@ from fp8dist.convert import obstacle
 from fp8dist.layers import Float8Experts
 from fp8dist.layers.base import convert_layer
 from fp8dist.layers.experts import experts_kind, stacked_parameters
+from fp8dist.parallel_styles.plain import distribute_parameters
 from fp8dist.runtime import checks, state_of, weights_of
 from fp8dist.runtime.model import ensure_state
 from fp8dist.scaling.spans import mesh_axis
@@ -69,10 +70,6 @@ class Float8ExpertParallel(ParallelStyle):
             reason = state.left_out
             convert_layer(module, kind, _HIGH_PRECISION)
             state.left_out = reason
-        for name, whole in parameters.items():
-            shard = distribute_tensor(
-                whole, device_mesh, [Shard(0)], src_data_rank=self.src_data_rank
-            )
-            module.register_parameter(name, nn.Parameter(shard, whole.requires_grad))
+        distribute_parameters(self, module, device_mesh, Shard(0))
         ensure_state(module).split_experts(mesh_axis(device_mesh, 0), self.ranks_per_batch)
         return module

@@ -39,9 +39,7 @@ class PlainTokens(ParallelStyle):
         sizes: dict[str, Any] = {}  # those of the running call, which one slice cannot tell
 
         def enter(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            x = args[0] if args else kwargs[first]
-            if not isinstance(x, DTensor):
-                x = DTensor.from_local(x, device_mesh, [self.arrives])
+            x = as_dtensor(args[0] if args else kwargs[first], device_mesh, self.arrives)
             local = x.redistribute(placements=[self.inside]).to_local()
             local = local.clone(memory_format=torch.contiguous_format)  # a jitter works in place
             sizes.update(whole=x.shape[:2], local=local.shape[:2])
@@ -96,13 +94,7 @@ class PlainParameters(ParallelStyle):
         self.placement = placement
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
-        wholes = dict(module.named_parameters(recurse=False))
-        for name, whole in wholes.items():
-            spread = distribute_tensor(
-                whole, device_mesh, [self.placement], src_data_rank=self.src_data_rank
-            )
-            module.register_parameter(name, nn.Parameter(spread, whole.requires_grad))
-        names = list(wholes)
+        names = distribute_parameters(self, module, device_mesh, self.placement)
         gradient = [Partial() if self.placement.is_replicate() else self.placement]
 
         # An attribute of the instance hides the parameter of that name, and leaves it in place.
@@ -146,6 +138,26 @@ class KeepingFrozen(SequenceParallel):
         for parameter, flag in zip(module.parameters(), trainable, strict=True):
             parameter.requires_grad_(flag)
         return module
+
+
+def as_dtensor(x: Any, mesh: DeviceMesh, layout: Placement) -> DTensor:
+    """An input as it is, or if it is a plain tensor, as this rank's part in `layout`."""
+    if isinstance(x, DTensor):
+        return x
+    if not isinstance(x, Tensor):
+        raise TypeError(f"An input with the layout {layout} must be a tensor, not {type(x)}.")
+    return DTensor.from_local(x, mesh, (layout,), run_check=False)
+
+
+def distribute_parameters(
+    style: ParallelStyle, module: nn.Module, mesh: DeviceMesh, placement: Placement
+) -> list[str]:
+    """Replaces the module's own parameters by DTensors, and returns their names."""
+    wholes = dict(module.named_parameters(recurse=False))
+    for name, whole in wholes.items():
+        spread = distribute_tensor(whole, mesh, [placement], src_data_rank=style.src_data_rank)
+        module.register_parameter(name, nn.Parameter(spread, whole.requires_grad))
+    return list(wholes)
 
 
 def _check_share(experts: Float8Experts, ranks: int) -> None:

@@ -1,7 +1,6 @@
 """A transformers model's own tensor-parallel plan, in PyTorch's styles and ours."""
 
 import inspect
-import re
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from typing import Any
@@ -20,7 +19,7 @@ from torch.distributed.tensor.parallel import (
 from fp8dist import compat
 from fp8dist.layers import Float8Linear
 from fp8dist.layers.experts import expert_modules
-from fp8dist.names import tied_parameters
+from fp8dist.names import is_in_block, tied_parameters
 from fp8dist.parallel_styles.plain import (
     KeepingFrozen,
     OwnTokens,
@@ -79,7 +78,7 @@ def transformers_plan(
     stream = Shard(1) if sequence_parallel else Replicate()
     # Attention and MLP modules: what lies between a block and the layers that the plan names.
     parents = {name.rpartition(".")[0] for name, entry in entries.items() if entry in _COLWISE}
-    branches = {name for name in parents if re.search(r"\.\d+\.", f".{name}")}
+    branches = {name for name in parents if is_in_block(name)}
     # A branch without a rowwise layer gathers each layer's output, and runs whole on every rank.
     split = {b for b in branches for n, e in entries.items() if e in _ROWWISE and _is_in(n, b)}
     latent = {name.rpartition(".")[0] for name, entry in entries.items() if entry == _LATENT}

@@ -53,9 +53,9 @@ class AllToAllReduce:
             )
         if not parts:
             return
-        factor, one_each = _factor(op, ranks), [1] * ranks
+        factor = _factor(op, ranks)
         message = encode(input_tensor.view(ranks, length), parts)
-        (received,) = collectives.all_to_all([message], one_each, one_each, group.group_name)
+        (received,) = collectives.swap([message], group.group_name)
         decode_sum(received, parts, factor, output_tensor)
 
 

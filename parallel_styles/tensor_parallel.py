@@ -11,6 +11,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, PrepareModuleInpu
 
 from fp8dist import compat
 from fp8dist.layers import Float8Linear, readers
+from fp8dist.parallel_styles.plain import as_dtensor
 from fp8dist.runtime import checks, state_of, weights_of
 from fp8dist.runtime.model import ensure_state
 from fp8dist.scaling.spans import mesh_axis
@@ -29,7 +30,7 @@ class Float8ColwiseParallel(ColwiseParallel):
     def _prepare_input_fn(
         input_layouts: Any, desired_input_layouts: Any, mod: Any, inputs: Any, device_mesh: Any
     ) -> Tensor:
-        x = _as_dtensor(inputs[0], device_mesh, input_layouts[0])
+        x = as_dtensor(inputs[0], device_mesh, input_layouts[0])
         return x if x.placements[0].is_replicate() else _prepare(x, [mod], Replicate())
 
 
@@ -121,7 +122,7 @@ class PrepareFloat8ModuleInput(PrepareModuleInput):
         layouts = _by_key(given, self.input_kwarg_layouts)
         wanted = _by_key(self.desired_input_layouts or (), self.desired_input_kwarg_layouts)
         tensors = {
-            key: _as_dtensor(values[key], mesh, layout)
+            key: as_dtensor(values[key], mesh, layout)
             for key, layout in layouts.items()
             if layout is not None and values.get(key) is not None
         }
@@ -145,14 +146,6 @@ class PrepareFloat8ModuleInput(PrepareModuleInput):
 
 def _by_key(positional: tuple[Any, ...], keyword: dict[str, Any]) -> dict[int | str, Any]:
     return dict([*enumerate(positional), *keyword.items()])
-
-
-def _as_dtensor(x: Any, mesh: DeviceMesh, layout: Placement) -> DTensor:
-    if isinstance(x, DTensor):
-        return x
-    if not isinstance(x, Tensor):
-        raise TypeError(f"An input with the layout {layout} must be a tensor, not {type(x)}.")
-    return DTensor.from_local(x, mesh, (layout,), run_check=False)
 
 
 def _prepare(x: DTensor, layers: list[nn.Linear], placement: Placement) -> DTensor:

@@ -18,9 +18,9 @@ def is_strided_shard(placement: Placement) -> bool:
     return isinstance(placement, _StridedShard)
 
 
-def local_tensor(tensor: DTensor) -> Tensor:
-    """The very object that a DTensor wraps, outside autograd."""
-    return tensor._local_tensor
+def local_tensor(tensor: Tensor) -> Tensor:
+    """The very object that a DTensor wraps, outside autograd. Any other tensor passes through."""
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
 def with_contiguous_local(tensor: DTensor) -> DTensor:

@@ -1,9 +1,13 @@
 """The inputs of the doctor's checks, and how they compare a device's results."""
 
+from typing import TypeVar
+
 import torch
 from torch import Tensor
 
-from fp8dist.kernels import Quantized
+from fp8dist.kernels import Operand, Quantized
+
+T = TypeVar("T", Tensor, Quantized, Operand)
 
 
 class Mismatch(Exception):
@@ -17,8 +21,10 @@ def sample_matrix(rows: int, cols: int) -> Tensor:
     return noise[1:, 1:] * (noise[:1, 1:] + noise[1:, :1]).exp()
 
 
-def to_cpu(q: Quantized) -> Quantized:
-    return q._replace(data=q.data.cpu(), scale=q.scale.cpu())
+def moved_to(x: T, device: torch.device | str) -> T:
+    if isinstance(x, Quantized):
+        return x._replace(data=x.data.to(device), scale=x.scale.to(device))
+    return x.to(device)
 
 
 def compare_bits(what: str, actual: Tensor, expected: Tensor) -> None:

@@ -1,7 +1,6 @@
 """The device that `doctor` and `bench` examine, and the recipes that are native on it."""
 
 import platform
-import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ from contextlib import contextmanager
 import torch
 
 from fp8dist.config import MATMULS, Float8LinearConfig
+from fp8dist.diagnostics.peaks import peak_tflops
 from fp8dist.kernels import (
     Quantized,
     Target,
@@ -19,20 +19,6 @@ from fp8dist.kernels import (
     native_grouped,
     reference,
 )
-
-# The makers' figures for dense bf16 matmuls, in TFLOP/s. The first name that matches counts.
-_PEAKS = {
-    "H100 PCIe": 756,
-    "H100 NVL|H200 NVL": 835,
-    "H100|H200|GH200": 989,
-    "B200": 2250,
-    "GB200": 2500,
-    "A100": 312,
-    "L40S": 362,
-    "L4": 121,
-    "MI300X|MI325X": 1307,
-    "MI355X": 2500,
-}
 
 
 def find_device(name: str | None) -> torch.device:
@@ -56,8 +42,7 @@ def device_name(device: torch.device) -> str:
 def peak_bf16_flops(device: torch.device) -> float | None:
     """The device's peak in operations a second, if it is known."""
     name = torch.cuda.get_device_properties(device).name if device.type == "cuda" else ""
-    peaks = (peak for pattern, peak in _PEAKS.items() if re.search(rf"\b({pattern})\b", name))
-    return None if "MIG" in name else next((peak * 1e12 for peak in peaks), None)
+    return peak * 1e12 if (peak := peak_tflops(name)) else None
 
 
 def matmul_path(config: Float8LinearConfig, device: torch.device) -> str:

@@ -10,7 +10,7 @@ from torch.autograd.functional import vjp
 
 from fp8dist.config import Float8LinearConfig
 from fp8dist.config.casts import native_dtype
-from fp8dist.diagnostics.compare import compare_bits, compare_values, sample_matrix, to_cpu
+from fp8dist.diagnostics.compare import compare_bits, compare_values, moved_to, sample_matrix
 from fp8dist.kernels import Format, Target, producers, reference
 
 
@@ -29,7 +29,7 @@ def check_norms(configs: Sequence[Float8LinearConfig], device: torch.device) -> 
     assert kept is not None
     compare_bits("kept bytes", kept.data, reference.quantize(x, [Target(_kept())], (0, 0))[0].data)
     # With the factor of the kept values, so that the formula has an exact gradient to compare with.
-    rounded = reference.dequantize(to_cpu(kept)).double()
+    rounded = reference.dequantize(moved_to(kept, "cpu")).double()
     factor = (rounded.square().mean(1, keepdim=True) + norm.eps).rsqrt().to(factor)
     grads = producers.rms_norm_backward(
         grad.to(device), kept, factor, weight.to(device), 1, x.dtype
@@ -54,7 +54,7 @@ def check_gates(configs: Sequence[Float8LinearConfig], device: torch.device) -> 
         assert z is not None and u is not None  # noqa: PT018
         wanted = _wanted([casts.grad_output, casts.grad_output_for_grad_weight], device)
         grads = producers.gated_backward(grad.to(device), z, u, name, (wanted, wanted))
-        rounded = tuple(reference.dequantize(to_cpu(q)).double() for q in (z, u))
+        rounded = tuple(reference.dequantize(moved_to(q, "cpu")).double() for q in (z, u))
         for actual, expected in zip(grads, vjp(exact, rounded, grad.double())[1], strict=True):
             _check_result(actual, expected)
 

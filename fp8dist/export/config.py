@@ -7,6 +7,8 @@ from typing import Any
 
 from torch.distributed.fsdp import FSDPModule
 
+from fp8dist.names import class_before
+
 # Architectures for which transformers 4 has a name of its own for a rotary setting.
 _ROPE_ALIASES = {
     "gpt_neox": {"rotary_emb_base": "rope_theta", "rotary_pct": "partial_rotary_factor"},
@@ -16,7 +18,7 @@ _ROPE_ALIASES = {
 
 def model_class(model: Any) -> Any:
     """The model's class before FSDP gave it a subclass."""
-    return next(kind for kind in type(model).__mro__ if not issubclass(kind, FSDPModule))
+    return class_before(type(model), FSDPModule)
 
 
 def save_config(folder: Path, model: Any, config: Any = None) -> None:

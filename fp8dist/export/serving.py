@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8dist.convert import is_conv1d
+from fp8dist.convert import float8_kind
 from fp8dist.export.hub_keys import Conversion
 from fp8dist.export.unwrap import PlainModel
 from fp8dist.kernels import Block, Format, Target, quantize
@@ -133,11 +133,7 @@ def plan_serving(
     """
     if (format := format.lower()) not in _BLOCKS:
         raise ValueError(f"Unknown format '{format}'. {suggest(format, _BLOCKS)}")
-    linears = {
-        name: layer
-        for name, layer in plain.layers.items()
-        if isinstance(layer, nn.Linear) or is_conv1d(layer) or experts_kind(layer)
-    }
+    linears = {name: layer for name, layer in plain.layers.items() if float8_kind(layer)}
     head = None if target is None else output_head(target)
     trained = {name: cast for name, layer in linears.items() if (cast := _weight_cast(layer))}
     loadable = _loadable(plain, target, conversions, format)

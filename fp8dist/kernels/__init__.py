@@ -6,5 +6,5 @@ from fp8dist.kernels.grouped import grouped_mm
 from fp8dist.kernels.groups import Groups, Rows
 from fp8dist.kernels.matmul import scaled_mm
 from fp8dist.kernels.premade import amax, quantize
-from fp8dist.kernels.quantized import Format, Operand, Quantized, Target, needs_amax
+from fp8dist.kernels.quantized import Format, Operand, Quantized, Target, all_span_rows, needs_amax
 from fp8dist.kernels.reference import dequantize

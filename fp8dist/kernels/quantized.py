@@ -98,6 +98,10 @@ class Target(NamedTuple):
     probes: tuple[Callable[..., None], ...] = ()
     """The numerics monitor's. Each is shown the source, its cast and its spans."""
 
+    def for_stack(self) -> "Target":
+        """The same cast of a stack, each matrix of which has blocks of its own."""
+        return Target(self.format._replace(block=(1, *self.format.block)), self.dim + 1)
+
 
 def data_of(x: Quantized | Tensor) -> Tensor:
     return x.data if isinstance(x, Quantized) else x
@@ -106,3 +110,8 @@ def data_of(x: Quantized | Tensor) -> Tensor:
 def needs_amax(target: Target) -> bool:
     """Whether the scale of this cast is still to be found from the values."""
     return target.amax is None and target.format.static_scale is None
+
+
+def all_span_rows(*targets: Target | None) -> bool:
+    """Whether each is a cast whose blocks span all rows, or all rows of a group."""
+    return all([t is not None and t.format.block[0] is None for t in targets])  # noqa: C419

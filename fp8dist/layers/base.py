@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fp8dist import compat
 from fp8dist.config import SECOND_CASTS, Float8LinearConfig, recipe_name
+from fp8dist.names import class_before
 from fp8dist.runtime import ModuleState, checks, hooks
 from fp8dist.runtime.model import ensure_state
 from fp8dist.scaling.delayed import AmaxHistory
@@ -127,13 +128,8 @@ class Float8Layer(nn.Module):
     def _histories(self) -> Iterator[tuple[str, str, AmaxHistory | None]]:
         """Each key that delayed scaling may add to `state_dict()`, its weight, and its history."""
         for name, weight in self._float8.weights.items():
-            prefix = "" if name == "weight" else f"{name}_"
             for tensor in SECOND_CASTS:
-                yield f"{prefix}{tensor}{HISTORY_SUFFIX}", name, weight.histories.get(tensor)
-
-    def _history_values(self, key: str) -> Tensor | None:
-        found = (history for own, _, history in self._histories() if own == key and history)
-        return next((history.values for history in found), None)
+                yield _history_key(name, tensor), name, weight.histories.get(tensor)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -173,6 +169,22 @@ class Float8Layer(nn.Module):
         self._join_model()
 
 
+def expose_histories(kind: type[Float8Layer], *weights: str) -> None:
+    """Distributed checkpoints look up each key of `state_dict()` as an attribute."""
+
+    def values(key: str, layer: Float8Layer) -> Tensor | None:
+        return next((h.values for own, _, h in layer._histories() if own == key and h), None)
+
+    for key in (_history_key(name, tensor) for name in weights for tensor in SECOND_CASTS):
+        setattr(kind, key, property(functools.partial(values, key)))
+
+
+def _history_key(weight: str, tensor: str) -> str:
+    return (
+        f"{tensor}{HISTORY_SUFFIX}" if weight == "weight" else f"{weight}_{tensor}{HISTORY_SUFFIX}"
+    )
+
+
 def convert_layer(module: nn.Module, kind: type[Float8Layer], config: Float8LinearConfig) -> None:
     """Turns the module itself into a float8 layer, so that all that refers to it stays valid."""
     if not isinstance(module, Float8Layer):
@@ -184,10 +196,8 @@ def convert_layer(module: nn.Module, kind: type[Float8Layer], config: Float8Line
 def restore_layer(layer: Float8Layer) -> None:
     """Gives a layer the class that it had before its conversion."""
     layer._thaw()
-    _, plain = _parts(type(layer))
-    if issubclass(plain, Float8Layer):  # it was built as a float8 layer
-        plain = next(base for base in plain.__mro__ if not issubclass(base, Float8Layer))
-    layer.__class__ = plain  # type: ignore[assignment]
+    _, plain = _parts(type(layer))  # which is a float8 class too, if the layer was built as one
+    layer.__class__ = class_before(plain, Float8Layer)
 
 
 def new_layer(kind: type[Float8Layer], plain: type) -> Float8Layer:

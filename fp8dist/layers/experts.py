@@ -9,10 +9,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial
 
 from fp8dist import compat
-from fp8dist.config import SECOND_CASTS
 from fp8dist.kernels.groups import TILE
 from fp8dist.layers import fused, matmul, prepare
-from fp8dist.layers.base import HISTORY_SUFFIX, Float8Layer
+from fp8dist.layers.base import Float8Layer, expose_histories
 from fp8dist.layers.layout import Local
 from fp8dist.layers.routing import Order, Route, find_route
 from fp8dist.layers.spec import Routing
@@ -120,12 +119,7 @@ class Float8Experts(Float8Layer):
 
 
 _run_experts_eagerly = compat.never_compiled(Float8Experts._run_experts)
-
-# Distributed checkpoints look up each key of `state_dict()` as an attribute.
-for _key in (
-    f"{name}_{tensor}{HISTORY_SUFFIX}" for name in STACKED_WEIGHTS for tensor in SECOND_CASTS
-):
-    setattr(Float8Experts, _key, property(lambda self, key=_key: self._history_values(key)))  # type: ignore[misc]
+expose_histories(Float8Experts, *STACKED_WEIGHTS)
 
 
 class Float8Llama4Experts(Float8Experts):
@@ -174,9 +168,13 @@ def stacked_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
     return {name: p for name in names if (p := compat.parameter(module, name)) is not None}
 
 
+def count_experts(module: nn.Module) -> int:
+    return len(stacked_parameters(module).get("down_proj", ()))
+
+
 def routers_beside(experts: nn.Module, parent: nn.Module) -> list[nn.Linear]:
     """The linear layers of `parent` that choose among `experts`, or weigh a shared expert."""
-    count = len(stacked_parameters(experts).get("down_proj", ()))
+    count = count_experts(experts)
     return [
         layer
         for name, layer in parent.named_modules()

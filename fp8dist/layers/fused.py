@@ -16,6 +16,7 @@ from fp8dist.kernels import premade
 from fp8dist.kernels.producers import ACTIVATIONS, Activation, Norm, Wanted
 from fp8dist.layers import producers, readers
 from fp8dist.layers.linear import Float8Linear
+from fp8dist.names import class_before
 from fp8dist.runtime import ModuleState
 from fp8dist.runtime.model import ensure_state
 
@@ -128,7 +129,8 @@ def fuse(module: nn.Module, form: NormForm | GateForm) -> None:
 
 def plain_class(module: nn.Module) -> type[nn.Module]:
     """The class that the module had before it was fused."""
-    return next(kind for kind in type(module).__mro__ if not issubclass(kind, Fused))  # type: ignore[return-value]
+    plain: type[nn.Module] = class_before(type(module), Fused)
+    return plain
 
 
 def new_fused(kind: type[Fused], plain: type[nn.Module]) -> Fused:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from fp8dist import compat
 from fp8dist.config import Float8LinearConfig, Recipe, load_recipe
 from fp8dist.layers import layout, matmul, prepare
-from fp8dist.layers.base import Float8Layer, convert_layer
+from fp8dist.layers.base import Float8Layer, convert_layer, expose_histories
 from fp8dist.runtime import ModuleState
 
 
@@ -44,13 +44,6 @@ class Float8Linear(Float8Layer, nn.Linear):
     def _stored_weights(self) -> dict[str, bool]:
         return {"weight": False}
 
-    # Distributed checkpoints look up each key of `state_dict()` as an attribute.
-    input_amax_history = property(lambda self: self._history_values("input_amax_history"))
-    weight_amax_history = property(lambda self: self._history_values("weight_amax_history"))
-    grad_output_amax_history = property(
-        lambda self: self._history_values("grad_output_amax_history")
-    )
-
 
 class Float8Conv1D(Float8Layer):
     """transformers' `Conv1D`, as in GPT-2: a linear layer whose weight is stored as (in, out)."""
@@ -68,9 +61,10 @@ class Float8Conv1D(Float8Layer):
         return {"weight": True}
 
     config = Float8Linear.config
-    input_amax_history = Float8Linear.input_amax_history
-    weight_amax_history = Float8Linear.weight_amax_history
-    grad_output_amax_history = Float8Linear.grad_output_amax_history
+
+
+expose_histories(Float8Linear, "weight")
+expose_histories(Float8Conv1D, "weight")
 
 
 def _linear(

@@ -11,9 +11,10 @@ from fp8dist import compat, kernels
 from fp8dist.config import Float8GemmConfig, travels_as_float8
 from fp8dist.kernels import Operand, Quantized, Rows, Target
 from fp8dist.layers import compiling
+from fp8dist.layers.modes import refuse_double_backward, without_autocast
 from fp8dist.layers.operands import Saved, observed_amax, schedule, warn_if_cast_otherwise
 from fp8dist.layers.routing import Order
-from fp8dist.layers.spec import MatmulSpec, Scatter, without_autocast
+from fp8dist.layers.spec import MatmulSpec, Scatter
 from fp8dist.runtime.forward import BackwardCasts, SharedInput
 from fp8dist.scaling import delayed
 from fp8dist.scaling.dynamic import CastCache, CastRequest, cast_together
@@ -98,13 +99,10 @@ class _Matmul(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        is_eager = not torch.compiler.is_compiling()
-        if is_eager and torch.is_grad_enabled():
-            # At once, because `once_differentiable` can drop a second derivative in silence.
-            raise RuntimeError(
-                "Double backward (create_graph=True) through Float8Linear is not supported. Leave "
-                "the layers that need it out of the conversion, with module_filter_fn."
-            )
+        refuse_double_backward(
+            "Float8Linear",
+            "Leave the layers that need it out of the conversion, with module_filter_fn.",
+        )
         x_data, x_scale, w_data, w_scale, x_amax, w_amax = ctx.saved_tensors
         spec: MatmulSpec = ctx.spec
         wants_dx, wants_dw, wants_db = compat.wanted_gradients(ctx, 3)
@@ -121,7 +119,7 @@ class _Matmul(torch.autograd.Function):
         # Recorded here, so that evaluation leaves the histories alone.
         if spec.weight.histories:
             _record(spec, [("input", x_amax), ("weight", w_amax), *seen])
-        if is_eager and not compat.graph_is_retained():
+        if not torch.compiler.is_compiling() and not compat.graph_is_retained():
             # Autograd frees only saved tensors. A loss that is kept would hold casts and amaxes.
             ctx.spec = ctx.x_layout = ctx.w_layout = ctx.x_shared = None
         return dx, dw, db, None, None, None
@@ -247,8 +245,7 @@ def _product(
     if cast is None:
         a, b = high_precision(a, spec.dtype), high_precision(b, spec.dtype)
     if spec.routing is not None:
-        other = spec.casts.input_for_grad_weight
-        spans = dims == (0, 0) and all([t and t.format.block[0] is None for t in (cast, other)])  # noqa: C419
+        spans = dims == (0, 0) and kernels.all_span_rows(cast, spec.casts.input_for_grad_weight)
         groups = spec.routing.route.groups
         return kernels.grouped_mm(
             a,

@@ -100,10 +100,8 @@ def warn_if_cast_otherwise(q: Quantized, target: Target | None, name: str, of: W
     """A tensor that arrives in float8 is used as it is, whatever the recipe says."""
     if target is not None and _could_come_from(q, target):
         return
-    if not torch.compiler.is_compiling():
-        if name in of.warnings:
-            return
-        of.warnings.add(name)
+    if not torch.compiler.is_compiling() and not of.is_first_warning(name):
+        return
     wanted = "high precision"
     if target is not None:
         wanted = _describe(target.format.dtype, target.format.block, target.format.rule == "e8m0")

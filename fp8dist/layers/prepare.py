@@ -6,7 +6,8 @@ from torch import Tensor, nn
 from fp8dist import compat
 from fp8dist.config import Casts
 from fp8dist.layers.layout import Local
-from fp8dist.layers.spec import MatmulSpec, Routing, autocast_dtype
+from fp8dist.layers.modes import autocast_dtype
+from fp8dist.layers.spec import MatmulSpec, Routing
 from fp8dist.runtime import ModuleState, checks, hooks
 from fp8dist.scaling.spans import Span
 from fp8dist.weights import WeightState, amax

@@ -15,8 +15,11 @@ from fp8dist import compat
 from fp8dist.config.casts import native_dtype
 from fp8dist.kernels import Format, Quantized, premade, producers
 from fp8dist.kernels.producers import Activation, Norm, Result, Wanted
+from fp8dist.layers.modes import refuse_double_backward
 from fp8dist.tensor import blocks
 from fp8dist.tensor.float8_tensor import high_precision, unwrap, wrap
+
+_NO_DOUBLE_BACKWARD = "a fused norm or activation", "Convert the model without fuse=True."
 
 
 class Gate(NamedTuple):
@@ -52,7 +55,7 @@ class _RMSNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        _refuse_double_backward()
+        refuse_double_backward(*_NO_DOUBLE_BACKWARD)
         data, scale, inverse_rms, weight = ctx.saved_tensors
         x_grad, weight_grad = producers.rms_norm_backward(
             _matrix(grad), _kept(data, scale), inverse_rms, weight, ctx.offset, ctx.dtype
@@ -73,7 +76,7 @@ class _Gated(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        _refuse_double_backward()
+        refuse_double_backward(*_NO_DOUBLE_BACKWARD)
         z_data, z_scale, u_data, u_scale = ctx.saved_tensors
         wanted = ctx.wanted
         # Anomaly detection reads every gradient.
@@ -120,11 +123,3 @@ def _kept(data: Tensor, scale: Tensor) -> Quantized:
 def _has_backward(first: Tensor, second: Tensor | None) -> bool:
     needs_grad = first.requires_grad or (second is not None and second.requires_grad)
     return needs_grad and torch.is_grad_enabled()
-
-
-def _refuse_double_backward() -> None:
-    if not torch.compiler.is_compiling() and torch.is_grad_enabled():
-        raise RuntimeError(
-            "Double backward (create_graph=True) through a fused norm or activation is not "
-            "supported. Convert the model without fuse=True."
-        )

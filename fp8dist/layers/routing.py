@@ -174,8 +174,7 @@ def _plan_exchange(sorted: _Sorted, count: int, axis: MeshAxis) -> tuple[_Exchan
     """Tells each rank how many rows to expect. Returns the expert here of each row that arrives."""
     device, share = sorted.items.device, ceil_div(count, axis.ranks)
     sizes = F.pad(sorted.starts.diff(), (0, share * axis.ranks - count)).view(axis.ranks, share)
-    one_each = [1] * axis.ranks
-    (arriving,) = collectives.all_to_all([sizes], one_each, one_each, axis.group)
+    (arriving,) = collectives.swap([sizes], axis.group)
     sends, receives = read_message_sizes(torch.stack([sizes, arriving]).sum(2), len(sorted.items))
     rows = torch.arange(sorted.items.shape[0], device=device)
     message = _placement(sorted.items, torch.where(sorted.experts < count, rows, -1), sum(sends))

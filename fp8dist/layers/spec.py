@@ -1,10 +1,8 @@
 """The description of one call of a float8 matmul."""
 
-import contextlib
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from fp8dist.config import Casts
 from fp8dist.layers.routing import Order, Route
@@ -52,17 +50,3 @@ class MatmulSpec(NamedTuple):
     keeps_weight_cast: bool
     """Whether backward gets the weight's cast, or the weight to cast again."""
     weight_cache: CastCache | None
-
-
-def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
-    """The dtype of autocast on the tensor's device, if it is on."""
-    device = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else tensor.device.type
-    if device != "meta" and torch.is_autocast_enabled(device):
-        return torch.get_autocast_dtype(device)
-    return None
-
-
-def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
-    if autocast_dtype(tensor) is None:
-        return contextlib.nullcontext()
-    return torch.autocast(tensor.device.type, enabled=False)

@@ -171,7 +171,7 @@ def _extend(shard: Tensor, name: str) -> Tensor:
         # FSDP pads, pins and moves the shard with these, and then looks for the extension.
         {method: extending(method) for method in ("new_zeros", "narrow", "pin_memory", "to")},
         fsdp_pre_all_gather=functools.partial(_before_gather, this, name),
-        fsdp_post_all_gather=_after_gather,
+        fsdp_post_all_gather=fsdp.after_gather,
         __reduce_ex__=lambda protocol: this().detach().__reduce_ex__(protocol),
         __deepcopy__=lambda memo: this().detach().clone(),
     )
@@ -200,20 +200,6 @@ def _before_gather(
             return fsdp.before_gather(weight, getattr(module, name), shard, mesh, outer_size, table)
     shard = shard.to(mp_policy.param_dtype or shard.dtype)
     return (fsdp.pad_shard(shard, mesh, outer_size),), None
-
-
-def _after_gather(
-    outputs: tuple[Tensor, ...],
-    gathering: fsdp.Gathering | None,
-    dtype: torch.dtype,
-    *,
-    out: Tensor | None = None,
-) -> tuple[Tensor, tuple[Tensor, ...]] | None:
-    if out is None:
-        return fsdp.after_first_gather(outputs, gathering, dtype) if gathering else outputs[0], ()
-    if gathering:
-        fsdp.after_later_gather(outputs, gathering, out)
-    return None
 
 
 def _begin_at_fsdp_root(layer: nn.Module) -> None:

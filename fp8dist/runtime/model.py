@@ -158,10 +158,8 @@ class ModelState:
             for name, weight in state.weights.items():
                 for history in weight.histories.values():
                     history.notice_writes()  # here too, for layers that are compiled
-                parameter, under_fsdp = (
-                    compat.parameter(module, name),
-                    compat.is_fsdp_managed(module),
-                )
+                parameter = compat.parameter(module, name)
+                under_fsdp = compat.is_fsdp_managed(module)
                 if found := amax.needing_agreement(weight, parameter, under_fsdp=under_fsdp):
                     sharded[weight] = found
         forward = ForwardPass(id(root), sharded)

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Placement, Shard
+from torch.distributed.tensor import DTensor, Placement, Shard
 
 from fp8dist import compat
 from fp8dist.kernels.grid import ceil_div
@@ -106,6 +107,13 @@ def tensor_spans(mesh: DeviceMesh, placements: Sequence[Placement], shape: Seque
             if splits and is_strided == strided:
                 axes[placement.dim].append(mesh_axis(mesh, mesh_dim))  # type: ignore[attr-defined]
     return tuple([Span(size, tuple(found)) for size, found in zip(shape, axes, strict=True)])
+
+
+def spans_of(tensor: Tensor) -> Spans:
+    """Each dim of any tensor."""
+    if isinstance(tensor, DTensor):
+        return tensor_spans(tensor.device_mesh, tensor.placements, tensor.shape)
+    return tuple(Span(size) for size in tensor.shape)
 
 
 def matrix_spans(mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]) -> Spans:

@@ -58,8 +58,7 @@ def cast_and_redistribute(
 
 def is_float8(tensor: Tensor) -> bool:
     """Whether there is a Float8Tensor inside any wrappers."""
-    if isinstance(tensor, DTensor):
-        tensor = compat.local_tensor(tensor)
+    tensor = compat.local_tensor(tensor)
     if isinstance(tensor, compat.AsyncCollectiveTensor):
         tensor = tensor.elem
     return isinstance(tensor, Float8Tensor)

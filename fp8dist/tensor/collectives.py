@@ -124,6 +124,8 @@ def all_to_all(
     order of the ranks. Any count may be 0. A result of one-byte elements is a view of the message,
     so its rows are spaced apart unless it travelled alone. Autograd does not see this function.
     """
+    if len(tensors) == 1 and tensors[0].element_size() > 1:  # every back end takes it as it is
+        return [compat.all_to_all(tensors[0].contiguous(), sends, receives, group)]
     widths = [math.prod(tensor.shape[1:]) * tensor.element_size() for tensor in tensors]
     columns = [
         _bytes(tensor).view(tensor.shape[0], width)
@@ -135,6 +137,12 @@ def all_to_all(
         _from_bytes(rows, tensor)
         for rows, tensor in zip(received.split(widths, dim=1), tensors, strict=True)
     ]
+
+
+def swap(tensors: Sequence[Tensor], group: str) -> list[Tensor]:
+    """`all_to_all` of tensors that have one row for each rank."""
+    one_each = [1] * tensors[0].shape[0]
+    return all_to_all(tensors, one_each, one_each, group)
 
 
 def _from_bytes(rows: Tensor, like: Tensor) -> Tensor:
@@ -157,8 +165,7 @@ def reshard(q: Quantized, gather_dim: int, shard_dim: int, axis: MeshAxis) -> Qu
         for piece, count in zip(pieces, counts, strict=True)
     ]
     data = q.data.unflatten(shard_dim, (axis.ranks, share)).movedim(shard_dim, 0)
-    one_each = [1] * axis.ranks
-    data, scale = all_to_all([data, torch.stack(scales)], one_each, one_each, axis.group)
+    data, scale = swap([data, torch.stack(scales)], axis.group)
     scale = scale.narrow(1 + shard_dim, 0, counts[axis.rank])
     own = pieces[axis.rank]
     return blocks.cat(

@@ -4,7 +4,6 @@ Sharding moves only the bytes, as it would those of any tensor. The scales stay 
 global grid of blocks, and `attach` gives each new parameter its part of that table.
 """
 
-import contextlib
 import math
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -18,9 +17,10 @@ from fp8dist import compat
 from fp8dist.kernels import Quantized, Target, needs_amax, reference
 from fp8dist.kernels.grid import first_blocks, grid_shape
 from fp8dist.scaling import dynamic
-from fp8dist.scaling.spans import Span, Spans
-from fp8dist.tensor.float8_tensor import OPS, Float8Tensor, high_precision, parts, unwrap
+from fp8dist.scaling.spans import Spans, spans_of
+from fp8dist.tensor.float8_tensor import Float8Tensor, parts
 from fp8dist.weights import amax, fsdp
+from fp8dist.weights.readable import ReadableWeight, values_of
 from fp8dist.weights.state import WeightState
 
 aten = torch.ops.aten
@@ -62,8 +62,8 @@ class ScaleTable:
         self.scale.copy_(dynamic.window(scales, self.first, self.scale.shape))
 
 
-class FrozenWeight(Float8Tensor):
-    """A parameter, or its shard. Any op may read its values, and `copy_` casts new ones.
+class FrozenWeight(ReadableWeight):
+    """A parameter, or its shard. `copy_` casts new values into it.
 
     Under sharding, `copy_` is a collective, since the ranks must agree on the scales.
     """
@@ -81,12 +81,8 @@ class FrozenWeight(Float8Tensor):
         return _wrap(parts(tensor), tensor.dtype, None, "copy")
 
     @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, op: Any, types: tuple[type, ...], args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if not cls._can_meet(types):
-            return NotImplemented
-        kwargs, this = kwargs or {}, args[0]
+    def _without_reading(cls, op: Any, args: Any, kwargs: Any) -> Any:
+        this = args[0]
         if op in compat.FROM_ONE_RANK_OPS:
             return _from_one_rank(op, args, kwargs)
         if op is aten.copy_.default and isinstance(this, FrozenWeight):
@@ -94,20 +90,23 @@ class FrozenWeight(Float8Tensor):
         if op in _ALLOCATIONS and kwargs.get("dtype") in (None, this.dtype):
             data = op(this._data.view(torch.uint8), *args[1:], **{**kwargs, "dtype": torch.uint8})
             return this._blank(data.view(this._data.dtype))
-        if op in _COPIES or (op.is_view and op in OPS):
-            with contextlib.suppress(RuntimeError):  # what would break blocks up is a read
-                derived = OPS[op](op, *args, **kwargs)
-                return compat.tree_map(lambda part: this._derive(part, op), derived)
-            if op is aten.view.default and len(args[1]) == 1:  # FSDP keeps one of each shard
-                flat = this._blank(op(this._data, args[1]))
-                flat._unflattened = this
-                return flat
-        elif (result := op.decompose(*args, **kwargs)) is not NotImplemented:
-            return result
-        if any(isinstance(t, FrozenWeight) for t in compat.written_tensors(op, args, kwargs)):
-            raise _cannot_change(op)
-        args, kwargs = compat.tree_map(_values, (args, kwargs))
-        return op(*args, **kwargs)
+        if op in _COPIES:
+            return this._in_float8(op, args, kwargs)
+        result = super()._without_reading(op, args, kwargs)
+        if result is NotImplemented and op is aten.view.default and len(args[1]) == 1:
+            result = this._blank(op(this._data, args[1]))  # FSDP keeps a flat view of each shard
+            result._unflattened = this
+        return result
+
+    def _cannot_change(self, how: object) -> RuntimeError:
+        return RuntimeError(
+            f"{how} would change a weight that is frozen in float8. Copy a whole new weight into "
+            "it, or call convert_from_float8_training first, which gives it a master copy again."
+        )
+
+    def _read(self) -> Tensor:
+        whole = self._unflattened
+        return super()._read() if whole is None else whole._read().reshape(-1)
 
     def _derive(self, part: Float8Tensor, op: Any) -> "FrozenWeight":
         role = "copy" if op in _COPIES and self._role == "stored" else self._role
@@ -138,8 +137,8 @@ class FrozenWeight(Float8Tensor):
             return self
         is_whole_shard = table and self.shape == table.local_shape and self.is_contiguous()
         if table is None or self._role != "stored" or not is_whole_shard:
-            raise _cannot_change("copy_ to a part or a copy")
-        values = _values(source).to(self.device).expand(self.shape)
+            raise self._cannot_change("copy_ to a part or a copy")
+        values = values_of(source).to(self.device).expand(self.shape)
         target, block = table.target, table.target.format.block
         if table.layout is not None and needs_amax(target):
             whole = compat.wrap_local(values, *table.layout, [s.size or 0 for s in table.spans])
@@ -169,27 +168,15 @@ class FrozenWeight(Float8Tensor):
         if table.travels:
             q = parts(self)._replace(data=gathered)
             return (data, q.scale.contiguous()), fsdp.Gathering(table.state, q)
-        group = mesh.get_group().group_name
-        q = table.quantized(gathered, tuple(span.without(group) for span in table.spans))
+        q = table.quantized(gathered, fsdp.spans_after_gather(table.spans, mesh))
         return (data,), fsdp.Gathering(table.state, q._replace(scale=q.scale.to(self.device)))
 
-    def fsdp_post_all_gather(
-        self,
-        outputs: tuple[Tensor, ...],
-        gathering: fsdp.Gathering,
-        dtype: torch.dtype,
-        *,
-        out: Tensor | None = None,
-    ) -> tuple[Tensor, tuple[Tensor, ...]] | None:
-        if out is None:
-            return fsdp.after_first_gather(outputs, gathering, dtype), ()
-        fsdp.after_later_gather(outputs, gathering, out)
-        return None
+    fsdp_post_all_gather = staticmethod(fsdp.after_gather)
 
 
 def frozen_shard(weight: Tensor | None) -> FrozenWeight | None:
     """This rank's part of a parameter, if that is frozen in float8."""
-    local = compat.local_tensor(weight) if isinstance(weight, DTensor) else weight
+    local = None if weight is None else compat.local_tensor(weight)
     return local if isinstance(local, FrozenWeight) else None
 
 
@@ -205,7 +192,7 @@ def freeze(state: WeightState, weight: Tensor) -> FrozenWeight:
         dtype=torch.uint8 if target.format.rule == "e8m0" else torch.float32,
         device=device,
     )
-    table = ScaleTable(state, target, scale, origin, tuple(Span(size) for size in weight.shape))
+    table = ScaleTable(state, target, scale, origin, spans_of(weight))
     data = torch.empty(weight.shape, dtype=target.format.dtype, device=device)
     frozen = _wrap(table.quantized(data, table.spans), weight.dtype, table, "stored")
     return frozen if weight.is_meta else frozen._take(weight.detach())
@@ -239,14 +226,6 @@ def _wrap(q: Quantized, dtype: torch.dtype, table: ScaleTable | None, role: Any)
     return weight
 
 
-def _values(argument: Any) -> Any:
-    if isinstance(argument, FrozenWeight) and argument._unflattened is not None:
-        return _values(argument._unflattened).reshape(-1)
-    if isinstance(argument, Float8Tensor):
-        return high_precision(unwrap(argument), argument.dtype)
-    return argument
-
-
 def _from_one_rank(op: Any, args: Any, kwargs: Any) -> Any:
     """A parallel style's scatter or broadcast. The sender's scales go with its bytes."""
     (output,) = outputs = args[0]
@@ -256,10 +235,3 @@ def _from_one_rank(op: Any, args: Any, kwargs: Any) -> Any:
         lambda x: x._data.view(torch.uint8) if isinstance(x, FrozenWeight) else x, args
     )
     return outputs, op(*as_bytes, **kwargs)[1]
-
-
-def _cannot_change(how: object) -> RuntimeError:
-    return RuntimeError(
-        f"{how} would change a weight that is frozen in float8. Copy a whole new weight into it, "
-        "or call convert_from_float8_training first, which gives it a master copy again."
-    )

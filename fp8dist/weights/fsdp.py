@@ -11,6 +11,7 @@ from fp8dist import compat
 from fp8dist.kernels import Quantized, needs_amax, reference
 from fp8dist.kernels.grid import ceil_div
 from fp8dist.scaling import dynamic
+from fp8dist.scaling.spans import Spans
 from fp8dist.weights import amax
 from fp8dist.weights.gathered import GatheredWeight
 from fp8dist.weights.state import WeightState
@@ -29,6 +30,10 @@ def pad_shard(shard: Tensor, mesh: DeviceMesh, whole: torch.Size) -> Tensor:
     if shard.shape[0] != whole[0] or shard.shape[1:] == whole[1:]:
         shard = reference.pad(shard, 0, 0, ceil_div(whole[0], mesh.size()) - shard.shape[0])
     return shard.contiguous()
+
+
+def spans_after_gather(spans: Spans, mesh: DeviceMesh) -> Spans:
+    return tuple(span.without(mesh.get_group().group_name) for span in spans)
 
 
 def before_gather(
@@ -57,24 +62,36 @@ def before_gather(
         own = target._replace(amax=amax.shard_amax(table, spans, block))
         (q,) = dynamic.cast_shard(shard, [own], spans)
         # Every rank works the gathered weight's scales out from the table.
-        after = tuple(span.without(mesh.get_group().group_name) for span in spans)
+        after = spans_after_gather(spans, mesh)
         _, scale = reference.scales(amax.shard_amax(table, after, block), target.format)
         offset, straddles = dynamic.offset(after, block), dynamic.straddles(after, block)
         gathered = Quantized(q.data, scale, block, offset, straddles, q.amax)
-    if probe := state.probes.get("weight"):
-        probe(
-            *(
-                (shard.mT, q.t(), (*spans[:-2], spans[-1], spans[-2]))
-                if state.transposed
-                else (shard, q, spans)
-            )
-        )
+    probe = state.probes.get("weight")
+    if probe and state.transposed:
+        probe(shard.mT, q.t(), (*spans[:-2], spans[-1], spans[-2]))
+    elif probe:
+        probe(shard, q, spans)
     data = pad_shard(q.data, mesh, whole).view(torch.uint8)
     gathered = gathered._replace(data=torch.empty(whole, dtype=q.data.dtype, device="meta"))
     return (data, q.scale.contiguous()) if scales_travel else (data,), Gathering(state, gathered)
 
 
-def after_first_gather(
+def after_gather(
+    outputs: tuple[Tensor, ...],
+    gathering: Gathering | None,
+    dtype: torch.dtype,
+    *,
+    out: Tensor | None = None,
+) -> tuple[Tensor, tuple[Tensor, ...]] | None:
+    """FSDP's `fsdp_post_all_gather`. Without `gathering`, the weight came in high precision."""
+    if out is None:
+        return _after_first_gather(outputs, gathering, dtype) if gathering else outputs[0], ()
+    if gathering:
+        _after_later_gather(outputs, gathering, out)
+    return None
+
+
+def _after_first_gather(
     outputs: tuple[Tensor, ...], gathering: Gathering, dtype: torch.dtype
 ) -> GatheredWeight:
     """The weight that the layer sees. Its bytes stay in FSDP's buffer, which FSDP refills."""
@@ -86,10 +103,10 @@ def after_first_gather(
     return GatheredWeight.of(q._replace(data=data, scale=scale, amax=seen), dtype, gathering.state)
 
 
-def after_later_gather(outputs: tuple[Tensor, ...], gathering: Gathering, out: Tensor) -> None:
-    """Brings the scales of the weight that `after_first_gather` made up to date."""
+def _after_later_gather(outputs: tuple[Tensor, ...], gathering: Gathering, out: Tensor) -> None:
+    """Brings the scales of the weight that the first gather made up to date."""
     q = _on_this_stream(gathering.weight)
-    weight = compat.local_tensor(out) if isinstance(out, DTensor) else out
+    weight = compat.local_tensor(out)
     assert isinstance(weight, GatheredWeight)
     weight.update(scale=None if len(outputs) > 1 else q.scale, amax=q.amax)
 

@@ -67,7 +67,6 @@ class WeightState:
         self.probes: dict[str, Callable[..., None]] = {}
         """By operand, while the numerics monitor watches."""
         self.warnings: set[str] = set()
-        """Those given so far. Each is given once."""
         self._spans: _CachedSpans | None = None
         self._casts: _CachedCasts | None = None
 
@@ -159,17 +158,19 @@ class WeightState:
     def drop_cached_casts(self) -> None:
         self._casts = None
 
+    def is_first_warning(self, subject: str) -> bool:
+        """Whether to warn of this now. Each warning is given once."""
+        is_first = subject not in self.warnings
+        self.warnings.add(subject)
+        return is_first
+
 
 def _for_stack(casts: Casts) -> Casts:
-    """The casts of a stack of weights, each matrix of which has blocks of its own."""
-
-    def stacked(target: Target | None) -> Target | None:
-        if target is None:
-            return None
-        return Target(target.format._replace(block=(1, *target.format.block)), target.dim + 1)
-
-    second = stacked(casts.weight_for_grad_input)
-    return casts._replace(weight=stacked(casts.weight), weight_for_grad_input=second)
+    """The casts of a layer whose weight is a stack."""
+    first, second = casts.weight, casts.weight_for_grad_input
+    return casts._replace(
+        weight=first and first.for_stack(), weight_for_grad_input=second and second.for_stack()
+    )
 
 
 def _is_delayed(config: Float8LinearConfig, tensor: str) -> bool:

@@ -11,7 +11,7 @@ from torch import nn
 
 from fp8dist import convert_to_float8_training, names
 from fp8dist.config import Float8LinearConfig, load_recipe
-from fp8dist.convert import is_conv1d, leave_out
+from fp8dist.convert import float8_kind, leave_out
 from fp8dist.launch.job import Job
 from fp8dist.launch.model import hub, lora
 from fp8dist.launch.model.user_code import load_function
@@ -89,11 +89,7 @@ def check_fit(job: Job, model: nn.Module, top_token: int) -> None:
 
 def _convert(job: Job, model: nn.Module, config: Float8LinearConfig) -> None:
     conv1d = record.first_format(job) > 1  # older runs began with these in high precision
-    layers = [
-        name
-        for name, layer in model.named_modules()
-        if isinstance(layer, nn.Linear) or (conv1d and is_conv1d(layer)) or experts_kind(layer)
-    ]
+    layers = [name for name, layer in model.named_modules() if float8_kind(layer, conv1d=conv1d)]
     skipped = dict.fromkeys(_skipped_layers(job, model, layers), "float8.skip leaves it out")
     skipped |= dict.fromkeys(_layers_without_text(model), "no text passes through it")
     if not job.float8.experts:

@@ -19,6 +19,7 @@ from fp8dist.launch.job import Job
 from fp8dist.launch.model.families import decoder_of
 from fp8dist.runtime import state_of
 from fp8dist.scaling.spans import MeshAxis, mesh_axis
+from fp8dist.tensor import collectives
 
 _KEY = "parallel.cp"
 _IMPLEMENTATION = "sdpa_across_ranks"
@@ -127,13 +128,8 @@ class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parts: Tensor, axis: MeshAxis) -> Tensor:
         ctx.axis = axis
-        return _swap(parts, axis)
+        return collectives.swap([parts], axis.group)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _swap(grad, ctx.axis), None
-
-
-def _swap(parts: Tensor, axis: MeshAxis) -> Tensor:
-    one_each = [1] * axis.ranks
-    return compat.all_to_all(parts.contiguous(), one_each, one_each, axis.group)
+        return collectives.swap([grad], ctx.axis.group)[0], None

@@ -7,13 +7,14 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import parallelize_module
 
+from fp8dist import compat
 from fp8dist.convert import leave_out
 from fp8dist.launch.job import Job, warn
 from fp8dist.launch.mesh import Mesh
-from fp8dist.layers.experts import expert_modules, stacked_parameters
+from fp8dist.layers.experts import count_experts, expert_modules, stacked_parameters
 from fp8dist.parallel_styles import Float8ExpertParallel
 from fp8dist.runtime import state_of
 
@@ -38,7 +39,7 @@ def split_experts(job: Job, model: nn.Module, mesh: Mesh) -> None:
         )
     style = Float8ExpertParallel(ranks_per_batch=layout.tp)
     for experts in modules:
-        if (count := len(stacked_parameters(experts)["down_proj"])) % layout.ep:
+        if (count := count_experts(experts)) % layout.ep:
             raise job.error(
                 "parallel.ep",
                 f"{layout.ep} does not divide a layer's {count} experts. Use a divisor of that, "
@@ -72,7 +73,7 @@ def placement_of_stacks(module: nn.Module, shards: int) -> Callable[[nn.Paramete
     stacks = {p for e in expert_modules(module).values() for p in stacked_parameters(e).values()}
 
     def placement(parameter: nn.Parameter) -> Shard | None:
-        local = parameter.to_local() if isinstance(parameter, DTensor) else parameter
+        local = compat.local_tensor(parameter)
         if parameter in stacks and len(local) % shards and local.shape[1] % shards == 0:
             return Shard(1)
         return None

@@ -1,7 +1,6 @@
 """A job's LoRA adapters, which PEFT puts around the layers of a frozen base model."""
 
 import math
-import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fp8dist import freeze_in_float8, names
-from fp8dist.convert import is_conv1d, leave_out
+from fp8dist.convert import float8_kind, leave_out
 from fp8dist.launch.job import Job
 from fp8dist.launch.model import hub
 from fp8dist.launch.run import record, sources
@@ -39,7 +38,7 @@ def add_adapters(job: Job, model: nn.Module) -> None:
         lora_dropout=settings.dropout,
         use_rslora=settings.rslora,
         target_modules=list(targets),
-        fan_in_fan_out=all(map(is_conv1d, targets.values())),
+        fan_in_fan_out=all(map(names.is_conv1d, targets.values())),
     )
     with torch.device("meta"):
         peft.inject_adapter_in_model(config, model, ADAPTER)
@@ -129,9 +128,7 @@ def _targets(job: Job, model: nn.Module) -> dict[str, nn.Module]:
     layers = {
         name: layer
         for name, layer in model.named_modules()
-        if (isinstance(layer, nn.Linear) or is_conv1d(layer))
-        and layer in usable
-        and re.search(r"(^|\.)\d+\.", name)  # inside a block
+        if float8_kind(layer, experts=False) and layer in usable and names.is_in_block(name)
     }
     if not layers:
         raise job.error("lora.rank", "the blocks of this model have no linear layer to adapt.")

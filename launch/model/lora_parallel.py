@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     ParallelStyle,
@@ -20,7 +20,7 @@ from torch.distributed.tensor.parallel import (
 
 from fp8dist import compat
 from fp8dist.launch.model import lora
-from fp8dist.parallel_styles.plain import PlainParameters
+from fp8dist.parallel_styles.plain import PlainParameters, as_dtensor
 
 
 def with_adapters(model: nn.Module, plan: dict[str, ParallelStyle]) -> dict[str, ParallelStyle]:
@@ -53,9 +53,7 @@ class _Adapted(ParallelStyle):
         tokens: list[int] = []  # the sizes of the running call, which one slice cannot tell
 
         def enter(_: nn.Module, args: tuple[Tensor]) -> Tensor:
-            (x,) = args
-            if not isinstance(x, DTensor):
-                x = DTensor.from_local(x, device_mesh, [arrives])
+            x = as_dtensor(args[0], device_mesh, arrives)
             tokens[:] = x.shape[:-1]
             if is_colwise:
                 return x.redistribute(placements=[Replicate()]).to_local(

@@ -2,6 +2,10 @@
 
 from typing import NamedTuple
 
+from fp8dist.diagnostics.peaks import peak_tflops
+
+_NETWORK_GB_PER_S = 50
+
 
 class Gpu(NamedTuple):
     """The maker's peak figures, for one direction of a link. Memory is rounded down."""
@@ -12,9 +16,13 @@ class Gpu(NamedTuple):
     node_gb_per_s: float = 0
 
 
+def _gpu(name: str, *, memory_gib: float, node_gb_per_s: float) -> Gpu:
+    return Gpu(memory_gib, peak_tflops(name) or 0, _NETWORK_GB_PER_S, node_gb_per_s)
+
+
 GPUS = {
-    "h100": Gpu(78, 989, 50, 450),
-    "h200": Gpu(139, 989, 50, 450),
-    "b200": Gpu(167, 2250, 50, 900),
-    "mi300x": Gpu(178, 1307, 50, 448),
+    "h100": _gpu("H100", memory_gib=78, node_gb_per_s=450),
+    "h200": _gpu("H200", memory_gib=139, node_gb_per_s=450),
+    "b200": _gpu("B200", memory_gib=167, node_gb_per_s=900),
+    "mi300x": _gpu("MI300X", memory_gib=178, node_gb_per_s=448),
 }

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from fp8dist import compat, conversion_report
 from fp8dist.inventory import ConversionReport
@@ -174,8 +173,7 @@ def _padding(model: nn.Module, mesh: Mesh) -> Iterator[tuple[str, str]]:
     for name, layer in model.named_modules():
         if not isinstance(layer, nn.Linear | nn.Embedding | Float8Conv1D):
             continue
-        weight = layer.weight
-        rows, columns = (weight.to_local() if isinstance(weight, DTensor) else weight).shape
+        rows, columns = compat.local_tensor(layer.weight).shape
         notes = []
         if rows % shards:
             each = ceil_div(rows, shards)

@@ -121,8 +121,8 @@ class Probe(compat.DispatchMode):
 
 def local_bytes(tensors: Iterable[Tensor | None]) -> int:
     """The memory behind this rank's part of these tensors."""
-    local = (compat.local_tensor(t) if isinstance(t, DTensor) else t for t in tensors)
-    inner = (parts(t)[:2] if isinstance(t, Float8Tensor) else [t] for t in local if t is not None)
+    local = (compat.local_tensor(t) for t in tensors if t is not None)
+    inner = (parts(t)[:2] if isinstance(t, Float8Tensor) else [t] for t in local)
     return _total({tensor.untyped_storage() for tensors in inner for tensor in tensors})
 
 

@@ -18,7 +18,7 @@ from fp8dist.launch.plan import planner
 from fp8dist.launch.plan.arithmetic import Sketch, sizes_of
 from fp8dist.launch.plan.dry_step import micro_batches, peak
 from fp8dist.launch.plan.timing import Estimate, Speeds, estimate
-from fp8dist.layers.experts import expert_modules, stacked_parameters
+from fp8dist.layers.experts import count_experts, expert_modules
 
 USABLE_MEMORY = 0.9
 """The rest is for what a plan does not count: the allocator's slack, contexts and workspaces."""
@@ -175,7 +175,7 @@ def _choices(
     tps = _divisors(
         ranks_per_node if has_plan else 1, *(getattr(config, w, 0) or 0 for w in widths)
     )
-    experts = [len(stacked_parameters(e)["down_proj"]) for e in expert_modules(model).values()]
+    experts = [count_experts(e) for e in expert_modules(model).values()]
     eps = _divisors(world_size, *experts or [1])
     splits = _divisors(world_size if _can_be_cut(job, model) else 1)
     for tp, cp, pp, ep, replicas in itertools.product(

@@ -15,6 +15,7 @@ from fp8dist.launch.data.words import IGNORE
 from fp8dist.launch.loss import logits_of
 from fp8dist.launch.step import evaluating
 from fp8dist.layers import Float8Layer
+from fp8dist.names import class_before
 from fp8dist.runtime import weights_of
 
 
@@ -45,7 +46,7 @@ class Probe:
         for name, layer in self.layers.items():
             for weight in weights_of(layer).values():
                 weight.wants_float8_gather = False  # the plain forward needs the exact weight
-            plain: Any = next(k for k in type(layer).__mro__ if not issubclass(k, Float8Layer))
+            plain = class_before(type(layer), Float8Layer)
             forwards = layer.forward, functools.partial(plain.forward, layer)
             layer.forward = functools.partial(self._forward, name, *forwards)
 

@@ -4,7 +4,7 @@ from typer.testing import CliRunner
 
 from fp8dist import kernels
 from fp8dist.config import named_recipe, recipe_names
-from fp8dist.diagnostics import doctor, environment
+from fp8dist.diagnostics import doctor, environment, kernel_checks
 from fp8dist.diagnostics.device import grouped_path, matmul_path
 from fp8dist.kernels import adamw, gradients, hardware, producers
 from fp8dist.launch.cli import app
@@ -32,7 +32,7 @@ def test_a_healthy_cpu():
 @on_triton
 def test_the_triton_kernels_pass(device):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(doctor, "_PROBLEMS", [((20, 30, 60), 100)])
+        patch.setattr(kernel_checks, "_PROBLEMS", [((20, 30, 60), 100)])
         patch.setattr(doctor, "recipe_names", lambda: ["delayed", "blockwise"])
         assert environment.summary(torch.device(device))["casts"] == "Triton kernels"
         assert doctor.doctor(device)
