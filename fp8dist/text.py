@@ -1,7 +1,9 @@
 """Pieces of what users read. This imports no torch, so the command line can use it at once."""
 
 import difflib
+import io
 import re
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 
 
@@ -25,6 +27,12 @@ def printable(text: str, *, keep: str = "") -> str:
     return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
 
 
+def print_any_character() -> None:
+    """Has standard output escape what it cannot encode. A batch system's locale may be ASCII."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
 def table(rows: Sequence[Sequence[str]], *, figures: bool = False) -> str:
     """Aligned columns. With `figures`, all but the first align to the right."""
     rows = [[printable(cell) for cell in row] for row in rows]
@@ -44,3 +52,8 @@ def layer_table(notes: Mapping[str, str]) -> str:
         for (pattern, note), names in alike.items()
     ]
     return table(rows)
+
+
+def one_line(error: BaseException, limit: int = 400) -> str:
+    """Another library's message, to quote within one of ours."""
+    return " ".join(str(error).split())[:limit]

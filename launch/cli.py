@@ -1,9 +1,10 @@
 """The `fp8dist` command. Each command imports what it needs, so that `--help` answers at once."""
 
-import io
 import sys
 from pathlib import Path
 from typing import Annotated
+
+from fp8dist.text import print_any_character
 
 try:
     import typer
@@ -207,8 +208,7 @@ def bench(
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a batch system's locale may be ASCII
+    print_any_character()
     try:
         app()
     except JobError as error:

@@ -10,7 +10,7 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from fp8dist.export.config import save_tokenizer
-from fp8dist.export.files import new_folder
+from fp8dist.export.files import check_finite, new_folder
 from fp8dist.export.serving import ExportReport
 from fp8dist.launch.job import Job
 from fp8dist.launch.model import lora
@@ -55,8 +55,7 @@ def export_adapter(
         for name in layers
         for part in ("lora_A", "lora_B")
     }
-    if bad := next((key for key, value in weights.items() if not value.isfinite().all()), None):
-        raise ValueError(f"{bad} holds NaN or inf. Export an earlier checkpoint.")
+    check_finite(weights)
     with new_folder(out) as folder:
         config.save_pretrained(folder)
         save_tokenizer(folder, tokenizer)

@@ -3,6 +3,7 @@
 from torch import nn
 
 from fp8dist.diagnostics.device import peak_bf16_flops
+from fp8dist.launch.model import hub, modules
 from fp8dist.launch.world import World
 
 
@@ -17,13 +18,12 @@ def flops_per_token(model: nn.Module, sequence_length: int) -> float:
 
     Attention counts in full, as is usual, though a causal mask skips half of it.
     """
-    config = getattr(model, "config", None)
-    if hasattr(config, "get_text_config"):
-        config = config.get_text_config()  # type: ignore[union-attr]
+    config, used = hub.text_config(model), modules.used_by_text(model)
     chosen_experts = getattr(config, "num_experts_per_tok", None)
     flops = 0.0
     for module in model.modules():
-        if isinstance(module, nn.Embedding):  # a lookup; a tied head counts as its own module
+        # An embedding is a lookup. A head that is tied to it counts as its own module.
+        if isinstance(module, nn.Embedding) or module not in used:
             continue
         for weight in module.parameters(recurse=False):
             if weight.ndim < 2:

@@ -116,6 +116,10 @@ class Data(Section):
     sequence_length: Count = 1024
     cache_dir: Folder | None = None
 
+    def parts(self) -> dict[str, Part]:
+        """The entries of the mixture, by their dotted keys."""
+        return {f"data.mixture.{n}": part for n, part in enumerate(self.mixture or ())}
+
 
 class Float8(Section):
     recipe: str = "tensorwise"
@@ -237,6 +241,14 @@ class Job(Section):
             flat |= {f"{name}.{k}": v for k, v in value.items()} if is_section else {name: value}
         return flat
 
+    def micro_batches(self, dp_size: int, sequences: int | None = None) -> int:
+        """How many each data-parallel rank takes of `sequences`, by default of a global batch.
+
+        It is the same on all, since every micro-batch has collectives.
+        """
+        sequences = self.train.global_batch_size if sequences is None else sequences
+        return math.ceil(sequences / dp_size / self.train.micro_batch_size)
+
     def fewest_ranks(self) -> int:
         """The ranks that the layout takes, with few shards if `parallel.dp_shard` is not set."""
         parallel = self.parallel
@@ -280,7 +292,7 @@ class Job(Section):
                 f"{self.train.global_batch_size} sequences leave some of the {shards * replicas} "
                 "data-parallel ranks idle. Raise it, or use fewer ranks.",
             )
-        count = math.ceil(self.train.global_batch_size / layout.dp / self.train.micro_batch_size)
+        count = self.micro_batches(layout.dp)
         is_looped = self.parallel.stages_per_rank() > 1
         if count < layout.pp or (is_looped and count % layout.pp):
             raise self.error(

@@ -260,8 +260,7 @@ def _resolve_paths(job: Job, origins: dict[str, str], job_folder: Path) -> None:
     )
     if data.chat_template is not None:
         data.chat_template = matches("data.chat_template", data.chat_template, required=True)[0]
-    parts = {f"data.mixture.{n}": part for n, part in enumerate(data.mixture or ())}
-    sources: dict[str, Data | Part] = {"data": data, **parts}
+    sources: dict[str, Data | Part] = {"data": data, **data.parts()}
     for key, source in sources.items():
         source.dataset = source.dataset and path_or_name(f"{key}.dataset", source.dataset)
         source.files = patterns(f"{key}.files", source.files)

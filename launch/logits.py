@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor, Placement
 
 from fp8dist import compat
 from fp8dist.config import Float8LinearConfig
+from fp8dist.launch.model import modules
 from fp8dist.layers.modes import autocast_dtype
 from fp8dist.runtime import weights_of
 
@@ -161,10 +162,7 @@ def deferring_logits(model: nn.Module) -> Iterator[None]:
 
 
 def _head(model: nn.Module) -> Any:
-    """transformers knows its head, and in other models it is the last linear layer."""
-    head = getattr(model, "get_output_embeddings", lambda: None)()
-    if head is None:
-        head = next((m for m in reversed([*model.modules()]) if isinstance(m, nn.Linear)), None)
+    head = modules.head(model)
     # An inner group's weights are gone again by the time of the loss.
     inner = (m for m in model.modules() if m is not model and isinstance(m, FSDPModule))
     if not hasattr(head, "out_features") or any(head in set(m.modules()) for m in inner):

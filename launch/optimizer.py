@@ -100,17 +100,15 @@ def _with_float8_state(job: Job, model: nn.Module) -> Float8AdamW:
     """Routers keep float32 moments: they are small, and their noise would move whole tokens."""
     settings, balance = job.optimizer, balance_of(model)
     routers = {p for r in (balance.routers if balance else ()) for p in r.module.parameters()}
-    kinds: dict[tuple[float, str], list[nn.Parameter]] = {}
-    for p in (p for p in model.parameters() if p.requires_grad):
-        kind = (settings.weight_decay * (p.ndim > 1), "float32" if p in routers else "float8")
-        kinds.setdefault(kind, []).append(p)
-    groups = [
-        {"params": parameters, "weight_decay": decay, "state_dtype": dtype}
-        for (decay, dtype), parameters in kinds.items()
+    trained = [p for p in model.parameters() if p.requires_grad]
+    groups: list[dict[str, Any]] = [
+        group | {"state_dtype": dtype}
+        for dtype in ("float8", "float32")
+        for group in _groups(job, [p for p in trained if (p in routers) == (dtype == "float32")])
     ]
     optimizer = Float8AdamW(groups, settings.lr, settings.betas, settings.eps)
-    for (_, dtype), parameters in kinds.items():
-        optimizer.state.update({p: initial_state(p, dtype) for p in parameters})
+    for group in groups:
+        optimizer.state.update({p: initial_state(p, group["state_dtype"]) for p in group["params"]})
     return optimizer
 
 

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from fp8dist import conversion_report
 from fp8dist.compat.compiler import BEFORE_2_13
-from fp8dist.launch.data.batches import MicroBatch, count_micro_batches
+from fp8dist.launch.data.batches import MicroBatch
 from fp8dist.launch.flops import flops_per_token
 from fp8dist.launch.job import Job
 from fp8dist.launch.mesh import Mesh
@@ -97,7 +97,7 @@ class Pipeline:
             "zero_bubble": functools.partial(pipelining.ScheduleInterleavedZeroBubble, [*own]),
         }
         # The last stage returns the loss, in which each target already has its weight.
-        count = count_micro_batches(self.job, self.job.train.global_batch_size, self.mesh.layout.dp)
+        count = self.job.micro_batches(self.mesh.layout.dp)
         make = schedules[self.job.parallel.schedule]
         return make(count, loss_fn=lambda loss, _: loss, scale_grads=False)
 

@@ -1,5 +1,6 @@
 """Sets a job up, new or from its last checkpoint, and hands it to the loop."""
 
+import functools
 import math
 from contextlib import ExitStack
 
@@ -56,13 +57,8 @@ def _set_up(
     construct: Constructor,
     pipeline: Pipeline | None,
 ) -> Run:
-    tokenizer = prepared = None
-    with world.together():
-        if world.rank == 0:
-            tokenizer = corpus.load_tokenizer(job)
-            prepared = corpus.prepare(job, tokenizer)
-    data = world.gather(prepared)[0]
-    assert data is not None
+    tokenizer = functools.cache(lambda: corpus.load_tokenizer(job))  # only rank 0 needs it
+    data = world.from_rank_0(lambda: corpus.prepare(job, tokenizer()))
     config = recipe(job)
     contents = {"data": data.sha256, "float8.recipe": config.to_yaml() if config else "none"}
     with world.together():
@@ -98,7 +94,9 @@ def _set_up(
             if has_steps_left or record.has_moved(job):
                 record.write(job, contents, mesh.layout.named(), position.step)
             hub.load_generation_config(job, model)
-            folder.write_model_files(job, model, tokenizer, contents["float8.recipe"], source_keys)
+            folder.write_model_files(
+                job, model, tokenizer(), contents["float8.recipe"], source_keys
+            )
             corpus.drop_stale(job, data)
         if world.rank == 0 and has_steps_left:
             world.say(summary.describe(job, batches.order))

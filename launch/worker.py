@@ -1,6 +1,5 @@
 """The life of a worker process: one message for a failure, and an exit code that tells which."""
 
-import io
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -13,14 +12,14 @@ from fp8dist.launch.job import Exit, Job, JobError, Parallel
 from fp8dist.launch.job_file import load_job
 from fp8dist.launch.train import train
 from fp8dist.launch.world import World, connect
+from fp8dist.text import print_any_character
 
 Work = Callable[[Job, World], bool]
 """What the ranks do with a job. It returns false if it was stopped before its end."""
 
 
 def main(path: str, overrides: Sequence[str], work: Work = train) -> NoReturn:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a batch system's locale may be ASCII
+    print_any_character()
     if os.environ.get("LOCAL_RANK", "0") != "0":
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:

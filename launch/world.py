@@ -4,7 +4,7 @@ import os
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -69,6 +69,12 @@ class World:
         for rank, problem in enumerate(problems):
             if problem is not None:
                 raise JobError(f"on rank {rank}: {problem}" if rank else problem)
+
+    def from_rank_0(self, make: Callable[[], T]) -> T:
+        """Calls `make` on rank 0 alone, as `together` would, and gives all ranks its result."""
+        with self.together():
+            made = [make()] if self.rank == 0 else []
+        return self.gather(made)[0][0]
 
     def _wait_for_all(self, done: threading.Event) -> None:
         # A busy rank answers every second, so only a lost one runs into the timeout.

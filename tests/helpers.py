@@ -141,6 +141,8 @@ def saved_for_backward():
 def live_float8_bytes():
     gc.collect()
     tensors = [o for o in gc.get_objects() if type(o) is torch.Tensor]
+    # A compiler keeps tensors that have no memory.
+    tensors = [t for t in tensors if not (t.is_meta or torch._is_functional_tensor(t))]
     return sum(t.untyped_storage().nbytes() for t in tensors if t.dtype in kernels.hardware.DTYPES)
 
 

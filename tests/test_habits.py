@@ -15,6 +15,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.nn.utils import parametrize
 
+from fp8dist.compat.compiler import BEFORE_2_13
 from fp8dist.parallel_styles import fully_shard_float8
 from tests import ranks
 from tests.helpers import (
@@ -27,6 +28,8 @@ from tests.helpers import (
     tensor_parallel,
 )
 
+# On 2.11, a graph that runs as Dynamo made it never frees what an autograd function saved.
+BACK_END = "aot_eager" if BEFORE_2_13 else "eager"
 OPTIONS = [{}, {"reuse_weight_cast": True}, {"force_recompute_fp8_weight_in_bwd": True}]
 MODES = [torch.no_grad, torch.inference_mode, torch.enable_grad]
 EVERYWHERE = ["train", "train", "accumulate", "evaluate", "evaluate", "load", "freeze"]
@@ -89,7 +92,7 @@ class User:
         model.zero_grad()
         x = x.detach().requires_grad_()
         is_compiled = self.is_compiled and model is self.model
-        y = (torch.compile(model, backend="eager") if is_compiled else model)(x)
+        y = (torch.compile(model, backend=BACK_END) if is_compiled else model)(x)
         (loss := y.sum()).backward()
         if not is_compiled:  # Dynamo's own wrapper holds what a function saved
             self.losses.append(loss)

@@ -53,8 +53,7 @@ def write_weights(folder: Path, groups: Iterator[dict[str, Tensor]], shard_bytes
 
     keys, size = [], 0
     for number, shard in enumerate(_shards(groups, shard_bytes)):
-        if bad := next((key for key, value in shard.items() if not _is_finite(value)), None):
-            raise ValueError(f"{bad} holds NaN or inf. Export an earlier checkpoint.")
+        check_finite(shard)
         try:
             save_file(shard, folder / str(number), {"format": "pt"})
         except SafetensorError as error:
@@ -82,6 +81,8 @@ def _shards(groups: Iterator[dict[str, Tensor]], limit: int) -> Iterator[dict[st
     yield shard
 
 
-def _is_finite(tensor: Tensor) -> bool:
-    # A float8 weight is skipped: a non-finite value shows in its scale.
-    return tensor.element_size() == 1 or bool(tensor.isfinite().all())
+def check_finite(tensors: dict[str, Tensor]) -> None:
+    for key, tensor in tensors.items():
+        # A float8 weight is skipped: a non-finite value shows in its scale.
+        if tensor.element_size() > 1 and not tensor.isfinite().all():
+            raise ValueError(f"{key} holds NaN or inf. Export an earlier checkpoint.")

@@ -1,6 +1,5 @@
 """This rank's share of each global batch, as micro-batches."""
 
-import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -30,11 +29,6 @@ class MicroBatch(NamedTuple):
     """Seeds dropout. Tensor-parallel ranks share it, as they share the sequences."""
     is_packed: bool = False
     """Whether the model must be given `positions`, to keep documents apart."""
-
-
-def count_micro_batches(job: Job, sequences: int, dp_size: int) -> int:
-    """The same for each data-parallel rank, since every micro-batch has collectives."""
-    return math.ceil(sequences / dp_size / job.train.micro_batch_size)
 
 
 class Batches:
@@ -73,7 +67,7 @@ class Batches:
         self, read: Callable[[int], Words], positions: range, targets: int, step: int
     ) -> Iterator[MicroBatch]:
         count = len(positions)
-        parts = self.dp_size * count_micro_batches(self.job, count, self.dp_size)
+        parts = self.dp_size * self.job.micro_batches(self.dp_size, count)
         for part in range(self.dp_rank, parts, self.dp_size):
             ours = positions[part * count // parts : (part + 1) * count // parts]
             # A rank with nothing left still joins the collectives, with a weight of zero.

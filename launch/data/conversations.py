@@ -14,6 +14,7 @@ from fp8dist.launch.data.findings import Findings
 from fp8dist.launch.data.formats import SURROGATE
 from fp8dist.launch.data.words import Words
 from fp8dist.launch.job import JobError
+from fp8dist.text import one_line
 
 Message = dict[str, Any]
 
@@ -44,13 +45,13 @@ def other_form(record: dict[str, Any]) -> Any:
     if "conversations" in record:
         return record["conversations"]
     prompt, completion = (
-        value if _are_turns(value) else [{"role": role, "content": value}]
+        value if are_turns(value) else [{"role": role, "content": value}]
         for role, value in (("user", record["prompt"]), ("assistant", record["completion"]))
     )
     return [*(turn | {"weight": 0} for turn in prompt), *completion]
 
 
-def _are_turns(value: Any) -> bool:
+def are_turns(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(turn, dict) for turn in value)
 
 
@@ -94,7 +95,7 @@ def _message(turn: Message, where: str) -> Message:
     if message.get("tool_calls"):
         message.setdefault("content", "")
     content = message.get("content", "")
-    if _are_turns(content) and all(isinstance(part.get("text"), str) for part in content):
+    if are_turns(content) and all(isinstance(part.get("text"), str) for part in content):
         message["content"] = "".join(part["text"] for part in content)
     elif not isinstance(content, str):
         raise JobError(f"{where}: a message's content must be text, not {content!r:.60}.")
@@ -160,7 +161,7 @@ class Template:
                 strftime_now=_TODAY.strftime,
             )
         except Exception as error:  # a template is a program, and can raise anything
-            reason = " ".join(str(error).split())[:200]
+            reason = one_line(error, 200)
             raise JobError(
                 f"the chat template failed ({reason}). Correct the data, or set data.chat_template."
             ) from None

@@ -113,7 +113,7 @@ def _content(
         return value if value and not value.isspace() else None
     if isinstance(value, list) and all(type(token) is int for token in value):
         return _labelled(value, record, fields.labels, where) if value else None
-    if isinstance(value, list) and all(isinstance(turn, dict) for turn in value):
+    if conversations.are_turns(value):
         return conversations.parse(value, record, path, place, findings)
     raise JobError(
         f"{where}: '{field}' must be text, a list of token ids or a list of messages, "

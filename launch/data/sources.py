@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from fp8dist.launch.data import formats
 from fp8dist.launch.job import Job, Part
+from fp8dist.text import one_line
 
 # What Spark, `datasets` and people leave beside the data, some of it with a data suffix.
 _NOT_DATA = re.compile(
@@ -52,8 +53,7 @@ def find(job: Job) -> Sources:
         held_out = own.model_copy(update={"split": split}) if split else Part(weight=1)
         held_out.files = job.validation.files
         validation = chooser.source("validation", held_out)
-    parts = {f"data.mixture.{n}": part for n, part in enumerate(data.mixture or ())}
-    training = [chooser.source(key, part) for key, part in (parts or {"data": own}).items()]
+    training = [chooser.source(key, part) for key, part in (data.parts() or {"data": own}).items()]
     return Sources(training, validation, chooser.notes)
 
 
@@ -143,7 +143,7 @@ class _Chooser:
         try:
             builder = datasets.load_dataset_builder(name, part.subset, revision=revision)
         except Exception as error:  # the hub client raises many unrelated types
-            raise self.job.error(key, " ".join(str(error).split())[:400]) from None
+            raise self.job.error(key, one_line(error)) from None
         splits = {str(split): files for split, files in (builder.config.data_files or {}).items()}
         if part.split not in splits:
             message = f"{name} has no split '{part.split}'. Choose from: {', '.join(splits)}."

@@ -4,7 +4,6 @@ import functools
 import inspect
 import traceback
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
@@ -13,7 +12,7 @@ from fp8dist import convert_to_float8_training, names
 from fp8dist.config import Float8LinearConfig, load_recipe
 from fp8dist.convert import float8_kind, leave_out
 from fp8dist.launch.job import Job
-from fp8dist.launch.model import hub, lora
+from fp8dist.launch.model import hub, lora, modules
 from fp8dist.launch.model.user_code import load_function
 from fp8dist.launch.run import record
 from fp8dist.layers import Float8Layer
@@ -91,7 +90,9 @@ def _convert(job: Job, model: nn.Module, config: Float8LinearConfig) -> None:
     conv1d = record.first_format(job) > 1  # older runs began with these in high precision
     layers = [name for name, layer in model.named_modules() if float8_kind(layer, conv1d=conv1d)]
     skipped = dict.fromkeys(_skipped_layers(job, model, layers), "float8.skip leaves it out")
-    skipped |= dict.fromkeys(_layers_without_text(model), "no text passes through it")
+    used = modules.used_by_text(model)
+    unused = [name for name, layer in names.linears(model).items() if layer not in used]
+    skipped |= dict.fromkeys(unused, "no text passes through it")
     if not job.float8.experts:
         skipped |= dict.fromkeys(expert_modules(model), "float8.experts is off")
     try:
@@ -113,18 +114,9 @@ def _convert(job: Job, model: nn.Module, config: Float8LinearConfig) -> None:
         )
 
 
-def _layers_without_text(model: Any) -> list[str]:
-    """The linear layers of vision and audio towers, which a job never runs."""
-    if not hub.is_multimodal(model):
-        return []
-    used = {*model.get_decoder().modules(), model.get_output_embeddings()}
-    return [name for name, layer in names.linears(model).items() if layer not in used]
-
-
 def _skipped_layers(job: Job, model: nn.Module, linears: list[str]) -> set[str]:
     if job.float8.skip is None:
-        # The output head: transformers knows it, and in other models it comes last.
-        head = names.output_head(model)
+        head = names.output_head(model)  # in other models than transformers', it comes last
         dense = [name for name in linears if not experts_kind(model.get_submodule(name))]
         return set(dense[-1:]) if head is None else {head}
     skipped = set()

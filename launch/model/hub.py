@@ -16,7 +16,7 @@ from torch import nn
 from fp8dist.export.config import without_quantization
 from fp8dist.launch.job import Job, JobError
 from fp8dist.launch.run import record
-from fp8dist.text import suggest
+from fp8dist.text import one_line, suggest
 
 # Keys of published config.json files that transformers accepts and stores under another name.
 _RENAMED = {"rope_theta", "rope_scaling", "torch_dtype", "attn_implementation", "head_dim"}
@@ -233,5 +233,5 @@ def _explained(job: Job, key: str) -> Iterator[None]:
                 "this model runs code of its own. If you trust it, set model.trust_remote_code."
             )
         else:
-            message = " ".join(str(error).split())[:400]
+            message = one_line(error)
         raise job.error(key, message) from None

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fp8dist import freeze_in_float8, names
 from fp8dist.convert import float8_kind, leave_out
 from fp8dist.launch.job import Job
-from fp8dist.launch.model import hub
+from fp8dist.launch.model import modules
 from fp8dist.launch.run import record, sources
 from fp8dist.launch.seeds import derive_seed
 from fp8dist.layers.experts import expert_modules, routers_beside
@@ -65,21 +65,14 @@ def config_of(model: nn.Module) -> Any:
 
 def adapted_layers(model: nn.Module) -> dict[str, Any]:
     """PEFT's wrappers, by the name of the layer that each stands in for."""
-    modules = () if config_of(model) is None else model.named_modules()
-    return {name: module for name, module in modules if hasattr(module, "lora_A")}
+    named = () if config_of(model) is None else model.named_modules()
+    return {name: module for name, module in named if hasattr(module, "lora_A")}
 
 
-@contextmanager
-def set_aside(model: nn.Module) -> Iterator[None]:
+def set_aside(model: nn.Module) -> AbstractContextManager[None]:
     """Shows the base model for a while, with the names that its checkpoint and its plan use."""
-    wrappers = adapted_layers(model)
-    for name, wrapper in wrappers.items():
-        model.set_submodule(name, wrapper.base_layer)
-    try:
-        yield
-    finally:
-        for name, wrapper in wrappers.items():
-            model.set_submodule(name, wrapper)
+    bases = {name: wrapper.base_layer for name, wrapper in adapted_layers(model).items()}
+    return modules.replaced(model, bases)
 
 
 def first_values(job: Job, model: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
@@ -120,8 +113,7 @@ def check_same_base(job: Job) -> None:
 
 
 def _targets(job: Job, model: nn.Module) -> dict[str, nn.Module]:
-    language_model = model.get_decoder() if hub.is_multimodal(model) else model  # type: ignore[operator]
-    usable = set(language_model.modules())
+    usable = modules.used_by_text(model)
     for name, experts in expert_modules(model).items():
         usable -= set(routers_beside(experts, model.get_submodule(name.rpartition(".")[0])))
     usable -= {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}

@@ -2,7 +2,6 @@
 
 import functools
 import warnings
-from collections.abc import Iterator
 
 import torch
 from torch import nn
@@ -19,10 +18,14 @@ from fp8dist.launch.model import hub, lora
 from fp8dist.launch.model.context_parallel import split_sequences
 from fp8dist.launch.model.experts import placement_of_stacks, shard_experts, split_experts
 from fp8dist.launch.model.lora_parallel import with_adapters
+from fp8dist.launch.model.modules import blocks
 from fp8dist.launch.model.user_code import load_function
 from fp8dist.launch.pipeline import Pipeline
 from fp8dist.names import tied_parameters
 from fp8dist.parallel_styles import fully_shard_float8, transformers_plan
+
+SPLIT_BY_TP = ("num_key_value_heads", "num_attention_heads", "intermediate_size")
+"""The sizes in a model's config that `parallel.tp` must divide."""
 
 
 def parallelize(job: Job, model: nn.Module, mesh: Mesh) -> Pipeline | None:
@@ -66,8 +69,7 @@ def shard_blocks(job: Job, model: nn.Module, mesh: Mesh, pipeline: Pipeline | No
         # those in transformers' layers would quietly send the whole block back to eager mode.
         if job.train.compile:
             block.forward = torch.compile(block.forward)
-        if job.train.activation_checkpointing:
-            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+        checkpoint_if_asked(job, block)
         shard_experts(block, mesh, shard, policy)
         shard(block, shard_placement_fn=placement_of_stacks(block, mesh.layout.fsdp))
     # The root's group takes the embedding and the head, so a tied pair stays one parameter.
@@ -76,6 +78,11 @@ def shard_blocks(job: Job, model: nn.Module, mesh: Mesh, pipeline: Pipeline | No
         shard(root)
     # The logits may be a view. FSDP warns against changing them in place, which we never do.
     warnings.filterwarnings("ignore", rf".*\({type(model).__name__}\) returned a view")
+
+
+def checkpoint_if_asked(job: Job, block: nn.Module) -> None:
+    if job.train.activation_checkpointing:
+        block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
 
 
 def compute_dtype(job: Job, device_type: str) -> torch.dtype:
@@ -95,22 +102,9 @@ def _reduce_dtype(job: Job) -> torch.dtype:
     return torch.bfloat16
 
 
-def blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The repeated layers: the members of the outermost module lists that have submodules."""
-    for child in module.children():
-        if (
-            isinstance(module, nn.ModuleList | nn.Sequential)
-            and any(True for _ in child.children())
-            and not isinstance(child, nn.ModuleList | nn.ModuleDict)
-        ):
-            yield child
-        else:
-            yield from blocks(child)
-
-
 def _tensor_parallel(job: Job, model: nn.Module, mesh: DeviceMesh) -> None:
     tp = mesh.size()
-    for key in ("num_key_value_heads", "num_attention_heads", "intermediate_size"):
+    for key in SPLIT_BY_TP:
         count = getattr(hub.text_config(model), key, None)
         if job.model.plan is None and isinstance(count, int) and count % tp:
             allowed = [str(n) for n in range(1, min(count, 16) + 1) if count % n == 0]

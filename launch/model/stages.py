@@ -6,7 +6,6 @@ in the whole. A stage runs the model's own forward, past all layers but its own.
 
 import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -21,6 +20,7 @@ from fp8dist.launch.job import Job
 from fp8dist.launch.loss import loss_of
 from fp8dist.launch.mesh import Mesh
 from fp8dist.launch.model.families import decoder_of
+from fp8dist.launch.model.modules import replaced
 from fp8dist.launch.seeds import seed_everything
 from fp8dist.scaling.spans import Span, mesh_axis
 
@@ -91,7 +91,7 @@ class Stage(nn.Module):
         batch = batch._replace(seed=(*batch.seed, self.index))
         if balance := balance_of(self.model):
             balance.batch = batch
-        with _replaced(self.model, self._stand_ins(message, batch)):
+        with replaced(self.model, self._stand_ins(message, batch)):
             if self.is_last:
                 return loss_of(self.model, batch)
             seed_everything(*batch.seed)
@@ -153,15 +153,3 @@ def has_tied_head(model: Any) -> bool:
 def _layer_names(model: Any) -> list[str]:
     blocks = (f"{BLOCKS}{index}" for index in range(len(model.model.layers)))
     return [EMBEDDING, *blocks, _NORM, _HEAD]
-
-
-@contextmanager
-def _replaced(model: nn.Module, stand_ins: dict[str, nn.Module]) -> Iterator[None]:
-    originals = {name: model.get_submodule(name) for name in stand_ins}
-    try:
-        for name, module in stand_ins.items():
-            model.set_submodule(name, module)
-        yield
-    finally:
-        for name, module in originals.items():
-            model.set_submodule(name, module)

@@ -12,11 +12,11 @@ from fp8dist.launch.job import Job
 from fp8dist.launch.layout import Layout
 from fp8dist.launch.loss import CHUNK_TOKENS
 from fp8dist.launch.model import hub
-from fp8dist.launch.model.parallelize import blocks
+from fp8dist.launch.model.modules import blocks
 from fp8dist.launch.model.stages import blocks_per_stage
 from fp8dist.launch.plan.dry_pipeline import in_flight, messages_held
 from fp8dist.launch.plan.dry_step import Figures, micro_batches
-from fp8dist.launch.plan.probe import Route
+from fp8dist.launch.plan.probe import Collective
 
 _BYTES_PER_FEATURE = 2.2
 """What a Llama block leaves to its backward, for each input and output of its matmuls.
@@ -100,9 +100,9 @@ class Sketch:
         figures: Figures = Counter({("flops", "high precision"): round(flops)})
         for kind, size, stride, given in self._traffic(max(loads)):
             if size > 1:
-                route = Route(kind, tuple(range(0, size * stride, stride)))
-                figures["calls", route] = 1
-                figures["bytes", route] += round(given)
+                collective = Collective(kind, tuple(range(0, size * stride, stride)))
+                figures["calls", collective] = 1
+                figures["bytes", collective] += round(given)
         return figures
 
     def _traffic(self, depth: int) -> list[tuple[str, int, int, float]]:

@@ -9,7 +9,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from fp8dist.launch.data.batches import MicroBatch
 from fp8dist.launch.job import Parallel
-from fp8dist.launch.model.parallelize import blocks
+from fp8dist.launch.model.modules import blocks
 from fp8dist.launch.model.stages import BLOCKS, Stage
 from fp8dist.launch.pipeline import Pipeline
 from fp8dist.launch.plan.probe import Probe

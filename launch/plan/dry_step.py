@@ -15,12 +15,12 @@ from torch import Tensor, nn
 
 from fp8dist import compat
 from fp8dist.kernels import adamw
-from fp8dist.launch.data.batches import MicroBatch, count_micro_batches
+from fp8dist.launch.data.batches import MicroBatch
 from fp8dist.launch.job import Job
 from fp8dist.launch.layout import Layout
 from fp8dist.launch.mesh import Mesh
 from fp8dist.launch.model import hub
-from fp8dist.launch.model.parallelize import blocks
+from fp8dist.launch.model.modules import blocks
 from fp8dist.launch.optimizer import build_optimizer, update
 from fp8dist.launch.plan.dry_pipeline import DryPipeline
 from fp8dist.launch.plan.probe import Probe, local_bytes
@@ -46,9 +46,8 @@ def fake_mesh(layout: Layout, pp_rank: int = 0) -> Iterator[Mesh]:
 
 def micro_batches(job: Job, layout: Layout) -> tuple[int, int]:
     """How many micro-batches a rank takes in a step, and the sequences of the largest."""
-    sequences, dp_size = job.train.global_batch_size, layout.dp
-    count = count_micro_batches(job, sequences, dp_size)
-    return count, math.ceil(sequences / dp_size / count)
+    count = job.micro_batches(layout.dp)
+    return count, math.ceil(job.train.global_batch_size / layout.dp / count)
 
 
 def peak(figures: Figures) -> int:

@@ -18,12 +18,14 @@ from fp8dist.launch.layout import Layout
 from fp8dist.launch.mesh import Mesh
 from fp8dist.launch.model import stages
 from fp8dist.launch.model.build import build_model, check_fit, constructor
-from fp8dist.launch.model.parallelize import blocks, compute_dtype, shard_blocks, split_layers
+from fp8dist.launch.model.modules import blocks
+from fp8dist.launch.model.parallelize import compute_dtype, shard_blocks, split_layers
 from fp8dist.launch.plan.dry_pipeline import DryPipeline
 from fp8dist.launch.plan.dry_step import Figures, dry_step, fake_mesh, peak
 from fp8dist.launch.plan.timing import plain_flops
 from fp8dist.layers import Float8Conv1D, Float8Layer
 from fp8dist.runtime.model import weights_under
+from fp8dist.text import one_line
 
 _DEPTH = 3
 """A first, a middle and a last block. Every further one adds what the fourth does."""
@@ -200,7 +202,7 @@ def _explained(failure: str, mesh: Mesh) -> Iterator[None]:
             "plan has only shapes. Try this job with a short real run instead."
         ) from None
     except Exception as error:
-        size, cause = mesh.layout.world_size, " ".join(str(error).split())[:400]
+        size, cause = mesh.layout.world_size, one_line(error)
         raise JobError(
             f"On {size} ranks the model {failure}: {type(error).__name__}: {cause}"
         ) from None

@@ -18,7 +18,7 @@ from fp8dist.tensor.float8_tensor import parts
 _WRAPPERS = (DTensor, Float8Tensor, compat.AsyncCollectiveTensor)
 
 
-class Route(NamedTuple):
+class Collective(NamedTuple):
     """A kind of collective among certain ranks."""
 
     kind: str
@@ -43,7 +43,7 @@ class Probe(compat.DispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.counts: Counter[tuple[str, Any]] = Counter()
-        """`calls` and the `bytes` put in for each `Route`, and `flops` for each precision."""
+        """`calls` and the `bytes` put in for each `Collective`, and `flops` for each precision."""
         self.weight = 1
         """The number of times that each op counts."""
         self.peaks = [0]
@@ -107,9 +107,9 @@ class Probe(compat.DispatchMode):
 
     def _count_collective(self, kind: str, inputs: list[Tensor], group: dist.ProcessGroup) -> None:
         if group.size() > 1:
-            route = Route(kind, tuple(dist.get_process_group_ranks(group)))
-            self.counts["calls", route] += self.weight
-            self.counts["bytes", route] += self.weight * sum(tensor.nbytes for tensor in inputs)
+            collective = Collective(kind, tuple(dist.get_process_group_ranks(group)))
+            self.counts["calls", collective] += self.weight
+            self.counts["bytes", collective] += self.weight * sum(x.nbytes for x in inputs)
 
     def _note(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()

@@ -1,6 +1,7 @@
 """Finds the fastest layout that fits: arithmetic ranks them all, and the best few are stepped."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from fp8dist.launch.layout import Layout
 from fp8dist.launch.model import context_parallel, hub
 from fp8dist.launch.model.build import build_model, constructor
 from fp8dist.launch.model.families import decoder_of
+from fp8dist.launch.model.parallelize import SPLIT_BY_TP
 from fp8dist.launch.plan import planner
 from fp8dist.launch.plan.arithmetic import Sketch, sizes_of
 from fp8dist.launch.plan.dry_step import micro_batches, peak
@@ -170,10 +172,9 @@ def _choices(
 ) -> Iterator[dict[str, Any]]:
     """`zero_bubble` is not among them, since a plan does not step its split backward."""
     config = hub.text_config(model)
-    widths = ("num_key_value_heads", "num_attention_heads", "intermediate_size")
     has_plan = job.model.plan is not None or getattr(model, "tp_plan", None)
     tps = _divisors(
-        ranks_per_node if has_plan else 1, *(getattr(config, w, 0) or 0 for w in widths)
+        ranks_per_node if has_plan else 1, *(getattr(config, w, 0) or 0 for w in SPLIT_BY_TP)
     )
     experts = [count_experts(e) for e in expert_modules(model).values()]
     eps = _divisors(world_size, *experts or [1])
@@ -184,7 +185,7 @@ def _choices(
         shards, left = divmod(world_size, tp * cp * pp * replicas)
         if left or (shards * cp * tp) % ep:
             continue
-        sequences = -(-job.train.global_batch_size // (shards * replicas))
+        sequences = math.ceil(job.train.global_batch_size / (shards * replicas))
         sizes = sorted({job.train.micro_batch_size, *_divisors(sequences, 2**20)})
         schedules = ["1f1b", "interleaved"][: 1 if pp == 1 else depth // pp]
         for schedule, once, size, checkpointing in itertools.product(

@@ -4,11 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from fp8dist import text
 from fp8dist.launch.job import JobError
-from fp8dist.launch.layout import Layout
 from fp8dist.launch.plan.dry_step import Figures, micro_batches, peak
 from fp8dist.launch.plan.planner import Plan
-from fp8dist.launch.plan.probe import Route
-from fp8dist.launch.plan.timing import Speeds, axes, estimate, routes
+from fp8dist.launch.plan.probe import Collective
+from fp8dist.launch.plan.timing import Speeds, collectives, estimate, group_name
 
 
 def describe(plan: Plan, speeds: Speeds) -> str:
@@ -68,34 +67,23 @@ def _times(plan: Plan, speeds: Speeds) -> Iterator[list[str]]:
 
 def _traffic(plan: Plan) -> Iterator[list[str]]:
     columns = [
-        {route: (calls, sent) for route, calls, sent in routes(figures)}
+        {collective: (calls, sent) for collective, calls, sent in collectives(figures)}
         for figures in (plan.figures, plan.baseline)
     ]
 
-    def row(name: str, along: Sequence[Route]) -> list[str]:
+    def row(name: str, along: Sequence[Collective]) -> list[str]:
         cells = [name]
         for column in columns:
-            found = [column[route] for route in along if route in column]
+            found = [column[collective] for collective in along if collective in column]
             cells += [f"{sum(n for n, _ in found):,}", _size(sum(sent for _, sent in found))]
         return cells
 
-    by_axes: dict[str, list[Route]] = {}
-    for route in sorted({*columns[0], *columns[1]}):
-        by_axes.setdefault(_group_name(route, plan.layout), []).append(route)
+    by_axes: dict[str, list[Collective]] = {}
+    for collective in sorted({*columns[0], *columns[1]}):
+        by_axes.setdefault(group_name(collective, plan.layout), []).append(collective)
     for name, along in sorted(by_axes.items()):
         yield row(name, along)
-        yield from (row(f"  {route.kind}", [route]) for route in along)
-
-
-def _group_name(route: Route, layout: Layout) -> str:
-    """`ep` regroups the ranks of other axes, so its two kinds of group are told by their ranks."""
-    if layout.ep > 1:
-        steps = [rank - route.ranks[0] for rank in route.ranks]
-        if route.kind == "all_to_all" and steps == list(range(layout.ep)):
-            return "ep"
-        if layout.ep != layout.tp and steps == list(range(0, layout.fsdp * layout.tp, layout.ep)):
-            return "FSDP of the experts"
-    return " × ".join(axes(route, layout))
+        yield from (row(f"  {collective.kind}", [collective]) for collective in along)
 
 
 def _memory(both: Sequence[Figures]) -> Iterator[list[str]]:

@@ -84,19 +84,21 @@ def read(folder: Path) -> Record | None:
 
 def first_format(job: Job) -> int:
     """The format in which the job's run began. A new run begins in the current one."""
-    with suppress(JobError, OSError):  # `check_same` reports these, to the commands that care
-        if (record := read(job.output_dir)) is not None:
-            return record.first_format
-    return FORMAT
+    return record.first_format if (record := _resumed_by(job)) else FORMAT
 
 
 def keep_defaults(job: Job) -> None:
     """Gives a job that resumes a run the defaults that the run began with."""
+    if record := _resumed_by(job):
+        stored = record.job.flat()
+        for key in FORMER_DEFAULTS:
+            job.set_default(key, stored[key])
+
+
+def _resumed_by(job: Job) -> Record | None:
     with suppress(JobError, OSError):  # `check_same` reports these, to the commands that care
-        if (record := read(job.output_dir)) is not None:
-            stored = record.job.flat()
-            for key in FORMER_DEFAULTS:
-                job.set_default(key, stored[key])
+        return read(job.output_dir)
+    return None
 
 
 def unreadable(path: Path) -> JobError:

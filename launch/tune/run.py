@@ -1,12 +1,10 @@
 """Loads a job's model on all ranks, ranks its layers, and measures the choices near the budget."""
 
 import bisect
-import functools
 import math
 from collections.abc import Sequence
 
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.utils.checkpoint import checkpoint
 
 from fp8dist.launch.data import corpus
 from fp8dist.launch.data.batches import Batches
@@ -14,7 +12,8 @@ from fp8dist.launch.files import replace_text
 from fp8dist.launch.job import Job, JobError, Lora, Parallel
 from fp8dist.launch.model import hub, weights
 from fp8dist.launch.model.build import build_model, check_fit, constructor, recipe
-from fp8dist.launch.model.parallelize import blocks, compute_dtype
+from fp8dist.launch.model.modules import blocks
+from fp8dist.launch.model.parallelize import checkpoint_if_asked, compute_dtype
 from fp8dist.launch.tune import results
 from fp8dist.launch.tune.probe import Gap, Probe
 from fp8dist.launch.tune.ranking import Ranking, matmul_work
@@ -65,14 +64,11 @@ def _for_tuning(job: Job, sequences: int) -> Job:
 
 
 def _load(job: Job, world: World) -> tuple[Probe, Batches]:
-    mesh, prepared = world.mesh(job), None
+    mesh = world.mesh(job)
     with world.together():
         construct = constructor(job)
         probe = Probe(build_model(job, construct))
-        if world.rank == 0:
-            prepared = corpus.prepare(job, corpus.load_tokenizer(job))
-    data = world.gather(prepared)[0]
-    assert data is not None
+    data = world.from_rank_0(lambda: corpus.prepare(job, corpus.load_tokenizer(job)))
     with world.together():
         batches = Batches(job, data, mesh)
         if not batches.held_out:
@@ -80,8 +76,7 @@ def _load(job: Job, world: World) -> tuple[Probe, Batches]:
         check_fit(job, probe.model, data.top_token)
     policy = MixedPrecisionPolicy(compute_dtype(job, mesh.device_type))
     for block in blocks(probe.model):
-        if job.train.activation_checkpointing:
-            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+        checkpoint_if_asked(job, block)
         fully_shard(block, mesh=mesh.fsdp, mp_policy=policy)
     fully_shard(probe.model, mesh=mesh.fsdp, mp_policy=policy)
     with world.together():

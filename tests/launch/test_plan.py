@@ -19,7 +19,7 @@ from fp8dist.launch.model.build import build_model, constructor
 from fp8dist.launch.plan import dry_step, planner
 from fp8dist.launch.plan.dry_pipeline import in_flight
 from fp8dist.launch.plan.dry_step import peak
-from fp8dist.launch.plan.probe import Probe, Route, local_bytes
+from fp8dist.launch.plan.probe import Collective, Probe, local_bytes
 from fp8dist.launch.plan.summary import describe
 from fp8dist.launch.plan.timing import Speeds, time_bounds
 from tests.helpers import Wire
@@ -211,7 +211,7 @@ def test_experts_are_planned_under_a_stated_load(apart):
     keys = ("tiny_moe", "model.config.num_hidden_layers=1", "train.global_batch_size=4")
     job = load_job(keys[0], [*keys[1:], "parallel.ep=4", "float8.recipe=tensorwise"])
     plan = apart(planner.plan, job, 4, 4, expert_load=2)
-    route, rows, width = Route("all_to_all", (0, 1, 2, 3)), 64 * 2, 128
+    route, rows, width = Collective("all_to_all", (0, 1, 2, 3)), 64 * 2, 128
     # The counts, then tokens and gradients on their way out, and twice as many on their way back.
     assert plan.figures["calls", route] == plan.baseline["calls", route] == 5
     assert plan.figures["bytes", route] == 4 * 8 + 2 * rows * (width + 4) + 4 * rows * 2 * width
@@ -228,7 +228,7 @@ def test_experts_are_planned_without_ep_too(apart):
 
 def test_time_bounds_tell_rings_from_all_to_all():
     def bounds(kind, ranks):
-        route = Route(kind, tuple(ranks))
+        route = Collective(kind, tuple(ranks))
         figures = Counter({("calls", route): 1, ("bytes", route): 16e9})
         figures.update({("flops", "float8"): 8e12, ("flops", "high precision"): 2e12})
         return list(time_bounds(figures, Speeds(2, 1, 10), ranks_per_node=8).values())

@@ -9,7 +9,7 @@ from fp8dist.launch.job import JobError
 from fp8dist.launch.job_file import load_job
 from fp8dist.launch.layout import Layout
 from fp8dist.launch.plan import planner, search
-from fp8dist.launch.plan.probe import Route
+from fp8dist.launch.plan.probe import Collective
 from fp8dist.launch.plan.timing import Speeds, estimate
 from tests.launch.jobs import TINY, TOY
 from tests.launch.test_plan import command
@@ -26,7 +26,9 @@ def test_a_step_waits_for_tensor_parallelism_the_reduction_and_the_bubble():
         ("reduce_scatter", (0, 2), 6e9),
         ("send", (0, 4), 1e9),
     ]:
-        figures.update({("calls", Route(kind, ranks)): 1, ("bytes", Route(kind, ranks)): given})
+        figures.update(
+            {("calls", Collective(kind, ranks)): 1, ("bytes", Collective(kind, ranks)): given}
+        )
     time = estimate(job, layout, figures, Speeds(1, 1, 10), ranks_per_node=2)
     assert list(time.bounds.values()) == [6, 3 + 1, 2]
     assert (time.waiting, time.bubble, time.step) == (2 + 3, (6 + 2) / 4, 13)

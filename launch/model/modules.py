@@ -1,0 +1,48 @@
+"""Finds the parts of any language model, and stands other modules in for them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from fp8dist.launch.model import hub
+
+
+def blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The repeated layers: the members of the outermost module lists that have submodules."""
+    for child in module.children():
+        if (
+            isinstance(module, nn.ModuleList | nn.Sequential)
+            and any(True for _ in child.children())
+            and not isinstance(child, nn.ModuleList | nn.ModuleDict)
+        ):
+            yield child
+        else:
+            yield from blocks(child)
+
+
+def head(model: nn.Module) -> Any:
+    """transformers knows a model's output head, and in other models it is the last linear layer."""
+    linears = (m for m in reversed([*model.modules()]) if isinstance(m, nn.Linear))
+    known = getattr(model, "get_output_embeddings", lambda: None)()
+    return next(linears, None) if known is None else known
+
+
+def used_by_text(model: Any) -> set[nn.Module]:
+    """All modules but those of vision and audio towers, which a job never runs."""
+    parts = [model.get_decoder(), head(model)] if hub.is_multimodal(model) else [model]
+    return {module for part in parts for module in part.modules()}
+
+
+@contextmanager
+def replaced(model: nn.Module, stand_ins: dict[str, nn.Module]) -> Iterator[None]:
+    """Puts other modules under these names for a while."""
+    originals = {name: model.get_submodule(name) for name in stand_ins}
+    try:
+        for name, module in stand_ins.items():
+            model.set_submodule(name, module)
+        yield
+    finally:
+        for name, module in originals.items():
+            model.set_submodule(name, module)
