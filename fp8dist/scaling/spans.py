@@ -63,13 +63,17 @@ class Span(NamedTuple):
             return False
         if extent is None or self.size is None:
             return extent is None
-        lengths = [self.size]
+        return any([chunk % extent != 0 for chunk in self.chunks()])  # noqa: C419
+
+    def chunks(self) -> list[int]:
+        """The lengths into which any axis cuts this dim, or a part of it, on any rank."""
+        assert self.size is not None
+        lengths, found = [self.size], []
         for axis in self.axes:
-            chunks = [(length, ceil_div(length, axis.ranks)) for length in lengths if length > 0]
-            if any(chunk % extent != 0 for _, chunk in chunks):
-                return True
-            lengths = [part for length, chunk in chunks for part in (chunk, length % chunk)]
-        return False
+            cuts = [(length, ceil_div(length, axis.ranks)) for length in lengths if length > 0]
+            found += [chunk for _, chunk in cuts]
+            lengths = [part for length, chunk in cuts for part in (chunk, length % chunk)]
+        return found
 
     def start(self, extent: int | None) -> int:
         """The start of this rank's shard, as far as it matters to blocks of this extent."""

@@ -12,7 +12,7 @@ from fp8dist import compat
 from fp8dist.config import CastConfig, ScalingType, cast_format
 from fp8dist.kernels import Operand, Quantized, Target
 from fp8dist.scaling.dynamic import CastRequest, cast_together
-from fp8dist.scaling.spans import UNSPLIT, MeshAxis, Span, Spans, matrix_spans, mesh_axis
+from fp8dist.scaling.spans import UNSPLIT, MeshAxis, Span, Spans, matrix_spans, mesh_axis, spans_of
 from fp8dist.tensor import blocks, collectives
 from fp8dist.tensor.float8_tensor import Float8Tensor, wrap
 
@@ -120,11 +120,25 @@ def _cast(
     if batch_axes and target.format.block[0] is None:
         rows = Span(None, rows.axes + batch_axes)
     q = cast_local(compat.wait(tensor.to_local()), target, (rows, columns))
+    if mesh.ndim > 1:
+        q = _with_blocks_inside_shards(q, spans_of(tensor))
     if gather_dim is not None:
         placements = (Replicate(),)
         if mesh.size() > 1:
             q = collectives.gather(q, gather_dim, tensor.shape[gather_dim], mesh_axis(mesh, 0))
     return compat.wrap_local(wrap(q, tensor.dtype), mesh, placements, tensor.shape)
+
+
+def _with_blocks_inside_shards(q: Quantized, spans: Spans) -> Quantized:
+    """Refines blocks along a dim that several axes split, as each gather would have to.
+
+    A gather sees only its own axis, so ranks would refine differently, and send unequal scales.
+    """
+    for dim, span in enumerate(spans):
+        extent = q.block[dim]
+        if extent is not None and len(span.axes) > 1 and span.splits(extent):
+            q = blocks.refine(q, dim, math.gcd(extent, *map(int, span.chunks())))
+    return q
 
 
 class _Cast(torch.autograd.Function):

@@ -17,11 +17,9 @@ Curve = dict[int, float]
 
 EXPERT_FIGURES = {"balancing_loss": "{:.3f}", "busiest_expert": "{:.2f}×", "idle_experts": "{:.1%}"}
 
-_SHAPE_THE_LOSS = (
-    "train.balancing_loss",
-    *("model.name", "model.revision", "model.pretrained", "model.config", "data.sequence_length"),
-    *("train.seed", "train.global_batch_size", "optimizer.", "validation.sequences", "data.sha256"),
-)
+_PRECISION = ("float8.", "train.dtype", "optimizer.state_dtype", "lora.freeze_in_float8")
+_DATA = ("data.sequence_length", "data.sha256")
+"""The hash stands for all other keys of `data`."""
 
 
 @dataclass
@@ -66,12 +64,12 @@ def gap(run: Results, baseline: Results, kind: str) -> Curve:
 
 def differences(run: Results, baseline: Results) -> list[str]:
     """The keys other than precision that make two jobs' losses differ."""
+    # What may change when a job resumes leaves its losses as they are.
+    ignored = (*record.MAY_CHANGE, *_PRECISION, "data.")
     return [
         key.removesuffix(".sha256")
         for key, value in run.keys.items()
-        if key.startswith(_SHAPE_THE_LOSS)
-        and key != "optimizer.state_dtype"
-        and value != baseline.keys.get(key, value)
+        if (key in _DATA or not key.startswith(ignored)) and value != baseline.keys.get(key, value)
     ]
 
 

@@ -174,8 +174,9 @@ def load(
 
 def _check_all_is_used(folder: Path, model: nn.Module, state: dict[str, Any]) -> None:
     """Loading passes over what the model does not ask for, such as a layer that its code lost."""
-    keys = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
-    trained = {found[1] for key in keys if (found := re.fullmatch(r"optimizer\.(.+)\.step", key))}
+    metadata = dcp.FileSystemReader(folder).read_metadata()
+    paths = [path for path in (metadata.planner_data or {}).values() if path[0] == "optimizer"]
+    trained = {name for _, name, *_ in paths}
     if unused := {n for n in trained - state["optimizer"].keys() if not is_elsewhere(model, n)}:
         raise JobError(
             f"{folder} has trained {min(unused)}, which the model now lacks or has frozen. "

@@ -69,6 +69,17 @@ def test_two_mesh_axes(cast):
         assert_identical(cast_x.full_tensor().dequantize(), expected)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("cast", CASTS, ids=CastConfig.short_str)
+@on_ranks(6)
+def test_a_dim_that_two_axes_split_may_have_uneven_and_empty_shards(cast):
+    meshes = ranks.mesh(a=2, b=3), ranks.mesh(a=3, b=2)
+    for mesh, size, dim in itertools.product(meshes, (1, 7, 9, 10, 35, 160), (0, 1)):
+        x = with_outlier(40, size).transpose(dim, 1).contiguous()
+        cast_x = to_float8(spread(x, Shard(dim), Shard(dim), mesh=mesh), cast)
+        assert_identical(cast_x.full_tensor().dequantize(), to_float8(x, cast).dequantize())
+
+
 @on_ranks(2)
 def test_amax_is_reduced_only_where_a_block_is_split():
     x = torch.randn(256, 256)

@@ -12,7 +12,7 @@ from torch.distributed.tensor.parallel import parallelize_module
 
 from fp8dist import CastConfig, ScalingGranularity, to_float8
 from fp8dist.parallel_styles import Float8ColwiseParallel, fully_shard_float8
-from tests import ranks
+from tests import experts, ranks
 from tests.helpers import converted, full, mlp, relative_error, step
 from tests.ranks import on_ranks
 
@@ -54,6 +54,16 @@ def test_it_gets_the_dequantized_values_with_gradients_and_one_warning(name):
         results = [step(model, x) for _ in range(2)]
     assert sum("weight of" in str(warning.message) for warning in given) == 1
     torch.testing.assert_close(results, [step(single, x)] * 2)
+
+
+@on_ranks(2)
+def test_transposed_experts_stay_in_float8_under_inference_mode():
+    plain, (*inputs, _) = experts.Experts(transposed=True), experts.routed(16)
+    single, sharded = (experts.float8(plain, "rowwise") for _ in range(2))
+    fully_shard_float8(sharded, mesh=ranks.mesh())
+    with warnings.catch_warnings(), torch.inference_mode():
+        warnings.filterwarnings("error", ".*reads the weight|.*reads a weight")
+        assert torch.equal(sharded(*inputs), single(*inputs))
 
 
 @on_ranks(2)

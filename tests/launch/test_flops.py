@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from fp8dist.diagnostics.device import peak_bf16_flops
 from fp8dist.launch import flops
+from tests.architectures import tiny
 from tests.launch.jobs import TOY, train
 from tests.launch.toy import Toy
 
@@ -28,6 +29,12 @@ def test_the_count_is_pytorchs(kind, more):
         model(torch.randint(64, (1, 16))).logits.sum().backward()
     # The rotary angles are a matmul too.
     assert flops.flops_per_token(model, 16) * 16 == pytest.approx(counter.get_total_flops(), 1e-3)
+
+
+def test_a_vision_tower_does_not_count():
+    whole = tiny("gemma3")
+    text = AutoModelForCausalLM.from_config(whole.config.text_config)
+    assert flops.flops_per_token(whole, 16) == flops.flops_per_token(text, 16)
 
 
 def test_a_job_logs_it_where_the_peak_is_known(tmp_path):

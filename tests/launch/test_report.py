@@ -126,14 +126,29 @@ def test_the_command_compares_runs_with_the_one_in_high_precision(runs, tmp_path
     assert all(link.startswith(("#", "data:")) for link in links)
 
 
-def test_a_baseline_on_other_batches_is_called_out(runs, tmp_path):
+@pytest.mark.parametrize(
+    ("key", "value", "is_named"),
+    [
+        ("train.seed", 1, True),
+        ("lora.rank", 4, True),
+        ("model.factory", "other:Model", True),
+        ("train.dtype", "bfloat16", False),
+        ("train.micro_batch_size", 1, False),
+    ],
+)
+def test_a_baseline_that_differs_in_more_than_precision_is_called_out(
+    runs, tmp_path, key, value, is_named
+):
     other = shutil.copytree(runs / "exact", tmp_path / "other")
     record = json.loads((other / "run.json").read_text())
-    record["job"]["train"]["seed"] = 1
+    section, leaf = key.split(".")
+    record["job"][section][leaf] = value
     (other / "run.json").write_text(json.dumps(record))
     with mock.patch.object(plots, "_svg"):
         printed = report([runs / "float8"], other, tmp_path / "page.html")
-    assert "differs from the baseline in train.seed," in printed
+    assert (
+        (f"differs from the baseline in {key}," in printed) == ("it differs" in printed) == is_named
+    )
 
 
 def test_runs_of_any_length_under_one_name_and_with_a_cut_line(tmp_path):

@@ -242,12 +242,19 @@ def test_a_recipe_stored_before_a_field_existed_is_the_same():
     assert not record.is_same_recipe(text.replace("amax_margin: 0", "amax_margin: 1"), text)
 
 
-def test_a_layer_that_the_factory_lost_is_refused(run):
+@pytest.mark.parametrize(
+    "optimizer",
+    [[], ["optimizer.name=torch.optim:SGD", "optimizer.options.momentum=0.9"]],
+    ids=["adamw", "sgd"],
+)
+def test_a_layer_that_the_factory_lost_is_refused(tmp_path, optimizer):
     def without_a_block():
         shallower = functools.partial(toy.Toy, depth=1)
         return mock.patch.object(train_module, "constructor", return_value=shallower)
 
-    assert "has trained blocks.1." in refusal(2, TOY, run, *STATEFUL, during=without_a_block)
+    job = (2, TOY, tmp_path, *optimizer)
+    train(*job, "train.steps=1")
+    assert "has trained blocks.1." in refusal(*job, during=without_a_block)
 
 
 @pytest.mark.parametrize(

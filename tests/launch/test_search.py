@@ -34,6 +34,14 @@ def test_a_step_waits_for_tensor_parallelism_the_reduction_and_the_bubble():
     assert (time.waiting, time.bubble, time.step) == (2 + 3, (6 + 2) / 4, 13)
 
 
+def test_a_step_waits_for_the_experts_tokens_and_not_for_a_float8_reduction():
+    job, figures = load_job(TINY), Counter()
+    for ranks, given in [((0, 1), 2e9), ((0, 1, 2, 3), 40e9)]:
+        collective = Collective("all_to_all", ranks)
+        figures.update({("calls", collective): 1, ("bytes", collective): given})
+    assert estimate(job, Layout(dp_shard=4, ep=2), figures, Speeds(1, 1, 1), 4).waiting == 1
+
+
 def searched(needs, *overrides, **options):
     """A search whose dry steps need the given GiB in turn, and the layouts that it stepped."""
     job = load_job(
