@@ -15,7 +15,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 from fp8dist import compat
 from fp8dist.kernels import adamw
-from fp8dist.kernels.adamw import Coefficients, Moments, Shard
+from fp8dist.kernels.adamw import Coefficients, Moments, ShardBounds
 from fp8dist.kernels.grid import ceil_div
 from fp8dist.kernels.quantized import MX_BLOCK
 from fp8dist.scaling.spans import Span, spans_of
@@ -163,7 +163,7 @@ def _float8_step(parameter: Tensor, state: dict[str, Tensor], coefficients: Coef
     moments = Moments(*(_local(state[name]) for name in Moments._fields))
     stack = (Span(1), *spans)[-3:]
     start, shape = zip(*(span.bounds() for span in stack), strict=True)
-    shard = Shard(shape, start, (1, *parameter.shape)[-3:], stack[-1].splits(MX_BLOCK))
+    shard = ShardBounds(shape, start, (1, *parameter.shape)[-3:], stack[-1].splits(MX_BLOCK))
     _check_fit(moments, shard)
     agree = functools.partial(_largest_over, spans[-1].groups())
     adamw.step(_local(parameter), _local_grad(parameter), moments, shard, coefficients, agree)
@@ -211,7 +211,7 @@ def _check_parameter(parameter: Tensor) -> None:
         raise ValueError("Float8AdamW needs dense gradients. Set sparse=False in the embedding.")
 
 
-def _check_fit(moments: Moments, shard: Shard) -> None:
+def _check_fit(moments: Moments, shard: ShardBounds) -> None:
     """The kernel trusts these sizes."""
     *rows, columns = shard.shape
     scales = ceil_div(shard.global_shape[2] if shard.straddles else columns, MX_BLOCK)

@@ -185,7 +185,9 @@ def check_reduction(device: torch.device) -> None:
 def check_optimizer(device: torch.device) -> None:
     """Two steps on float8 moments give the bits that the reference gives on the CPU."""
 
-    def steps(shard: adamw.Shard, on: torch.device, update: Callable[..., None]) -> list[Tensor]:
+    def steps(
+        shard: adamw.ShardBounds, on: torch.device, update: Callable[..., None]
+    ) -> list[Tensor]:
         _, rows, cols = shard.shape
         weight, widths = sample_matrix(rows, cols).to(on), (cols, shard.blocks.stop) * 2
         moments = adamw.Moments(*(weight.new_zeros(rows, n, dtype=torch.uint8) for n in widths))
@@ -196,7 +198,7 @@ def check_optimizer(device: torch.device) -> None:
         return [weight, *moments]
 
     for (rows, _, cols), at in _PROBLEMS:
-        shard = adamw.Shard((1, rows, cols), (0, at, at), (1, rows + at, cols + at), at > 0)
+        shard = adamw.ShardBounds((1, rows, cols), (0, at, at), (1, rows + at, cols + at), at > 0)
         found = steps(shard, device, adamw.step)
         wanted = steps(shard, torch.device("cpu"), adamw.reference_step)
         for what, actual, expected in zip(

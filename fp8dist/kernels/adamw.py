@@ -34,7 +34,7 @@ class Moments(NamedTuple):
     exp_avg_root_scales: Tensor
 
 
-class Shard(NamedTuple):
+class ShardBounds(NamedTuple):
     """Where a rank's part lies in a stack of matrices. A lone matrix is a stack of one."""
 
     shape: tuple[int, ...]
@@ -91,7 +91,7 @@ def step(
     weight: Tensor,
     grad: Tensor,
     moments: Moments,
-    shard: Shard,
+    shard: ShardBounds,
     coefficients: Coefficients,
     agree: Callable[[Tensor], Tensor],
 ) -> None:
@@ -109,7 +109,7 @@ def reference_step(
     weight: Tensor,
     grad: Tensor,
     moments: Moments,
-    shard: Shard,
+    shard: ShardBounds,
     coefficients: Coefficients,
     agree: Callable[[Tensor], Tensor],
 ) -> None:
@@ -121,7 +121,7 @@ def _step(
     weight: Tensor,
     grad: Tensor,
     moments: Moments,
-    shard: Shard,
+    shard: ShardBounds,
     coefficients: Coefficients,
     agree: Callable[[Tensor], Tensor],
 ) -> None:
@@ -142,7 +142,7 @@ def reference_pass(
     weight: Tensor,
     grad: Tensor,
     moments: Moments,
-    shard: Shard,
+    shard: ShardBounds,
     c: Coefficients,
     agreed: Tensor | None,
     *,
@@ -198,7 +198,7 @@ def _round(values: Tensor, noise: Tensor) -> Tensor:
     return torch.where(values.isnan(), 0x7F, codes)
 
 
-def _noise(shard: Shard, key: int, device: torch.device) -> Tensor:
+def _noise(shard: ShardBounds, key: int, device: torch.device) -> Tensor:
     """32 bits for each element. All arithmetic wraps round."""
     matrix, row, column = (
         torch.arange(start, start + length, dtype=torch.int32, device=device)

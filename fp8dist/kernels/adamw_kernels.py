@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fp8dist.kernels import adamw
-from fp8dist.kernels.adamw import Coefficients, Moments, Shard
+from fp8dist.kernels.adamw import Coefficients, Moments, ShardBounds
 from fp8dist.kernels.grid import ceil_div
 from fp8dist.kernels.launch import Launch, Varying
 from fp8dist.kernels.mx_ops import BLOCK, decode, row_scales
@@ -45,7 +45,7 @@ def triton_pass(
     weight: Tensor,
     grad: Tensor,
     moments: Moments,
-    shard: Shard,
+    shard: ShardBounds,
     c: Coefficients,
     agreed: Tensor | None,
     *,
@@ -65,7 +65,7 @@ def _on_device(c: Coefficients, device: torch.device, stream: object) -> Tensor:
 
 
 @functools.lru_cache(maxsize=1024)
-def _launch(shard: Shard, scales_in_row: int, measure: bool) -> Launch:
+def _launch(shard: ShardBounds, scales_in_row: int, measure: bool) -> Launch:
     matrices, rows, columns = shard.shape
     blocks = shard.blocks.stop - shard.blocks.start
     layout = _Layout(

@@ -9,7 +9,7 @@ import yaml
 from matplotlib.figure import Figure
 
 from fp8dist.config import Float8LinearConfig, named_recipe, recipe_names
-from fp8dist.launch.tune.probe import Gap
+from fp8dist.launch.tune.harm import Gap
 from fp8dist.launch.tune.ranking import Ranking
 
 _WORST_SHOWN = 5

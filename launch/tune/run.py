@@ -15,7 +15,7 @@ from fp8dist.launch.model.build import build_model, check_fit, constructor, reci
 from fp8dist.launch.model.modules import blocks
 from fp8dist.launch.model.parallelize import checkpoint_if_asked, compute_dtype
 from fp8dist.launch.tune import results
-from fp8dist.launch.tune.probe import Gap, Probe
+from fp8dist.launch.tune.harm import Gap, HarmMeter
 from fp8dist.launch.tune.ranking import Ranking, matmul_work
 from fp8dist.launch.tune.settings import DEFAULT_SHARE, Settings
 from fp8dist.launch.world import World
@@ -30,18 +30,18 @@ def tune(settings: Settings, job: Job, world: World) -> bool:
         if world.rank == 0:
             settings.out.parent.mkdir(parents=True, exist_ok=True)
     job = _for_tuning(job, max(settings.sequences, world.size))
-    probe, batches = _load(job, world)
+    meter, batches = _load(job, world)
     world.say(
-        f"Ranking {len(probe.layers)} layers on {job.train.global_batch_size} sequences, "
+        f"Ranking {len(meter.layers)} layers on {job.train.global_batch_size} sequences, "
         f"and measuring on {batches.held_out} others."
     )
-    harms = probe.harms(batches.training(1))
+    harms = meter.harms(batches.training(1))
     if broken := next((name for name, harm in harms.items() if not math.isfinite(harm)), None):
         raise JobError(f"The output or the gradient of {broken} is not finite. Check the weights.")
-    top_k = getattr(hub.text_config(probe.model), "num_experts_per_tok", None)
-    work = {name: matmul_work(layer, top_k) for name, layer in probe.layers.items()}
+    top_k = getattr(hub.text_config(meter.model), "num_experts_per_tok", None)
+    work = {name: matmul_work(layer, top_k) for name, layer in meter.layers.items()}
     ranking = Ranking(harms, work, singly=settings.singly)
-    chosen, gaps = _choose(settings, ranking, probe, batches)
+    chosen, gaps = _choose(settings, ranking, meter, batches)
     world.say(results.table(ranking, gaps, chosen))
     if chosen == len(ranking.units):
         raise JobError(f"No layer can be in float8 within a gap of {settings.gap}%. Raise --gap.")
@@ -63,37 +63,37 @@ def _for_tuning(job: Job, sequences: int) -> Job:
     return job
 
 
-def _load(job: Job, world: World) -> tuple[Probe, Batches]:
+def _load(job: Job, world: World) -> tuple[HarmMeter, Batches]:
     mesh = world.mesh(job)
     with world.together():
         construct = constructor(job)
-        probe = Probe(build_model(job, construct))
+        meter = HarmMeter(build_model(job, construct))
     data = world.from_rank_0(lambda: corpus.prepare(job, corpus.load_tokenizer(job)))
     with world.together():
         batches = Batches(job, data, mesh)
         if not batches.held_out:
             raise job.error("validation.sequences", "is 0, but tuning measures on held-out text.")
-        check_fit(job, probe.model, data.top_token)
+        check_fit(job, meter.model, data.top_token)
     policy = MixedPrecisionPolicy(compute_dtype(job, mesh.device_type))
-    for block in blocks(probe.model):
+    for block in blocks(meter.model):
         checkpoint_if_asked(job, block)
         fully_shard(block, mesh=mesh.fsdp, mp_policy=policy)
-    fully_shard(probe.model, mesh=mesh.fsdp, mp_policy=policy)
+    fully_shard(meter.model, mesh=mesh.fsdp, mp_policy=policy)
     with world.together():
-        weights.allocate(job, probe.model, construct, world.device)
-        weights.load_pretrained(job, probe.model, construct)
-    return probe, batches
+        weights.allocate(job, meter.model, construct, world.device)
+        weights.load_pretrained(job, meter.model, construct)
+    return meter, batches
 
 
 def _choose(
-    settings: Settings, ranking: Ranking, probe: Probe, batches: Batches
+    settings: Settings, ranking: Ranking, meter: HarmMeter, batches: Batches
 ) -> tuple[int, dict[int, Gap]]:
     """The count of units that the budget calls for, and all that were measured on the way."""
     gaps: dict[int, Gap] = {}
 
     def measure(counts: Sequence[int]) -> None:
         if new := sorted(set(counts) - gaps.keys()):
-            found = probe.gaps(batches.validation(), [ranking.left_out(count) for count in new])
+            found = meter.gaps(batches.validation(), [ranking.left_out(count) for count in new])
             gaps.update(zip(new, found, strict=True))
 
     plotted = [ranking.count_within(share) for share in _PLOTTED_SHARES]

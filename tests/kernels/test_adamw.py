@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fp8dist.kernels import adamw, backend
-from fp8dist.kernels.adamw import Coefficients, Moments, Shard
+from fp8dist.kernels.adamw import Coefficients, Moments, ShardBounds
 from tests.kernels.cases import assert_same
 from tests.kernels.interpreter import on_triton
 
@@ -37,9 +37,9 @@ def steps(shard, device):
 @on_triton
 def test_the_kernel_gives_the_bits_of_the_reference(device):
     for shard in [
-        Shard((1, 40, 64), (0, 0, 0), (1, 40, 64), False),
-        Shard((3, 7, 45), (250, 9, 64), (256, 2**18, 109), False),  # the index passes 2**32
-        Shard((1, 9, 50), (0, 9, 50), (1, 18, 150), True),
+        ShardBounds((1, 40, 64), (0, 0, 0), (1, 40, 64), False),
+        ShardBounds((3, 7, 45), (250, 9, 64), (256, 2**18, 109), False),  # the index passes 2**32
+        ShardBounds((1, 9, 50), (0, 9, 50), (1, 18, 150), True),
     ]:
         with mock.patch.object(adamw, "reference_step", None):
             found = steps(shard, device)
@@ -63,7 +63,7 @@ def build(gpu, straddles=False):
     from tests.kernels import builds
 
     columns = 360 if straddles else 4096
-    shard = Shard((1, 512, columns), (0, 512, columns), (1, 4096, 8 * columns), straddles)
+    shard = ShardBounds((1, 512, columns), (0, 512, columns), (1, 4096, 8 * columns), straddles)
     weight, numbers = torch.empty(shard.shape, device="meta"), Coefficients.of(1, 1, (0, 0), 1, 1)
     with builds.building_for(gpu) as built:
         adamw.step(weight, weight, zeros(shard, "meta"), shard, numbers, lambda scales: scales)

@@ -15,7 +15,7 @@ from fp8dist.launch.data.batches import MicroBatch
 from fp8dist.launch.job import JobError
 from fp8dist.launch.job_file import load_job
 from fp8dist.launch.tune import results
-from fp8dist.launch.tune.probe import Probe
+from fp8dist.launch.tune.harm import HarmMeter
 from fp8dist.launch.tune.ranking import Ranking
 from fp8dist.launch.tune.run import tune
 from fp8dist.launch.tune.settings import Settings
@@ -66,17 +66,17 @@ def converted(family, left_out=()):
 @pytest.mark.parametrize("family", ["llama", slow("gpt2"), slow("mixtral")])
 @ranks.on_ranks(1)
 def test_each_prediction_is_near_what_that_layer_alone_does(family):
-    probe = Probe(converted(family))
+    meter = HarmMeter(converted(family))
     tokens = torch.randint(256, (128, 17))
     batch = MicroBatch(tokens[:, :-1], tokens[:, 1:], tokens[:, 1:], 1 / (128 * 16), (0,))
-    harms = probe.harms([batch])
+    harms = meter.harms([batch])
     if family == "mixtral":  # no gradient shows that an earlier error changes the routing
         harms = {name: harms[name] for name in harms if name.endswith("experts")}
-    choices = [probe.layers.keys() - {name} for name in harms]
-    gaps = probe.gaps([batch], choices)
+    choices = [meter.layers.keys() - {name} for name in harms]
+    gaps = meter.gaps([batch], choices)
     for harm, gap in zip(harms.values(), gaps, strict=True):
         assert harm == pytest.approx(gap.kl, rel=0.35)
-    # What the probe measures is what a model with that recipe does.
+    # What the meter measures is what a model with that recipe does.
     with torch.no_grad():
         exact, rounded = (
             model(batch.inputs).logits.flatten(0, 1).log_softmax(-1)

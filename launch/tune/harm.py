@@ -34,7 +34,7 @@ class Gap(NamedTuple):
         return 100 * nats / self.baseline
 
 
-class Probe:
+class HarmMeter:
     """Takes over the float8 layers of `model` for good. Make it before FSDP shards the model."""
 
     def __init__(self, model: nn.Module) -> None:
