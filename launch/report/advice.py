@@ -33,9 +33,8 @@ def findings(run: Results) -> list[Finding]:
         for cast in casts
         if step not in run.non_finite and not math.isnan(cast.snr_db)
     }
-    weak: dict[
-        str, list[CastFigures]
-    ] = {}  # by module, since both weights of experts share a recipe
+    # By module, since both weights of experts share a recipe.
+    weak: dict[str, list[CastFigures]] = {}
     for cast in steps:
         if harm(cast):
             weak.setdefault(module_of(cast.layer), []).append(cast)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import psutil
+import torch
 
 from fp8dist.launch import mesh, worker, world
 from fp8dist.launch.layout import Layout
@@ -71,6 +72,23 @@ def trajectory(records):
     """All that must repeat bit for bit."""
     keys = ("step", "loss", "grad_norm", "lr", "val_loss")
     return [[record.get(key, 0) for key in keys] for record in records]
+
+
+@contextlib.contextmanager
+def counting_graphs():
+    """For `during`: compiles no further than Dynamo, and prints the number of its graphs."""
+    from torch._dynamo.testing import CompileCounter
+
+    counter = CompileCounter()
+    torch.compiler.reset()
+    with mock.patch("torch.compile", functools.partial(torch.compile, backend=counter)):
+        yield
+    print(f"{counter.frame_count} graphs")
+
+
+def traced_but_not_lowered():
+    """For `during`: compiles without Inductor."""
+    return mock.patch("torch.compile", functools.partial(torch.compile, backend="aot_eager"))
 
 
 def fake_mesh(rank=0, dp=1, tp=1):

@@ -1,15 +1,15 @@
 """Seeded draws from all of a job's features at once, since each has its own tests only alone."""
 
-import contextlib
 import functools
 import random
+import re
 from typing import NamedTuple
-from unittest import mock
 
 import pytest
 import torch
 
 from fp8dist.launch.export import export_run
+from tests import ranks
 from tests.architectures import load, tiny
 from tests.helpers import RECIPES
 from tests.launch import jobs
@@ -30,6 +30,8 @@ CHANGE_NO_NUMBER = [
     "train.activation_checkpointing=true",
     "parallel.sync_once=true",
 ]
+SMALL = ["data.tokenizer=bytes", "data.sequence_length=16", "validation.sequences=2"]
+SMALL += ["train.global_batch_size=4", "train.micro_batch_size=1"]
 
 
 class Case(NamedTuple):
@@ -53,38 +55,26 @@ def draw(seed):
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
     @functools.cache
-    def saved(family):
+    def saved(family, depth=2):
         folder = tmp_path_factory.mktemp(family)
-        experts = {} if family == "llama" else {"num_local_experts": 4}
-        # Wide enough for float8 moments.
-        model = tiny(family, num_hidden_layers=2, hidden_size=64, intermediate_size=96, **experts)
-        model.save_pretrained(folder)
-        return folder
+        sizes = {"hidden_size": 64, "intermediate_size": 96}  # wide enough for float8 moments
+        sizes |= {} if family == "llama" else {"num_local_experts": 4}
+        tiny(family, num_hidden_layers=depth, **sizes).save_pretrained(folder)
+        return f"model={{name: {folder}}}"
 
     return saved
-
-
-@contextlib.contextmanager
-def traced_but_not_lowered():
-    torch.compiler.reset()
-    with mock.patch("torch.compile", functools.partial(torch.compile, backend="aot_eager")):
-        yield
 
 
 @pytest.mark.parametrize("seed", range(48))
 def test_a_job_starts_as_on_one_rank_resumes_exactly_and_exports(base, tmp_path, seed):
     case = draw(seed)
     print(case)
+    ranks.run(2, torch.compiler.reset)
 
-    def train(ranks, folder, steps, *more):
-        overrides = (
-            *(f"model={{name: {base(case.family)}}}", "data.tokenizer=bytes"),
-            *("data.sequence_length=16", "validation.sequences=2", f"train.steps={steps}"),
-            *("train.global_batch_size=4", "train.micro_batch_size=1", *case.job, *more),
-        )
-        return jobs.train(
-            ranks, jobs.TINY, tmp_path / folder, *overrides, during=traced_but_not_lowered
-        )
+    def train(size, folder, steps, *more):
+        overrides = (base(case.family), *SMALL, f"train.steps={steps}", *case.job, *more)
+        during = jobs.traced_but_not_lowered
+        return jobs.train(size, jobs.TINY, tmp_path / folder, *overrides, during=during)
 
     (alone,) = train(1, "alone", 1)
     straight = train(2, "straight", 3, *case.layout)
@@ -98,3 +88,30 @@ def test_a_job_starts_as_on_one_rank_resumes_exactly_and_exports(base, tmp_path,
 
     export_run(tmp_path / "resumed", tmp_path / "exported")
     load(tmp_path / "exported")
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", "float8.fuse=true"),
+        ("llama", "float8.fuse=true parallel.tp=2"),
+        ("llama", "lora.rank=4"),
+        ("llama", "lora.rank=4 parallel.tp=2"),
+        ("llama", "parallel.cp=2"),
+        ("qwen3_moe", "float8.fuse=true"),
+        ("qwen3_moe", "parallel.ep=2 parallel.tp=2"),
+    ],
+)
+def test_more_blocks_need_no_more_graphs(base, tmp_path, family, options):
+    """Dynamo gives up on a function after eight graphs, and a deep model would then run eagerly."""
+
+    def graphs(depth):
+        overrides = (base(family, depth), *SMALL, *options.split(), "train.compile=true")
+        overrides += ("train.steps=1", "validation.every=0")
+        outcome = jobs.launch(
+            2, jobs.TINY, tmp_path / str(depth), *overrides, during=jobs.counting_graphs
+        )
+        assert outcome.code == 0, outcome.output
+        return re.findall(r"(\d+) graphs", outcome.output)
+
+    assert graphs(2) == graphs(3) != ["0", "0"]

@@ -1,8 +1,6 @@
 """Jobs with mixtures of experts: their layouts, their balance, and their checkpoints."""
 
-import functools
 import json
-from unittest import mock
 
 import pytest
 import torch
@@ -102,12 +100,8 @@ def test_the_other_options_work_where_fsdp_splits_each_expert(mixtures, tmp_path
 @pytest.mark.exhaustive
 def test_compiled_blocks_equal_eager_ones(mixtures):
     layout = "parallel.tp=2 parallel.ep=2 train.activation_checkpointing=true train.compile=true"
-    ours = mixtures(2, "deepseek_v3", layout, during=traced_but_not_lowered)
+    ours = mixtures(2, "deepseek_v3", layout, during=jobs.traced_but_not_lowered)
     assert_same_steps(ours, mixtures(1, "deepseek_v3", ""))
-
-
-def traced_but_not_lowered():
-    return mock.patch("torch.compile", functools.partial(torch.compile, backend="aot_eager"))
 
 
 def test_the_report_shows_the_load_and_a_remedy_that_names_the_experts(mixtures, tmp_path):

@@ -129,20 +129,10 @@ def test_activation_checkpointing_recomputes_and_changes_nothing(tmp_path):
 
 @pytest.mark.parametrize("recipe", sampled(["rowwise", "none"], "rowwise"))
 def test_compile_builds_one_training_graph_for_all_blocks(tmp_path, recipe):
-    @contextlib.contextmanager
-    def counting():
-        from torch._dynamo.testing import CompileCounter
-
-        counter, real = CompileCounter(), torch.compile
-        torch.compiler.reset()
-        with mock.patch.object(torch, "compile", lambda f, **k: real(f, backend=counter, **k)):
-            yield
-        print(f"{counter.frame_count} graphs")
-
     overrides = (*SHORT, "validation.every=0", "train.activation_checkpointing=true")
     overrides += ("parallel.tp=2", "data.sequence_length=16", f"float8.recipe={recipe}")
     compiled = ("train.compile=true", *overrides)
-    outcome = jobs.launch(2, TINY, tmp_path / "a", *compiled, during=counting)
+    outcome = jobs.launch(2, TINY, tmp_path / "a", *compiled, during=jobs.counting_graphs)
     assert outcome.output.splitlines().count("1 graphs") == 2, outcome.output
     eager = train(2, TINY, tmp_path / "b", *overrides)
     assert trajectory(jobs.metrics(tmp_path / "a")) == trajectory(eager)
