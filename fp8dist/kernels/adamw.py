@@ -9,6 +9,7 @@ keep it close to float32:
   two codes. The noise is a hash of the step and the global index, so every layout rounds alike.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -94,37 +95,15 @@ def step(
     shard: ShardBounds,
     coefficients: Coefficients,
     agree: Callable[[Tensor], Tensor],
+    *,
+    by_reference: bool = False,
 ) -> None:
     """Updates a float32 weight and its moments in place.
 
     If blocks straddle ranks, a first pass finds the new scales, and `agree` takes their maximum.
     """
-    if not (weight.is_contiguous() and backend.uses_triton(weight)):
-        return reference_step(weight, grad, moments, shard, coefficients, agree)
-    run = lazy.adamw_kernels.triton_pass
-    return _step(run, weight, grad, moments, shard, coefficients, agree)
-
-
-def reference_step(
-    weight: Tensor,
-    grad: Tensor,
-    moments: Moments,
-    shard: ShardBounds,
-    coefficients: Coefficients,
-    agree: Callable[[Tensor], Tensor],
-) -> None:
-    _step(reference_pass, weight, grad, moments, shard, coefficients, agree)
-
-
-def _step(
-    run: Callable[..., None],
-    weight: Tensor,
-    grad: Tensor,
-    moments: Moments,
-    shard: ShardBounds,
-    coefficients: Coefficients,
-    agree: Callable[[Tensor], Tensor],
-) -> None:
+    on_triton = not by_reference and weight.is_contiguous() and backend.uses_triton(weight)
+    run = lazy.adamw_kernels.triton_pass if on_triton else reference_pass
     agreed = None
     if shard.straddles:
         agreed = moments.exp_avg_scales.new_zeros(2, *moments.exp_avg_scales.shape)
@@ -136,6 +115,9 @@ def _step(
     if agreed is not None:
         moments.exp_avg_scales.copy_(agreed[0])
         moments.exp_avg_root_scales.copy_(agreed[1])
+
+
+reference_step = functools.partial(step, by_reference=True)
 
 
 def reference_pass(
