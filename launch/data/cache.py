@@ -47,8 +47,9 @@ class Cache:
         assert job.data.cache_dir
         self.folder = job.data.cache_dir / _FOLDER
         self.is_private = job.data.cache_dir.is_relative_to(job.output_dir)
-        run = name_of(self.relative(job.output_dir))
-        self.own_list = self.folder / f"{job.output_dir.name:.40}-{run}.job"
+        # A private cache moves with its run, whose name may then change.
+        label = "" if self.is_private else f"{job.output_dir.name:.40}-"
+        self.own_list = self.folder / f"{label}{name_of(self.relative(job.output_dir))}.job"
 
     def relative(self, path: str | Path) -> str:
         """A name for `path` that stays the same when the whole project moves."""

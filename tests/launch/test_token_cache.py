@@ -59,6 +59,14 @@ def test_a_shared_cache_keeps_what_another_job_uses():
     assert len(shards()) == 2
 
 
+def test_deleting_the_list_that_bears_a_jobs_name_frees_its_files():
+    tokenized("data.cache_dir=shared", "output_dir=given-up")
+    (its_list,) = Path("shared").glob("*/given-up-*.job")
+    its_list.unlink()
+    tokenized("data.cache_dir=shared", "data.files=d/a.txt")
+    assert len(shards()) == 1
+
+
 def test_finished_files_outlast_a_failure():
     write(Path(), {"d/b2.jsonl": '{"text": "a"}\n{'})
     with pytest.raises(JobError, match=r"b2.jsonl:2"):
