@@ -11,17 +11,9 @@ from typing import TextIO
 
 import torch
 
-from fp8dist.config import (
-    named_recipe,
-    recipe_names,
-)
+from fp8dist.config import named_recipe, recipe_names
 from fp8dist.diagnostics import environment
-from fp8dist.diagnostics.device import (
-    find_device,
-    grouped_path,
-    matmul_path,
-    quiet_emulation,
-)
+from fp8dist.diagnostics.device import find_device, grouped_path, matmul_path, quiet_emulation
 from fp8dist.diagnostics.kernel_checks import check_optimizer, check_reduction, recipe_checks
 from fp8dist.diagnostics.producer_checks import check_gates, check_norms
 from fp8dist.kernels import matmul

@@ -7,15 +7,9 @@ import torch
 from torch import Tensor
 
 from fp8dist import kernels
-from fp8dist.config import (
-    MATMULS,
-    SECOND_CASTS,
-    Float8LinearConfig,
-)
+from fp8dist.config import MATMULS, SECOND_CASTS, Float8LinearConfig
 from fp8dist.diagnostics.compare import compare_bits, compare_values, moved_to, sample_matrix
-from fp8dist.diagnostics.device import (
-    matmul_targets,
-)
+from fp8dist.diagnostics.device import matmul_targets
 from fp8dist.kernels import Operand, Quantized, Rows, Target, adamw, gradients, reference
 from fp8dist.kernels.grid import block_offset
 from fp8dist.layers.routing import Route, find_route

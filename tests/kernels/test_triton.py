@@ -382,7 +382,7 @@ def test_the_interpreter_notices_a_stray_access():
         x = torch.ones(4, 4)
         one_row_more = x, None, None, ((5, 4), (4, 1), None)
         with (
-            mock.patch.object(launchers, "_source", return_value=one_row_more),
+            mock.patch.object(launchers, "describe", return_value=one_row_more),
             pytest.raises(Exception, match="load is out of bounds"),
         ):
             kernels.amax(x, WHOLE, (0, 0))
