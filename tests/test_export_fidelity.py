@@ -52,8 +52,7 @@ def with_lora(model, **settings):
     return model.eval()
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning:peft")
-@pytest.mark.parametrize(
+ADAPTERS = pytest.mark.parametrize(
     ("family", "settings"),
     [
         ("llama", {}),
@@ -66,6 +65,10 @@ def with_lora(model, **settings):
     ],
     ids=str,
 )
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@ADAPTERS
 def test_adapters_are_merged_and_the_model_keeps_them(tmp_path, family, settings):
     base = tiny(family, tie_word_embeddings=True)
     untrained = base(TOKENS).logits
@@ -75,6 +78,16 @@ def test_adapters_are_merged_and_the_model_keeps_them(tmp_path, family, settings
     assert_exports_itself(model, tmp_path / "merged")
     assert torch.equal(model(TOKENS).logits, trained)
     assert base.config.tie_word_embeddings
+    with model.disable_adapter():
+        assert_exports_itself(model, tmp_path / "disabled")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@ADAPTERS
+def test_adapters_that_peft_has_merged_count_once_or_when_disabled_not(tmp_path, family, settings):
+    model = with_lora(tiny(family, tie_word_embeddings=False), **settings)
+    model.merge_adapter()
+    assert_exports_itself(model, tmp_path / "merged")
     with model.disable_adapter():
         assert_exports_itself(model, tmp_path / "disabled")
 

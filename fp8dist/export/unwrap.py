@@ -134,7 +134,16 @@ def _adapted_layer(module: Any) -> nn.Module | None:
 @torch.no_grad()
 def _merge(adapter: Any) -> Any:
     """The plain layer that computes what `adapter` does, by PEFT's own merge."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils.other import ModulesToSaveWrapper
+
     is_enabled = not adapter.disable_adapters
+    if not is_enabled:
+        if isinstance(adapter, ModulesToSaveWrapper):
+            return adapter.original_module  # before PEFT 0.22, unloading gives the trained copy
+        for layer in adapter.modules():
+            if isinstance(layer, BaseTunerLayer) and layer.merged:
+                layer.unmerge()  # as its next forward would
     if hasattr(adapter, "unload_and_optionally_merge_module"):
         return adapter.unload_and_optionally_merge_module(is_enabled, False, None)
     if is_enabled and not adapter.merged:
