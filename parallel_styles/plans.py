@@ -41,9 +41,11 @@ _EMBEDDING = "embedding_rowwise"
 _HEAD_NORM = "replicated_with_grad_allreduce"
 _LATENT = "mla_kv_a_proj"
 _KNOWN = (*_COLWISE, *_ROWWISE, _EMBEDDING, _HEAD_NORM, _LATENT)
-# transformers leaves GPT-OSS's attention whole, and in its older releases DeepSeek's too.
+_BY_HEADS = {**dict.fromkeys(("q_proj", "k_proj", "v_proj"), "colwise"), "o_proj": "rowwise"}
+# transformers leaves GPT-OSS's attention whole, and in its older releases the others' too.
 _ATTENTION = {
-    "gpt_oss": {**dict.fromkeys(("q_proj", "k_proj", "v_proj"), "colwise"), "o_proj": "rowwise"},
+    "gpt_oss": _BY_HEADS,
+    "granitemoe": _BY_HEADS,
     "deepseek_v3": {
         **dict.fromkeys(("q_proj", "q_b_proj", "kv_b_proj"), "colwise"),
         "kv_a_proj_with_mqa": _LATENT,
