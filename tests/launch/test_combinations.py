@@ -36,9 +36,14 @@ SMALL += ["train.global_batch_size=4", "train.micro_batch_size=1"]
 
 class Case(NamedTuple):
     family: str
+    recipe: str
     job: list[str]
     """What one rank runs too."""
     layout: list[str]
+
+    def pools_the_tokens_of_two_batches(self):
+        parallel = {option for option in self.layout if option.endswith("=2")}
+        return parallel == {"parallel.ep=2"} and self.recipe in ("tensorwise", "delayed")
 
 
 def draw(seed):
@@ -47,9 +52,10 @@ def draw(seed):
     job, layout = (
         [x for x in xs if rng.random() < 0.5] for xs in (CHANGE_THE_NUMBERS, CHANGE_NO_NUMBER)
     )
-    job += [f"float8.recipe={rng.choice(RECIPES)}", *rng.choice(OPTIMIZERS).split()]
+    recipe = rng.choice(RECIPES)
+    job += [f"float8.recipe={recipe}", *rng.choice(OPTIMIZERS).split()]
     layout += rng.choice(DENSE if family == "llama" else WITH_EXPERTS).split()
-    return Case(family, job, layout)
+    return Case(family, recipe, job, layout)
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +82,15 @@ def test_a_job_starts_as_on_one_rank_resumes_exactly_and_exports(base, tmp_path,
         during = jobs.traced_but_not_lowered
         return jobs.train(size, jobs.TINY, tmp_path / folder, *overrides, during=during)
 
-    (alone,) = train(1, "alone", 1)
+    as_one_batch = []
+    if case.pools_the_tokens_of_two_batches():
+        # An expert's scale then spans both batches. Make all scales do so, as on one rank with both.
+        recipe = tmp_path / "recipe.yaml"
+        recipe.write_text(f"extends: {case.recipe}\nreduce_amax_over_data_parallel: true\n")
+        case.job.append(f"float8.recipe={recipe}")
+        as_one_batch = ["train.micro_batch_size=2"]
+
+    (alone,) = train(1, "alone", 1, *as_one_batch)
     straight = train(2, "straight", 3, *case.layout)
     assert straight[0]["loss"] == pytest.approx(alone["loss"], rel=1e-5)
     # Layouts regroup the tokens that a block of scales runs along.
