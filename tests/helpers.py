@@ -139,7 +139,8 @@ def saved_for_backward():
 
 
 def live_float8_bytes():
-    gc.collect()
+    while gc.collect():  # freeing an autograd node can expose another cycle
+        pass
     tensors = [o for o in gc.get_objects() if type(o) is torch.Tensor]
     # A compiler keeps tensors that have no memory.
     tensors = [t for t in tensors if not (t.is_meta or torch._is_functional_tensor(t))]
