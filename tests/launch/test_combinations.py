@@ -84,7 +84,7 @@ def test_a_job_starts_as_on_one_rank_resumes_exactly_and_exports(base, tmp_path,
 
     as_one_batch = []
     if case.pools_the_tokens_of_two_batches():
-        # An expert's scale then spans both batches. Make all scales do so, as on one rank with both.
+        # An expert's scale then spans both batches. Make all do so, as on one rank with both.
         recipe = tmp_path / "recipe.yaml"
         recipe.write_text(f"extends: {case.recipe}\nreduce_amax_over_data_parallel: true\n")
         case.job.append(f"float8.recipe={recipe}")
