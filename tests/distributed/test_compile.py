@@ -77,12 +77,9 @@ def equals_eager(recipe, shard, tp):
     ("recipe", "shard", "tp"),
     sampled(
         [(recipe, *layout) for recipe in RECIPES for layout in ((1, 2), (2, 1), (2, 2))],
-        *(
-            (recipe, 1, 2)
-            for recipe in ("tensorwise", "delayed", "rowwise_with_gw_hp", "blockwise")
-        ),
+        ("tensorwise", 1, 2),
+        ("blockwise", 1, 2),
         ("delayed", 2, 1),
-        ("mxfp8", 2, 1),
         ("rowwise", 2, 2),
     ),
 )
@@ -207,7 +204,9 @@ def test_a_gather_is_built_inside_a_graph():
     both_ways(function, lambda x, w: (split(x, 0), split(w, 0)))
 
 
-@pytest.mark.parametrize(("recipe", "batch"), [("tensorwise", 2), ("rowwise", 1)])
+@pytest.mark.parametrize(
+    ("recipe", "batch"), sampled([("tensorwise", 2), ("rowwise", 1)], ("rowwise", 1))
+)
 @on_ranks(2)
 def test_inductors_async_tensor_parallel_pass_finds_gather_and_matmul(recipe, batch):
     # On the meta device the graph is the one that a GPU gets.

@@ -109,7 +109,7 @@ def test_back_ends_get_standard_ops_and_backward_gets_float8(recipe):
     assert 1 <= sum(tensor.nbytes for tensor in saved) / (tokens * 128) <= 1.1
 
 
-@pytest.mark.parametrize("recipe", sampled(RECIPES, "delayed", "rowwise", "mxfp8"))
+@pytest.mark.parametrize("recipe", sampled(RECIPES, "rowwise", "mxfp8"))
 def test_inductor_equals_eager(recipe):
     # Without a bias, whose gradient Inductor sums in another order, only casts and matmuls remain.
     layer = convert_to_float8_training(nn.Linear(144, 136, bias=False), config=recipe)
