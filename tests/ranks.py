@@ -7,6 +7,7 @@ import multiprocessing.connection
 import os
 import signal
 import tempfile
+import threading
 import time
 import traceback
 from datetime import timedelta
@@ -18,6 +19,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 COLLECTIVE_TIMEOUT = timedelta(seconds=120)
 TEST_SECONDS = 400
+IDLE_SECONDS = 2
 
 _context = multiprocessing.get_context("forkserver")
 # Imported once, and not by each rank of each pool.
@@ -80,7 +82,7 @@ def close_all():
 class _Pool:
     def __init__(self, world_size):
         self.folder = tempfile.TemporaryDirectory()
-        self.pipes, self.processes = [], []
+        self.pipes, self.processes, self.pause = [], [], None
         for rank in range(world_size):
             ours, theirs = _context.Pipe()
             arguments = (rank, world_size, f"{self.folder.name}/store", theirs)
@@ -91,11 +93,19 @@ class _Pool:
             self.processes.append(process)
 
     def call(self, function):
-        # Each gloo group has a thread that polls, so idle pools would keep taking CPU time.
+        self._call_off_pause()
         self._signal(signal.SIGCONT)
         results = self._call(function)
-        self._signal(signal.SIGSTOP)
+        # Each gloo group has a thread that polls, so idle pools would keep taking CPU time. Not at
+        # once, or a collective that nobody waited for would time out and break its group.
+        self.pause = threading.Timer(IDLE_SECONDS, self._signal, [signal.SIGSTOP])
+        self.pause.start()
         return results
+
+    def _call_off_pause(self):
+        if self.pause is not None:
+            self.pause.cancel()
+            self.pause.join()
 
     def _signal(self, number):
         for process in self.processes:
@@ -114,6 +124,7 @@ class _Pool:
         return [results[pipe] for pipe in self.pipes]
 
     def close(self):
+        self._call_off_pause()
         for process in self.processes:
             process.kill()
             process.join()
