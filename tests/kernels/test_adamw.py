@@ -41,7 +41,7 @@ def test_the_kernel_gives_the_bits_of_the_reference(device):
         ShardBounds((3, 7, 45), (250, 9, 64), (256, 2**18, 109), False),  # the index passes 2**32
         ShardBounds((1, 9, 50), (0, 9, 50), (1, 18, 150), True),
     ]:
-        with mock.patch.object(adamw, "reference_step", None):
+        with mock.patch.object(adamw, "reference_pass", None):
             found = steps(shard, device)
         with mock.patch.object(backend, "uses_triton", return_value=False):
             expected = steps(shard, "cpu")
