@@ -6,6 +6,8 @@ it. Each move's gradient is the other move.
 """
 
 import enum
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import torch
@@ -20,6 +22,10 @@ from fp8dist.scaling.dynamic import CastRequest, cast_together
 from fp8dist.scaling.grouped import TokenGroups
 from fp8dist.scaling.spans import MeshAxis, Span
 from fp8dist.tensor import collectives
+
+StatedSizes = Callable[[int, int], list[list[int]]]
+stated_sizes: ContextVar[StatedSizes | None] = ContextVar("stated_sizes", default=None)
+"""For a step without values: from the ranks and the choices, the rows to send and to receive."""
 
 
 class Order(enum.Enum):
@@ -175,7 +181,7 @@ def _plan_exchange(sorted: _Sorted, count: int, axis: MeshAxis) -> tuple[_Exchan
     device, share = sorted.items.device, ceil_div(count, axis.ranks)
     sizes = F.pad(sorted.starts.diff(), (0, share * axis.ranks - count)).view(axis.ranks, share)
     (arriving,) = collectives.swap([sizes], axis.group)
-    sends, receives = read_message_sizes(torch.stack([sizes, arriving]).sum(2), len(sorted.items))
+    sends, receives = _message_sizes(torch.stack([sizes, arriving]).sum(2), len(sorted.items))
     rows = torch.arange(sorted.items.shape[0], device=device)
     message = _placement(sorted.items, torch.where(sorted.experts < count, rows, -1), sum(sends))
     here = torch.arange(share, device=device).repeat(axis.ranks)
@@ -183,8 +189,10 @@ def _plan_exchange(sorted: _Sorted, count: int, axis: MeshAxis) -> tuple[_Exchan
     return _Exchange(axis, message, sorted.experts[: sum(sends)], sends, receives), here
 
 
-def read_message_sizes(counts: Tensor, choices: int) -> list[list[int]]:
-    """The one read from the device. A planner, which has no values, goes by `choices` instead."""
+def _message_sizes(counts: Tensor, choices: int) -> list[list[int]]:
+    """The one read from the device."""
+    if stated := stated_sizes.get():
+        return stated(counts.shape[1], choices)
     compat.refuse_capture(
         "Float8ExpertParallel reads the sizes of its messages on the host",
         "Turn graphs off, or shard the experts with FSDP alone.",

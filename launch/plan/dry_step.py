@@ -4,16 +4,14 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from fp8dist import compat
-from fp8dist.kernels import adamw
 from fp8dist.launch.data.microbatch import MicroBatch
 from fp8dist.launch.job import Job
 from fp8dist.launch.layout import Layout
@@ -112,9 +110,7 @@ def _step(
     compute_gradients(job, model, batches, pipeline)
     logged = torch.zeros(_LOGGED_FIGURES, dtype=torch.float64)
     compat.all_gather(logged, dist.get_world_size(), dist.group.WORLD.group_name)  # type: ignore[union-attr]
-    # One kernel that works in place. Its reference's many ops would only take time here.
-    with mock.patch.object(adamw, "reference_pass", return_value=None):
-        update(optimizer, job.optimizer.lr)
+    update(optimizer, job.optimizer.lr)
 
 
 def mark_phases(
@@ -149,16 +145,20 @@ def mark_phases(
         block.register_forward_hook(after_block)
 
 
-def _stated_load(model: nn.Module, load: float) -> AbstractContextManager[Any]:
+@contextmanager
+def _stated_load(model: nn.Module, load: float) -> Iterator[None]:
     """This rank sends its tokens evenly, and receives `load` times as many."""
     config, share = hub.text_config(model), 1.0
     if any(isinstance(module, Float8Llama4Experts) for module in model.modules()):
         share = config.num_experts_per_tok / config.num_local_experts  # the rest are zeros
 
-    def sizes(counts: Tensor, choices: int) -> list[list[int]]:
-        ranks = counts.shape[1]
+    def sizes(ranks: int, choices: int) -> list[list[int]]:
         sent = round(choices * share)
         totals = sent, round(sent * load)
         return [[(total + rank) // ranks for rank in range(ranks)] for total in totals]
 
-    return mock.patch.object(routing, "read_message_sizes", sizes)
+    token = routing.stated_sizes.set(sizes)
+    try:
+        yield
+    finally:
+        routing.stated_sizes.reset(token)

@@ -16,6 +16,7 @@ from fp8dist import Float8Tensor, compat, kernels
 from fp8dist.tensor.float8_tensor import parts
 
 _WRAPPERS = (DTensor, Float8Tensor, compat.AsyncCollectiveTensor)
+_KERNELS = f"{kernels.__name__}."
 
 
 class Collective(NamedTuple):
@@ -134,8 +135,9 @@ def _total(storages: Iterable[torch.UntypedStorage]) -> int:
 
 
 def _in_kernel() -> bool:
+    """Whether the op comes from a module of `fp8dist.kernels`, at any depth of folders."""
     frame = inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__package__") != kernels.__name__:
+    while frame is not None and not frame.f_globals.get("__name__", "").startswith(_KERNELS):
         frame = frame.f_back
     return frame is not None
 
