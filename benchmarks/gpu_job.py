@@ -14,9 +14,9 @@ import torch.distributed as dist
 
 from benchmarks import gpu_compare
 from benchmarks.gpu_turns import building, timing
-from fp8dist.launch import torchrun, worker
-from fp8dist.launch.export import export_run
-from fp8dist.launch.run import checkpoint
+from fp8dist.launch.distributed import torchrun
+from fp8dist.launch.export.command import export_run
+from fp8dist.launch.run import checkpoint, worker
 
 JOB = "llama3_8b"
 TIMEOUT = 60

@@ -25,10 +25,10 @@ import torch._inductor.config
 from benchmarks.phantom import device, process, traffic
 from benchmarks.phantom.job import take_steps
 from benchmarks.phantom.values import Values
-from fp8dist.launch import train
 from fp8dist.launch.job import JobError
-from fp8dist.launch.job_file import load_job
+from fp8dist.launch.job.load import load_job
 from fp8dist.launch.model import build, modules
+from fp8dist.launch.run import train
 
 TIMED_STEPS = 5
 H100_FLOPS = {"high precision": 700e12, "float8": 1200e12, "attention": 400e12}

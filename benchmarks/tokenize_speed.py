@@ -16,7 +16,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from fp8dist.launch.data import corpus
-from fp8dist.launch.job_file import load_job
+from fp8dist.launch.job.load import load_job
 from fp8dist.text import table
 
 TEXT = "".join(topics[name] for name in sorted(topics)).encode("ascii", "ignore").decode()

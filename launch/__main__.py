@@ -10,6 +10,6 @@ if __name__ == "__main__":
         print(USAGE)
         sys.exit(2 if len(sys.argv) < 2 else 0)
 
-    from fp8dist.launch.worker import main
+    from fp8dist.launch.run.worker import main
 
     main(sys.argv[1], sys.argv[2:])

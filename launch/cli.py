@@ -36,7 +36,7 @@ def train(
     --nnodes, --rdzv-endpoint and --max-restarts go to torchrun. Without them the job takes every
     GPU of this node, or else two CPU ranks. `fp8dist train tiny` runs the demo.
     """
-    from fp8dist.launch.torchrun import start
+    from fp8dist.launch.distributed.torchrun import start
 
     raise typer.Exit(start(words))
 
@@ -47,7 +47,7 @@ def tokenize(
     overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")] = None,
 ) -> None:
     """Tokenize a job's data ahead of time, on every core, and show a sample with its targets."""
-    from fp8dist.launch.job_file import load_job
+    from fp8dist.launch.job.load import load_job
 
     loaded = load_job(job, overrides or ())
 
@@ -72,8 +72,8 @@ def tune(
 
     The budget is --share or --gap, and by default a share of 10. The ranks are those of `train`.
     """
-    from fp8dist.launch.job_file import load_job
-    from fp8dist.launch.torchrun import split_arguments, start
+    from fp8dist.launch.distributed.torchrun import split_arguments, start
+    from fp8dist.launch.job.load import load_job
     from fp8dist.launch.tune.settings import Settings
 
     out = out.expanduser()
@@ -102,7 +102,7 @@ def plan(
 
     Given speeds, it also estimates the time of a step, and can search for the fastest layout.
     """
-    from fp8dist.launch.job_file import load_job
+    from fp8dist.launch.job.load import load_job
 
     if gpu is not None and gpu.lower() not in GPUS:
         raise JobError(f"--gpu: there is no preset '{gpu}'. Choose from {', '.join(GPUS)}.")
@@ -158,7 +158,7 @@ def export(
     shard_gb: Annotated[float, typer.Option(min=0, help="The size of a weights file.")] = 2,
 ) -> None:
     """Write a trained model as a Hugging Face folder."""
-    from fp8dist.launch.export import export_run
+    from fp8dist.launch.export.command import export_run
 
     print(export_run(run, out, format=format, shard_bytes=int(shard_gb * 1e9)))
 

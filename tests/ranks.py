@@ -25,7 +25,7 @@ _context = multiprocessing.get_context("forkserver")
 # Imported once, and not by each rank of each pool.
 _context.set_forkserver_preload(
     [
-        "fp8dist.launch.worker",
+        "fp8dist.launch.run.worker",
         "tests.helpers",
         "tests.ranks",
         "torch._inductor.compile_fx",

@@ -16,9 +16,9 @@ import fp8dist
 from fp8dist import parallel_styles
 from fp8dist.config import load_recipe
 from fp8dist.launch.cli import app
-from fp8dist.launch.job_file import load_job
+from fp8dist.launch.distributed.torchrun import split_arguments
+from fp8dist.launch.job.load import load_job
 from fp8dist.launch.model.hub import byte_tokenizer
-from fp8dist.launch.torchrun import split_arguments
 from tests import ranks
 from tests.helpers import SwiGLU, Wire
 from tests.launch import jobs

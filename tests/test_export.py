@@ -18,7 +18,7 @@ from torch.distributed.tensor.parallel import parallelize_module
 from fp8dist import convert_to_float8_training, export_model, strip_float8_state
 from fp8dist.export.folder import export_tensors
 from fp8dist.launch import cli
-from fp8dist.launch.export import export_run
+from fp8dist.launch.export.command import export_run
 from fp8dist.launch.job import JobError
 from fp8dist.parallel_styles import fully_shard_float8
 from fp8dist.parallel_styles.plans import transformers_plan

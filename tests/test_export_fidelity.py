@@ -14,7 +14,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 from fp8dist import Float8Linear, convert_to_float8_training, export_model
 from fp8dist.export import files, folder
-from fp8dist.launch.export import export_run
+from fp8dist.launch.export.command import export_run
 from fp8dist.launch.model.hub import byte_tokenizer
 from fp8dist.parallel_styles import fully_shard_float8
 from tests import ranks

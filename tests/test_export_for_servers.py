@@ -11,7 +11,7 @@ from transformers import AutoConfig
 
 from fp8dist import convert_to_float8_training, export_model
 from fp8dist.export.rotary import rotates_halves
-from fp8dist.launch.export import export_run
+from fp8dist.launch.export.command import export_run
 from fp8dist.launch.job import Job, JobError
 from fp8dist.launch.model.hub import byte_tokenizer
 from fp8dist.launch.model.unused import to_carry, unplaced

@@ -17,9 +17,9 @@ from fp8dist.launch.cli import app
 from fp8dist.launch.data import corpus
 from fp8dist.launch.data.cache import Cache
 from fp8dist.launch.data.findings import Findings
-from fp8dist.launch.export import export_run
+from fp8dist.launch.export.command import export_run
 from fp8dist.launch.job import Job
-from fp8dist.launch.job_file import load_job
+from fp8dist.launch.job.load import load_job
 from fp8dist.launch.report.runs import load_runs
 from tests.launch import jobs
 

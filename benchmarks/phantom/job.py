@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.phantom.values import Values
-from fp8dist.launch import loop, worker
 from fp8dist.launch.job import Job
-from fp8dist.launch.job_file import load_job
+from fp8dist.launch.job.load import load_job
 from fp8dist.launch.model import weights
+from fp8dist.launch.run import loop, worker
 from fp8dist.runtime.model import weights_under
 
 

@@ -17,8 +17,8 @@ from filelock import FileLock
 from fp8dist.launch.data import words
 from fp8dist.launch.data.findings import Findings
 from fp8dist.launch.data.words import Words
-from fp8dist.launch.files import replace_text, replacing, sha256
 from fp8dist.launch.job import Job
+from fp8dist.launch.job.disk import replace_text, replacing, sha256
 
 _FOLDER = "format-2"
 _BLOCK = 1 << 16

@@ -18,7 +18,6 @@ from fp8dist.launch.data import (
     examples,
     findings,
     formats,
-    isolation,
     sources,
     tokenizing,
     words,
@@ -29,9 +28,9 @@ from fp8dist.launch.data.encoding import Encoder
 from fp8dist.launch.data.sources import Source
 from fp8dist.launch.data.tokenizing import Settings, Task
 from fp8dist.launch.data.words import Words
-from fp8dist.launch.job import Job, JobError
+from fp8dist.launch.job import Job, JobError, record
 from fp8dist.launch.model import hub
-from fp8dist.launch.run import record
+from fp8dist.launch.training import isolation
 
 _READING = 3
 """Part of the names of shards whose kind of file is read differently since that format."""

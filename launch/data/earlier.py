@@ -9,8 +9,7 @@ from fp8dist.launch.data.cache import Cache, Shard
 from fp8dist.launch.data.corpus import Corpus
 from fp8dist.launch.data.sample import marked
 from fp8dist.launch.data.words import Words
-from fp8dist.launch.job import Job
-from fp8dist.launch.run import record
+from fp8dist.launch.job import Job, record
 
 _LOOKED_AT = 1 << 22
 _FIX = (

@@ -7,7 +7,7 @@ from fp8dist.launch.data.corpus import Corpus, Tokens
 from fp8dist.launch.data.sources import some_of
 from fp8dist.launch.data.words import Words
 from fp8dist.launch.job import Job
-from fp8dist.launch.seeds import shuffled
+from fp8dist.launch.job.seeds import shuffled
 
 
 class Order:

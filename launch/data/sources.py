@@ -10,8 +10,8 @@ from typing import NamedTuple
 from fp8dist.launch.data import dataset, formats
 from fp8dist.launch.data.cache import Cache, name_of
 from fp8dist.launch.data.dataset import Listing, Loader
-from fp8dist.launch.job import Job, JobError, Part
-from fp8dist.launch.run import record
+from fp8dist.launch.job import Job, JobError, record
+from fp8dist.launch.job.schema import Part
 
 # What Spark, `datasets` and people leave beside the data, some of it with a data suffix.
 _NOT_DATA = re.compile(

@@ -11,11 +11,10 @@ from torch import nn
 from fp8dist import convert_to_float8_training, names
 from fp8dist.config import Float8LinearConfig, load_recipe
 from fp8dist.convert import float8_kind, leave_out
-from fp8dist.launch.attention.models import replace_attention
-from fp8dist.launch.job import Job
+from fp8dist.launch.job import Job, record
 from fp8dist.launch.model import hub, lora, modules
+from fp8dist.launch.model.attention import replace_attention
 from fp8dist.launch.model.user_code import load_function
-from fp8dist.launch.run import record
 from fp8dist.layers import Float8Layer
 from fp8dist.layers.experts import expert_modules, experts_kind
 

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from fp8dist.launch.attention import models as attention
 from fp8dist.launch.attention.kernels import repeat_heads
 from fp8dist.launch.job import Job
+from fp8dist.launch.model import attention
 from fp8dist.launch.model.families import decoder_of
 from fp8dist.runtime import state_of
 from fp8dist.scaling.spans import MeshAxis, mesh_axis

@@ -12,8 +12,8 @@ from torch.distributed.tensor.parallel import parallelize_module
 
 from fp8dist import compat
 from fp8dist.convert import leave_out
+from fp8dist.launch.distributed.mesh import Mesh
 from fp8dist.launch.job import Job, warn
-from fp8dist.launch.mesh import Mesh
 from fp8dist.layers.experts import count_experts, expert_modules, stacked_parameters
 from fp8dist.parallel_styles import Float8ExpertParallel
 from fp8dist.runtime import state_of

@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from fp8dist.launch.job import Job
+from fp8dist.launch.distributed.world import World
+from fp8dist.launch.job import Job, fingerprints
 from fp8dist.launch.model import hub
-from fp8dist.launch.run import sources
-from fp8dist.launch.world import World
 
 
 def fetch_config(job: Job, world: World) -> None:
@@ -34,7 +33,7 @@ def _share(job: Job, world: World, download: Callable[[], list[Path]], *patterns
     from huggingface_hub import hf_hub_download
 
     def ask() -> tuple[str, list[str]]:
-        files, folder = download(), sources.model_folder(job)
+        files, folder = download(), fingerprints.model_folder(job)
         assert folder is not None
         files += [path for pattern in patterns for path in folder.glob(pattern)]
         return folder.name, [str(path.relative_to(folder)) for path in files]

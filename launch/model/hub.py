@@ -14,8 +14,7 @@ import torch
 from torch import nn
 
 from fp8dist.export.config import without_quantization
-from fp8dist.launch.job import Job, JobError
-from fp8dist.launch.run import record, sources
+from fp8dist.launch.job import Job, JobError, fingerprints, record
 from fp8dist.text import one_line, suggest
 
 # Keys of published config.json files that transformers accepts and stores under another name.
@@ -158,7 +157,7 @@ def local_folder(job: Job, *patterns: str) -> Path:
     assert name
     if Path(name).is_dir():
         return Path(name)
-    if not job._asks_the_hub and (fetched := sources.model_folder(job)):
+    if not job._asks_the_hub and (fetched := fingerprints.model_folder(job)):
         return fetched
     with explained(job, "model.name"):
         return Path(snapshot_download(name, revision=revision, allow_patterns=[*patterns]))

@@ -11,10 +11,9 @@ from torch import Tensor, nn
 
 from fp8dist import freeze_in_float8, names
 from fp8dist.convert import float8_kind, leave_out
-from fp8dist.launch.job import Job
+from fp8dist.launch.job import Job, fingerprints, record
+from fp8dist.launch.job.seeds import derive_seed
 from fp8dist.launch.model import modules
-from fp8dist.launch.run import record, sources
-from fp8dist.launch.seeds import derive_seed
 from fp8dist.layers.experts import expert_modules, routers_beside
 
 ADAPTER = "default"
@@ -105,8 +104,8 @@ def check_same_base(job: Job) -> None:
     """Refuses other weights than those that the run began on. Call it once they are at hand."""
     if not (job.lora.rank and (stored := record.read(job.output_dir))):
         return
-    now = sources.digests(job) | sources.base_digests(job, stored.sources)
-    source = sources.BASE if sources.BASE in stored.sources else sources.WEIGHTS
+    now = fingerprints.digests(job) | fingerprints.base_digests(job, stored.sources)
+    source = fingerprints.BASE if fingerprints.BASE in stored.sources else fingerprints.WEIGHTS
     if stored.sources.get(source) != now.get(source):
         raise job.error(
             "model.name",

@@ -12,9 +12,8 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 from torch.utils.checkpoint import checkpoint
 
-from fp8dist.launch.balance import watch_routers
+from fp8dist.launch.distributed.mesh import Mesh
 from fp8dist.launch.job import Job
-from fp8dist.launch.mesh import Mesh
 from fp8dist.launch.model import lora
 from fp8dist.launch.model.context_parallel import split_sequences
 from fp8dist.launch.model.experts import placement_of_stacks, shard_experts, split_experts
@@ -22,7 +21,8 @@ from fp8dist.launch.model.lora_parallel import with_adapters
 from fp8dist.launch.model.modules import blocks, sizes
 from fp8dist.launch.model.refusals import blaming_the_layout, watch_first_forward
 from fp8dist.launch.model.user_code import load_function
-from fp8dist.launch.pipeline import Pipeline
+from fp8dist.launch.training.balance import watch_routers
+from fp8dist.launch.training.pipeline import Pipeline
 from fp8dist.names import tied_parameters
 from fp8dist.parallel_styles import fully_shard_float8, transformers_plan
 

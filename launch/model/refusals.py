@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import nn
 
 from fp8dist import compat
-from fp8dist.launch.failures import explain_collective
+from fp8dist.launch.distributed.failures import explain_collective
 from fp8dist.launch.job import Exit, Job, JobError
 from fp8dist.text import one_line
 

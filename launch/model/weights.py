@@ -10,9 +10,9 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fp8dist.launch.job import Job
+from fp8dist.launch.job.seeds import seed_everything
 from fp8dist.launch.model import lora
 from fp8dist.launch.model.build import Constructor
-from fp8dist.launch.model.stages import is_elsewhere
 from fp8dist.launch.model.stored import (
     Region,
     ScaledTensor,
@@ -20,7 +20,7 @@ from fp8dist.launch.model.stored import (
     for_model,
     open_checkpoint,
 )
-from fp8dist.launch.seeds import seed_everything
+from fp8dist.launch.training.stages import is_elsewhere
 from fp8dist.weights.frozen import FrozenWeight, frozen_shard
 
 # A new model is built in windows of this many parameters, or larger ones if there would be more

@@ -9,13 +9,13 @@ from typing import NamedTuple
 from torch import nn
 
 from fp8dist.launch.job import Job
-from fp8dist.launch.layout import Layout
-from fp8dist.launch.loss import CHUNK_TOKENS
+from fp8dist.launch.job.layout import Layout
 from fp8dist.launch.model.modules import blocks, experts_per_token, sizes
-from fp8dist.launch.model.stages import blocks_per_stage
 from fp8dist.launch.plan.dry_pipeline import in_flight, messages_held
 from fp8dist.launch.plan.dry_step import Figures, micro_batches
 from fp8dist.launch.plan.probe import Collective
+from fp8dist.launch.training.loss import CHUNK_TOKENS
+from fp8dist.launch.training.stages import blocks_per_stage
 
 _BYTES_PER_FEATURE = 2.2
 """What a Llama block leaves to its backward, for each input and output of its matmuls.

@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 from fp8dist.launch.data.microbatch import MicroBatch
-from fp8dist.launch.job import Parallel
+from fp8dist.launch.job.schema import Parallel
 from fp8dist.launch.model.modules import blocks
-from fp8dist.launch.model.stages import BLOCKS, Stage
-from fp8dist.launch.pipeline import Pipeline
 from fp8dist.launch.plan.probe import Probe
+from fp8dist.launch.training.pipeline import Pipeline
+from fp8dist.launch.training.stages import BLOCKS, Stage
 
 
 class DryPipeline(Pipeline):

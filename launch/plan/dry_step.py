@@ -13,15 +13,15 @@ from torch import Tensor, nn
 
 from fp8dist import compat
 from fp8dist.launch.data.microbatch import MicroBatch
+from fp8dist.launch.distributed.mesh import Mesh
 from fp8dist.launch.job import Job
-from fp8dist.launch.layout import Layout
-from fp8dist.launch.mesh import Mesh
+from fp8dist.launch.job.layout import Layout
 from fp8dist.launch.model import hub
 from fp8dist.launch.model.modules import blocks
-from fp8dist.launch.optimizer import build_optimizer, update
 from fp8dist.launch.plan.dry_pipeline import DryPipeline
 from fp8dist.launch.plan.probe import Probe, local_bytes
-from fp8dist.launch.step import compute_gradients
+from fp8dist.launch.training.optimizer import build_optimizer, update
+from fp8dist.launch.training.step import compute_gradients
 from fp8dist.layers import routing
 from fp8dist.layers.experts import Float8Llama4Experts
 

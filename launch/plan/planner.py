@@ -13,16 +13,17 @@ from fp8dist import compat, conversion_report
 from fp8dist.inventory import ConversionReport
 from fp8dist.kernels.grid import ceil_div, round_up
 from fp8dist.kernels.layout import ALIGNMENT
-from fp8dist.launch.job import Float8, Job, JobError
-from fp8dist.launch.layout import Layout
-from fp8dist.launch.mesh import Mesh
-from fp8dist.launch.model import stages
+from fp8dist.launch.distributed.mesh import Mesh
+from fp8dist.launch.job import Job, JobError
+from fp8dist.launch.job.layout import Layout
+from fp8dist.launch.job.schema import Float8
 from fp8dist.launch.model.build import build_model, check_fit, constructor
 from fp8dist.launch.model.modules import blocks
 from fp8dist.launch.model.parallelize import compute_dtype, shard_blocks, split_layers
 from fp8dist.launch.plan.dry_pipeline import DryPipeline
 from fp8dist.launch.plan.dry_step import Figures, dry_step, fake_mesh, peak
 from fp8dist.launch.plan.timing import plain_flops
+from fp8dist.launch.training import stages
 from fp8dist.layers import Float8Conv1D, Float8Layer
 from fp8dist.runtime.model import weights_under
 from fp8dist.text import one_line

@@ -11,7 +11,7 @@ from torch import nn
 
 from fp8dist import text
 from fp8dist.launch.job import Job, JobError
-from fp8dist.launch.layout import Layout
+from fp8dist.launch.job.layout import Layout
 from fp8dist.launch.model import context_parallel, modules
 from fp8dist.launch.model.build import build_model, constructor
 from fp8dist.launch.model.families import decoder_of

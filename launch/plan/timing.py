@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fp8dist.launch.job import Job
-from fp8dist.launch.layout import Layout
+from fp8dist.launch.job.layout import Layout
 from fp8dist.launch.plan.dry_step import Figures, micro_batches
 from fp8dist.launch.plan.probe import Collective
 

@@ -10,8 +10,8 @@ import jinja2
 
 from fp8dist import text
 from fp8dist.diagnostics.numerics import HEADINGS, WEAK_DB, cells
-from fp8dist.launch.files import replace_text
 from fp8dist.launch.job import JobError
+from fp8dist.launch.job.disk import replace_text
 from fp8dist.launch.report import plots
 from fp8dist.launch.report.advice import findings, recipe_lines
 from fp8dist.launch.report.runs import EXPERT_FIGURES, Curve, Results, differences, gap, load_runs

@@ -9,8 +9,7 @@ from typing import Any
 
 from fp8dist.diagnostics import numerics
 from fp8dist.diagnostics.numerics import CastFigures, NonFinite
-from fp8dist.launch.job import JobError
-from fp8dist.launch.run import record
+from fp8dist.launch.job import JobError, record
 from fp8dist.text import printable
 
 Curve = dict[int, float]

@@ -1,1 +1,1 @@
-"""A job's `output_dir`: its record, its lock, its checkpoints and its logs."""
+"""A job under way: its set-up and loop, and the checkpoints and logs in its `output_dir`."""

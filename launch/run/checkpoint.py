@@ -17,14 +17,14 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 
-from fp8dist.launch.files import replace_text, replacing, sync_folder
-from fp8dist.launch.job import JobError, warn
+from fp8dist.launch.distributed.world import World
+from fp8dist.launch.job import JobError, record, warn
+from fp8dist.launch.job.disk import replace_text, replacing, sync_folder
+from fp8dist.launch.job.record import CHECKPOINTS, METRICS
 from fp8dist.launch.model import lora
-from fp8dist.launch.model.stages import is_elsewhere
-from fp8dist.launch.optimizer import create_state, is_users
-from fp8dist.launch.run import optimizer_state, record, unpickling
-from fp8dist.launch.run.record import CHECKPOINTS, METRICS
-from fp8dist.launch.world import World
+from fp8dist.launch.run import optimizer_state, unpickling
+from fp8dist.launch.training.optimizer import create_state, is_users
+from fp8dist.launch.training.stages import is_elsewhere
 
 FORMAT = 1
 MANIFEST = "manifest.json"

@@ -12,10 +12,9 @@ from typing import Any
 import filelock
 
 from fp8dist.export.config import save_config
-from fp8dist.launch.job import Job, JobError, warn
-from fp8dist.launch.model import source
-from fp8dist.launch.run import record
-from fp8dist.launch.world import World
+from fp8dist.launch.distributed.world import World
+from fp8dist.launch.job import Job, JobError, record, warn
+from fp8dist.launch.run import for_export
 
 
 @contextmanager
@@ -57,7 +56,7 @@ def write_model_files(
         (partial / record.RECIPE).write_text(recipe)
         if job.model.factory is None:
             save_config(partial, model)
-            source.keep(job, model, source_keys, partial)
+            for_export.keep(job, model, source_keys, partial)
         if tokenizer is not None:
             tokenizer.save_pretrained(partial)
     except Exception as error:  # tokenizers reports a failed write as a bare Exception

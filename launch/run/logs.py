@@ -5,8 +5,8 @@ import json
 import shutil
 from pathlib import Path
 
-from fp8dist.launch.files import replacing
 from fp8dist.launch.job import warn
+from fp8dist.launch.job.disk import replacing
 
 
 def rewind(path: Path, step: int) -> int:

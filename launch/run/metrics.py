@@ -17,8 +17,8 @@ from rich.progress import MofNCompleteColumn, Progress
 from fp8dist.diagnostics import numerics
 from fp8dist.diagnostics.monitor import Numerics
 from fp8dist.launch.job import Job, warn
+from fp8dist.launch.job.record import METRICS
 from fp8dist.launch.run import logs, trackers
-from fp8dist.launch.run.record import METRICS
 
 _SHOWN = {
     "loss": "loss {:.4f}",

@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple
 
-from fp8dist.launch.job import Job, JobError, warn
-from fp8dist.launch.run import record
-from fp8dist.launch.seeds import derive_seed
+from fp8dist.launch.job import Job, JobError, record, warn
+from fp8dist.launch.job.seeds import derive_seed
 from fp8dist.text import one_line
 
 _CLOSING_SECONDS = 60

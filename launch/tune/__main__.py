@@ -3,9 +3,9 @@
 import functools
 import sys
 
+from fp8dist.launch.run.worker import main
 from fp8dist.launch.tune.run import tune
 from fp8dist.launch.tune.settings import Settings
-from fp8dist.launch.worker import main
 
 if __name__ == "__main__":
     main(

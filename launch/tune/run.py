@@ -8,8 +8,10 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from fp8dist.launch.data import corpus
 from fp8dist.launch.data.batches import Batches
-from fp8dist.launch.files import replace_text
-from fp8dist.launch.job import Job, JobError, Lora, Parallel
+from fp8dist.launch.distributed.world import World
+from fp8dist.launch.job import Job, JobError
+from fp8dist.launch.job.disk import replace_text
+from fp8dist.launch.job.schema import Lora, Parallel
 from fp8dist.launch.model import fetching, weights
 from fp8dist.launch.model.build import build_model, check_fit, constructor, recipe
 from fp8dist.launch.model.modules import blocks, experts_per_token
@@ -18,7 +20,6 @@ from fp8dist.launch.tune import results
 from fp8dist.launch.tune.harm import Gap, HarmMeter
 from fp8dist.launch.tune.ranking import Ranking, matmul_work
 from fp8dist.launch.tune.settings import DEFAULT_SHARE, Settings
-from fp8dist.launch.world import World
 
 _PLOTTED_SHARES = (0, 5, 10, 20, 30, 50)
 

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from fp8dist.launch.job import Job, JobError, Section
+from fp8dist.launch.job import Job, JobError
+from fp8dist.launch.job.schema import Section
 
 DEFAULT_SHARE = 10.0
 

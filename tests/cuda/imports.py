@@ -5,7 +5,7 @@ import sys
 
 sys.modules["torchao"] = None  # transformers would import it, and it asks
 for name in (
-    "fp8dist.launch.worker",
+    "fp8dist.launch.run.worker",
     "tests.cuda.cards",
     "torch._inductor.compile_fx",
     "transformers.models.auto.modeling_auto",

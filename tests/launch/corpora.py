@@ -4,7 +4,7 @@ import functools
 import json
 
 from fp8dist.launch.data import corpus
-from fp8dist.launch.job_file import load_job
+from fp8dist.launch.job.load import load_job
 from tests.launch.jobs import TOY
 
 

@@ -15,8 +15,9 @@ from unittest import mock
 import psutil
 import torch
 
-from fp8dist.launch import mesh, worker, world
-from fp8dist.launch.layout import Layout
+from fp8dist.launch.distributed import mesh, world
+from fp8dist.launch.job.layout import Layout
+from fp8dist.launch.run import worker
 from tests import ranks
 
 HERE = Path(__file__).parent

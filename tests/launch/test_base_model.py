@@ -11,9 +11,9 @@ import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from fp8dist.launch.export import export_run
-from fp8dist.launch.job_file import load_job
-from fp8dist.launch.run import sources
+from fp8dist.launch.export.command import export_run
+from fp8dist.launch.job import fingerprints
+from fp8dist.launch.job.load import load_job
 from tests.launch import jobs
 from tests.launch.hub_server import pointing_at, serving
 from tests.launch.jobs import TINY
@@ -35,12 +35,12 @@ def test_one_changed_value_of_the_base_is_noticed(tmp_path):
     job, file = (*JOB, f"model.name={base}"), base / "model.safetensors"
     jobs.train(1, TINY, run := tmp_path / "run", *job, "train.steps=1")
     as_it_was, times = file.read_bytes(), (file.stat().st_atime_ns, file.stat().st_mtime_ns)
-    sampled = sources.digests(load_job(TINY, job))
+    sampled = fingerprints.digests(load_job(TINY, job))
     weights = {name: tensor.clone() for name, tensor in load_file(file).items()}
     weights["model.layers.0.self_attn.q_proj.weight"][0, 0] += 1
     save_file(weights, file, {"format": "pt"})
     os.utime(file, ns=times)
-    assert sources.digests(load_job(TINY, job)) == sampled
+    assert fingerprints.digests(load_job(TINY, job)) == sampled
     assert "not those on which this run trained" in jobs.refusal(2, TINY, run, *job)
     with pytest.raises(ValueError, match="not those on which this run trained"):
         export_run(run, tmp_path / "served")

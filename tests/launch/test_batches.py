@@ -12,8 +12,8 @@ import pytest
 from fp8dist.launch.data import order
 from fp8dist.launch.data.batches import Batches
 from fp8dist.launch.job import JobError
-from fp8dist.launch.job_file import load_job
-from fp8dist.launch.seeds import shuffled
+from fp8dist.launch.job.load import load_job
+from fp8dist.launch.job.seeds import shuffled
 from tests.launch import jobs
 from tests.launch.corpora import lines, prepare, write
 from tests.launch.jobs import TOY, fake_mesh

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from fp8dist.launch.export import export_run
+from fp8dist.launch.export.command import export_run
 from tests import ranks
 from tests.architectures import load, tiny
 from tests.helpers import RECIPES

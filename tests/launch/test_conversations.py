@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from fp8dist.launch.data import summary
 from fp8dist.launch.data.batches import Batches
 from fp8dist.launch.job import JobError
-from fp8dist.launch.job_file import load_job
+from fp8dist.launch.job.load import load_job
 from tests.launch import jobs
 from tests.launch.chats import MARKED, PLAIN, TOOLS, call, made, result, say, tokenizer_for, turns
 from tests.launch.corpora import ids, lines, prepare, trained_tokenizer, write

@@ -5,10 +5,10 @@ import json
 import pytest
 import torch
 
-from fp8dist.launch.balance import balance_of, watch_routers
 from fp8dist.launch.data.microbatch import MicroBatch
-from fp8dist.launch.export import export_run
+from fp8dist.launch.export.command import export_run
 from fp8dist.launch.job import Job
+from fp8dist.launch.training.balance import balance_of, watch_routers
 from tests.architectures import FAMILIES, load, tiny
 from tests.launch import jobs
 from tests.launch.layouts import assert_same_steps, slow

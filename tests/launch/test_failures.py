@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch.distributed as dist
 
-from fp8dist.launch.failures import explain_collective, explain_signal
+from fp8dist.launch.distributed.failures import explain_collective, explain_signal
 
 SMALL, LARGE = 64 << 20, 64 << 30
 

@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from fp8dist.diagnostics.device import peak_bf16_flops
-from fp8dist.launch import flops
+from fp8dist.launch.training import flops
 from tests.architectures import FAMILIES, GEMMA4, tiny
 from tests.launch.jobs import TOY, train
 from tests.launch.toy import Toy

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from fp8dist import convert_to_float8_training, export_model
-from fp8dist.launch.export import export_run
+from fp8dist.launch.export.command import export_run
 from fp8dist.launch.job import Job, JobError
 from fp8dist.launch.model import hub
 from fp8dist.launch.model import stored as stored_tensors

@@ -12,10 +12,9 @@ from fp8dist import yaml_file
 from fp8dist.launch import cli
 from fp8dist.launch.data import sources
 from fp8dist.launch.data.cache import Cache
-from fp8dist.launch.job import Job, JobError
-from fp8dist.launch.job_file import load_job
-from fp8dist.launch.run import record
-from fp8dist.launch.torchrun import _default_ranks, split_arguments
+from fp8dist.launch.distributed.torchrun import _default_ranks, split_arguments
+from fp8dist.launch.job import Job, JobError, record
+from fp8dist.launch.job.load import load_job
 from tests.launch.jobs import ROOT, TINY
 
 HEAD = "output_dir: run\nmodel:\n  name: some/model\n"

@@ -12,11 +12,11 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from fp8dist import export_model
-from fp8dist.launch import train
-from fp8dist.launch.export import export_run
+from fp8dist.launch.export.command import export_run
 from fp8dist.launch.job import JobError
-from fp8dist.launch.job_file import load_job
+from fp8dist.launch.job.load import load_job
 from fp8dist.launch.plan.planner import plan
+from fp8dist.launch.run import train
 from fp8dist.weights.frozen import frozen_shard
 from tests.architectures import load, stored, tiny
 from tests.helpers import converted

@@ -12,9 +12,9 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor.parallel import parallelize_module
 
 from fp8dist import convert_to_float8_training
-from fp8dist.launch import loss
 from fp8dist.launch.data.microbatch import MicroBatch
 from fp8dist.launch.plan.probe import Probe
+from fp8dist.launch.training import loss
 from fp8dist.parallel_styles import fully_shard_float8, transformers_plan
 from tests import ranks
 from tests.architectures import TEXT

@@ -7,9 +7,9 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
-from fp8dist.launch.layout import Layout
-from fp8dist.launch.mesh import Mesh
-from fp8dist.launch.step import _clip
+from fp8dist.launch.distributed.mesh import Mesh
+from fp8dist.launch.job.layout import Layout
+from fp8dist.launch.training.step import _clip
 from tests import ranks
 
 

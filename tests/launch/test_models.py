@@ -15,8 +15,8 @@ from transformers import AutoConfig
 
 from fp8dist.launch.data import corpus
 from fp8dist.launch.data.batches import Batches
-from fp8dist.launch.export import export_run
-from fp8dist.launch.job_file import load_job
+from fp8dist.launch.export.command import export_run
+from fp8dist.launch.job.load import load_job
 from fp8dist.launch.model import weights
 from tests.architectures import GEMMA4
 from tests.distributed.test_plans import toy

@@ -9,9 +9,9 @@ from torch import nn
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from fp8dist.launch.job import JobError
-from fp8dist.launch.job_file import load_job
-from fp8dist.launch.muon import Muon
-from fp8dist.launch.optimizer import build_optimizer
+from fp8dist.launch.job.load import load_job
+from fp8dist.launch.training.muon import Muon
+from fp8dist.launch.training.optimizer import build_optimizer
 from tests import ranks
 from tests.architectures import tiny
 from tests.launch import jobs

@@ -10,10 +10,10 @@ from safetensors.torch import load_file
 
 from fp8dist import kernels
 from fp8dist.compat.compiler import BEFORE_2_13
-from fp8dist.launch import loop
-from fp8dist.launch.export import export_run
+from fp8dist.launch.export.command import export_run
 from fp8dist.launch.model.families import FAMILIES
-from fp8dist.launch.model.stages import blocks_per_stage
+from fp8dist.launch.run import loop
+from fp8dist.launch.training.stages import blocks_per_stage
 from fp8dist.weights import amax, fsdp
 from tests.architectures import tiny
 from tests.launch import jobs

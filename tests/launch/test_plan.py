@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch import nn
 from typer.testing import CliRunner
 
-from fp8dist.launch import cli, loop
+from fp8dist.launch import cli
 from fp8dist.launch.job import JobError
-from fp8dist.launch.job_file import load_job
+from fp8dist.launch.job.load import load_job
 from fp8dist.launch.model.build import build_model, constructor
 from fp8dist.launch.plan import dry_step, planner
 from fp8dist.launch.plan.dry_pipeline import in_flight
@@ -22,6 +22,7 @@ from fp8dist.launch.plan.dry_step import peak
 from fp8dist.launch.plan.probe import Collective, Probe, local_bytes
 from fp8dist.launch.plan.summary import describe
 from fp8dist.launch.plan.timing import Speeds, time_bounds
+from fp8dist.launch.run import loop
 from tests.helpers import Wire
 from tests.launch import jobs
 from tests.launch.jobs import TINY, TOY

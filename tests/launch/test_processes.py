@@ -55,7 +55,7 @@ def test_torchrun_itself_shows_one_message_for_a_wrong_key(tmp_path):
     outcome = execute([*torchrun, "-m", "fp8dist.launch", TOY, "train.step=2"], tmp_path)
     assert outcome.code != 0
     assert outcome.output.count("Did you mean 'train.steps'?") == 1
-    assert "launch/worker.py" not in outcome.output
+    assert "launch/run/worker.py" not in outcome.output
 
 
 def test_elastic_restarts_survive_kills_mid_step_and_mid_save(tmp_path):

@@ -15,14 +15,14 @@ from torch import nn
 from typer.testing import CliRunner
 
 from fp8dist import convert_to_float8_training, monitor_numerics, sync_float8_amax_and_scale_history
-from fp8dist.launch import step as training_step
 from fp8dist.launch.cli import app
 from fp8dist.launch.job import JobError
-from fp8dist.launch.job_file import load_job
+from fp8dist.launch.job.load import load_job
 from fp8dist.launch.report import plots
 from fp8dist.launch.report.advice import findings, recipe_lines
 from fp8dist.launch.report.page import report
 from fp8dist.launch.report.runs import load_runs
+from fp8dist.launch.training import step as training_step
 from tests.helpers import mlp, relative_error, step
 from tests.launch import jobs
 from tests.launch.jobs import TOY, train, trajectory

@@ -20,14 +20,14 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from fp8dist.config import load_recipe
-from fp8dist.launch import loop
-from fp8dist.launch import train as train_module
 from fp8dist.launch.data.batches import Batches
 from fp8dist.launch.data.order import Order
-from fp8dist.launch.export import export_run
-from fp8dist.launch.job_file import load_job
+from fp8dist.launch.export.command import export_run
+from fp8dist.launch.job import record
+from fp8dist.launch.job.load import load_job
 from fp8dist.launch.model import user_code
-from fp8dist.launch.run import logs, metrics, record
+from fp8dist.launch.run import logs, loop, metrics
+from fp8dist.launch.run import train as train_module
 from tests.launch import jobs, toy
 from tests.launch.jobs import TINY, TOY, losses, refusal, snapshot, train, trajectory
 from tests.launch.test_training import poisoned

@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 
 from fp8dist.launch.job import JobError
-from fp8dist.launch.job_file import load_job
-from fp8dist.launch.layout import Layout
+from fp8dist.launch.job.layout import Layout
+from fp8dist.launch.job.load import load_job
 from fp8dist.launch.plan import planner, search
 from fp8dist.launch.plan.probe import Collective
 from fp8dist.launch.plan.timing import Speeds, estimate

@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import fp8dist
 from fp8dist.export.special_tokens import stop_at
 from fp8dist.launch.data.endings import stop_tokens
-from fp8dist.launch.export import export_run
+from fp8dist.launch.export.command import export_run
 from tests.launch import jobs
 from tests.launch.chats import PLAIN, tokenizer_for, turns
 from tests.launch.corpora import lines, write

@@ -13,10 +13,10 @@ import torch.nn.functional as F
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from fp8dist.config import recipe_names
-from fp8dist.launch import step
 from fp8dist.launch.data import batches, corpus
-from fp8dist.launch.job_file import load_job
-from fp8dist.launch.seeds import seed_everything
+from fp8dist.launch.job.load import load_job
+from fp8dist.launch.job.seeds import seed_everything
+from fp8dist.launch.training import step
 from tests.helpers import sampled
 from tests.launch import jobs, toy
 from tests.launch.jobs import TINY, TOY, losses, train, trajectory
@@ -203,7 +203,7 @@ from tests.kernels import interpreter
 interpreter.patch()
 from triton.runtime.interpreter import InterpretedFunction as Kernel
 from unittest import mock
-from fp8dist.launch import worker
+from fp8dist.launch.run import worker
 with mock.patch.object(Kernel, "run", autospec=True, side_effect=Kernel.run) as launches:
     assert worker.run(sys.argv[1], sys.argv[2:]) == 0
 assert launches.call_count > 20

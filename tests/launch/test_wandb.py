@@ -66,7 +66,9 @@ def test_no_tracker_fails_a_job_or_a_save(tmp_path, how):
 
 def test_a_figure_that_cannot_be_worked_out_does_not_stop_a_job(tmp_path):
     def without_flops():
-        return mock.patch("fp8dist.launch.flops.flops_per_token", side_effect=KeyError("heads"))
+        return mock.patch(
+            "fp8dist.launch.training.flops.flops_per_token", side_effect=KeyError("heads")
+        )
 
     outcome = jobs.launch(1, jobs.TOY, tmp_path, "train.steps=2", during=without_flops)
     assert (outcome.code, outcome.output.count("so there is no MFU")) == (0, 1), outcome.output

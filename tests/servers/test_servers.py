@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fp8dist import convert_to_float8_training, export_model
-from fp8dist.launch.export import export_run
+from fp8dist.launch.export.command import export_run
 from tests.architectures import save_with_draft_layer, tiny
 from tests.launch import jobs
 from tests.launch.test_models import SMOLLM2

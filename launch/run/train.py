@@ -7,25 +7,25 @@ from contextlib import ExitStack
 from torch import nn
 
 from fp8dist import conversion_report
-from fp8dist.launch import schedule
 from fp8dist.launch.attention.kernels import warn_of_the_mask
-from fp8dist.launch.attention.models import will_need_a_mask
-from fp8dist.launch.balance import balance_of
 from fp8dist.launch.data import corpus, earlier, summary
 from fp8dist.launch.data.batches import Batches
-from fp8dist.launch.data.isolation import check_isolation
-from fp8dist.launch.job import Job
-from fp8dist.launch.layout import Layout
-from fp8dist.launch.loop import Run, run_steps
-from fp8dist.launch.mesh import Mesh
+from fp8dist.launch.distributed.mesh import Mesh
+from fp8dist.launch.distributed.world import World
+from fp8dist.launch.job import Job, record
+from fp8dist.launch.job.layout import Layout
 from fp8dist.launch.model import fetching, hub, lora, weights
+from fp8dist.launch.model.attention import will_need_a_mask
 from fp8dist.launch.model.build import Constructor, build_model, check_fit, constructor, recipe
 from fp8dist.launch.model.parallelize import parallelize
-from fp8dist.launch.optimizer import build_optimizer
-from fp8dist.launch.pipeline import Pipeline
-from fp8dist.launch.run import checkpoint, folder, record
+from fp8dist.launch.run import checkpoint, folder
+from fp8dist.launch.run.loop import Run, run_steps
 from fp8dist.launch.run.metrics import Metrics
-from fp8dist.launch.world import World
+from fp8dist.launch.training import schedule
+from fp8dist.launch.training.balance import balance_of
+from fp8dist.launch.training.isolation import check_isolation
+from fp8dist.launch.training.optimizer import build_optimizer
+from fp8dist.launch.training.pipeline import Pipeline
 from fp8dist.runtime.model import weights_under
 
 

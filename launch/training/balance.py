@@ -19,8 +19,8 @@ from torch import Tensor, nn
 from fp8dist import compat
 from fp8dist.launch.data.microbatch import MicroBatch
 from fp8dist.launch.data.words import IGNORE
+from fp8dist.launch.distributed.mesh import Mesh
 from fp8dist.launch.job import Job
-from fp8dist.launch.mesh import Mesh
 from fp8dist.launch.model import hub, modules
 from fp8dist.scaling.spans import Span, mesh_axis
 

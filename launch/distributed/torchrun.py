@@ -7,7 +7,7 @@ import signal
 from collections.abc import Sequence
 
 from fp8dist.launch.job import Exit, Job, JobError
-from fp8dist.launch.job_file import load_job
+from fp8dist.launch.job.load import load_job
 
 _OVERRIDE = re.compile(r"[\w.]+=")
 _RENDEZVOUS_FLAGS = ("--nnodes", "--rdzv", "--master", "--node", "--standalone")
@@ -42,8 +42,8 @@ def start(words: Sequence[str], worker: Sequence[str] = ("fp8dist.launch",)) -> 
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.elastic.rendezvous import RendezvousError
 
-    from fp8dist.launch import signals
-    from fp8dist.launch.failures import explain_signal
+    from fp8dist.launch.distributed import signals
+    from fp8dist.launch.distributed.failures import explain_signal
 
     # torchrun also reads each flag from a variable, such as PET_NNODES.
     preset = [f"--{name[4:].lower()}" for name in os.environ if name.startswith("PET_")]

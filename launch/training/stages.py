@@ -14,15 +14,15 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
 
 from fp8dist import compat
-from fp8dist.launch.attention import models as attention
-from fp8dist.launch.balance import balance_of
 from fp8dist.launch.data.microbatch import MicroBatch
+from fp8dist.launch.distributed.mesh import Mesh
 from fp8dist.launch.job import Job
-from fp8dist.launch.loss import loss_of
-from fp8dist.launch.mesh import Mesh
+from fp8dist.launch.job.seeds import seed_everything
+from fp8dist.launch.model import attention
 from fp8dist.launch.model.families import decoder_of
 from fp8dist.launch.model.modules import replaced
-from fp8dist.launch.seeds import seed_everything
+from fp8dist.launch.training.balance import balance_of
+from fp8dist.launch.training.loss import loss_of
 from fp8dist.scaling.spans import Span, mesh_axis
 
 EMBEDDING, BLOCKS, _NORM, _HEAD = "model.embed_tokens", "model.layers.", "model.norm", "lm_head"

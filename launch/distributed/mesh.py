@@ -12,7 +12,7 @@
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from fp8dist.launch.layout import Layout
+from fp8dist.launch.job.layout import Layout
 
 
 class Mesh:

@@ -15,8 +15,9 @@ from fp8dist.export.serving import ExportReport
 from fp8dist.export.special_tokens import agreeing
 from fp8dist.export.tokenizer import save_tokenizer
 from fp8dist.launch.job import Job
-from fp8dist.launch.model import lora, source
+from fp8dist.launch.model import lora
 from fp8dist.launch.model.stored import for_model, open_checkpoint
+from fp8dist.launch.run import for_export
 
 Read = Callable[[str], Tensor]
 """Gives the whole value of a key of `state_dict()`."""
@@ -67,7 +68,7 @@ def export_adapter(
     check_finite(weights)
     with new_folder(out) as folder:
         config.save_pretrained(folder)
-        save_tokenizer(folder, tokenizer, source.tokenizer_origin(job))
+        save_tokenizer(folder, tokenizer, for_export.tokenizer_origin(job))
         _, generation = agreeing(model.config, model.generation_config, tokenizer)
         generation.to_json_file(folder / "generation_config.json")
         (folder / "adapter_model.safetensors").write_bytes(save(weights, {"format": "pt"}))

@@ -17,11 +17,11 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import loss_parallel
 
 from fp8dist import compat
-from fp8dist.launch.attention import models as attention
 from fp8dist.launch.data.microbatch import MicroBatch
 from fp8dist.launch.data.words import IGNORE
-from fp8dist.launch.logits import DeferredLogits, Step, deferring_logits
-from fp8dist.launch.seeds import seed_everything
+from fp8dist.launch.job.seeds import seed_everything
+from fp8dist.launch.model import attention
+from fp8dist.launch.training.logits import DeferredLogits, Step, deferring_logits
 
 CHUNK_TOKENS = 2048
 """Each chunk adds to the head's whole gradient, so smaller ones cost time. A multiple of 128, so

@@ -2,50 +2,16 @@
 
 import math
 import os
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from enum import IntEnum
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr
 
-from fp8dist.launch.layout import Layout
+from fp8dist.launch.job.errors import JobError
+from fp8dist.launch.job.layout import Layout
 from fp8dist.text import printable
 
 T = TypeVar("T")
-
-
-class JobError(ValueError):
-    """A problem that the user can fix. Its message is all that they see."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__(printable(message, keep="\n"))
-
-
-def warn(message: str) -> None:
-    """Tells the user of something that does not stop the job."""
-    print(f"warning: {printable(message)}", file=sys.stderr, flush=True)
-
-
-@contextmanager
-def as_job_error(*kinds: type[Exception]) -> Iterator[None]:
-    """For library calls whose errors already tell the user what to do."""
-    try:
-        yield
-    except kinds as error:
-        raise JobError(str(error)) from None
-
-
-class Exit(IntEnum):
-    """The exit codes of a worker that has said why it stops."""
-
-    DONE = 0
-    REFUSED = 2
-    LOST_CONTACT = 3
-    STOPPED = 143
-    """As after SIGTERM. It is not 0, so that torchrun and schedulers know the job is unfinished."""
 
 
 def _number(value: Any) -> Any:

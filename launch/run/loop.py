@@ -13,21 +13,21 @@ from torch import Tensor, nn
 
 from fp8dist import sync_float8_amax_and_scale_history
 from fp8dist.diagnostics.monitor import Numerics, monitor_numerics
-from fp8dist.launch import flops
-from fp8dist.launch.balance import balance_of
 from fp8dist.launch.data.batches import Batches
 from fp8dist.launch.data.microbatch import MicroBatch
+from fp8dist.launch.data.upload import upload
+from fp8dist.launch.distributed.signals import stop_requests
+from fp8dist.launch.distributed.world import World
 from fp8dist.launch.job import Job, JobError, warn
-from fp8dist.launch.optimizer import update
-from fp8dist.launch.pipeline import Pipeline
 from fp8dist.launch.run import checkpoint
 from fp8dist.launch.run.checkpoint import Position
 from fp8dist.launch.run.metrics import Metrics, peak_memory_gib
-from fp8dist.launch.schedule import Decay, learning_rate
-from fp8dist.launch.signals import stop_requests
-from fp8dist.launch.step import compute_gradients, evaluate
-from fp8dist.launch.upload import upload
-from fp8dist.launch.world import World
+from fp8dist.launch.training import flops
+from fp8dist.launch.training.balance import balance_of
+from fp8dist.launch.training.optimizer import update
+from fp8dist.launch.training.pipeline import Pipeline
+from fp8dist.launch.training.schedule import Decay, learning_rate
+from fp8dist.launch.training.step import compute_gradients, evaluate
 from fp8dist.text import one_line
 
 

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from fp8dist.launch.files import sha256
-from fp8dist.launch.job import Job
+from fp8dist.launch.job.disk import sha256
+from fp8dist.launch.job.schema import Job
 
 CONFIG = "the config.json of model.name"
 WEIGHTS = "the weights of model.name"

@@ -5,8 +5,8 @@ from typing import Any
 from torch import nn
 
 from fp8dist.diagnostics.device import peak_bf16_flops
+from fp8dist.launch.distributed.world import World
 from fp8dist.launch.model import modules
-from fp8dist.launch.world import World
 
 _RECURRENT = {"linear_attention", "mamba", "conv", "mlp", "moe"}
 """The `layer_types` in which no token meets all others."""

@@ -11,13 +11,13 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
-from fp8dist.launch.balance import balance_of
 from fp8dist.launch.data.microbatch import MicroBatch
 from fp8dist.launch.job import Job
-from fp8dist.launch.loss import loss_of
 from fp8dist.launch.model.refusals import watching_first_step
-from fp8dist.launch.optimizer import by_mesh
-from fp8dist.launch.pipeline import Pipeline
+from fp8dist.launch.training.balance import balance_of
+from fp8dist.launch.training.loss import loss_of
+from fp8dist.launch.training.optimizer import by_mesh
+from fp8dist.launch.training.pipeline import Pipeline
 
 
 def compute_gradients(

@@ -10,12 +10,13 @@ from typing import Any
 from pydantic import ValidationError
 
 from fp8dist import yaml_file
-from fp8dist.launch.as_typed import restore_text
-from fp8dist.launch.job import Data, Job, JobError, Part, Section, as_job_error, origin
-from fp8dist.launch.run import record
+from fp8dist.launch.job import record
+from fp8dist.launch.job.as_typed import restore_text
+from fp8dist.launch.job.errors import JobError, as_job_error
+from fp8dist.launch.job.schema import Data, Job, Part, Section, origin
 from fp8dist.text import nearest, printable
 
-_SHIPPED = Path(__file__).resolve().parent.parent / "configs"
+_SHIPPED = Path(__file__).resolve().parents[2] / "configs"
 _COMMAND_LINE = "command line"
 _MAX_PATH = 4096
 # These say nothing without their section, so `log.name` is no slip for `model.name`.

@@ -12,11 +12,11 @@ from torch.distributed.tensor import DTensor
 from fp8dist import conversion_report
 from fp8dist.compat.compiler import BEFORE_2_13
 from fp8dist.launch.data.microbatch import MicroBatch
-from fp8dist.launch.flops import flops_per_token
+from fp8dist.launch.distributed.mesh import Mesh
 from fp8dist.launch.job import Job
-from fp8dist.launch.mesh import Mesh
-from fp8dist.launch.model import stages
 from fp8dist.launch.model.families import decoder_of
+from fp8dist.launch.training import stages
+from fp8dist.launch.training.flops import flops_per_token
 from fp8dist.runtime import hooks
 
 

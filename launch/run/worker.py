@@ -7,12 +7,13 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
-from fp8dist.launch.failures import explain_collective
-from fp8dist.launch.job import Exit, Job, JobError, Parallel
-from fp8dist.launch.job_file import load_job
-from fp8dist.launch.signals import outlive_the_terminal
-from fp8dist.launch.train import train
-from fp8dist.launch.world import World, connect
+from fp8dist.launch.distributed.failures import explain_collective
+from fp8dist.launch.distributed.signals import outlive_the_terminal
+from fp8dist.launch.distributed.world import World, connect
+from fp8dist.launch.job import Exit, Job, JobError
+from fp8dist.launch.job.load import load_job
+from fp8dist.launch.job.schema import Parallel
+from fp8dist.launch.run.train import train
 from fp8dist.text import print_any_character
 
 Work = Callable[[Job, World], bool]

@@ -12,9 +12,8 @@ from torch import nn
 from fp8dist.export import hub_keys
 from fp8dist.export.carried import Carried
 from fp8dist.export.tokenizer import SENTENCEPIECE, Origin, find_sentencepiece
-from fp8dist.launch.job import Job, JobError, warn
+from fp8dist.launch.job import Job, JobError, record, warn
 from fp8dist.launch.model import hub, unused
-from fp8dist.launch.run import record
 
 _KEYS = "source_keys.json"
 _UNUSED = "unused.json"

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fp8dist.diagnostics import numerics
-from fp8dist.launch.files import replace_text
-from fp8dist.launch.job import Job, JobError, warn
-from fp8dist.launch.layout import Layout
-from fp8dist.launch.run import sources
+from fp8dist.launch.job import fingerprints
+from fp8dist.launch.job.disk import replace_text
+from fp8dist.launch.job.errors import JobError, warn
+from fp8dist.launch.job.layout import Layout
+from fp8dist.launch.job.schema import Job
 
 FORMAT = 3
 """Format 2 has no `id`, `commit` or `chat_packing`, and no decay in its launches. Format 1 also
@@ -87,7 +88,7 @@ def read(folder: Path) -> Record | None:
             job = Job.model_validate(stored["job"])
             for key, value in FORMER_DEFAULTS.items():
                 job.set_default(key, value)
-            sources.follow(job, folder)
+            fingerprints.follow(job, folder)
             job._commit = stored.get("commit")
             # Up to format 2, each launch stretched the whole decay to the job's length.
             decay = [job.optimizer.warmup_steps, 0, job.optimizer.decay_until or job.train.steps]
@@ -171,7 +172,7 @@ def check_same(job: Job, contents: dict[str, str]) -> None:
 
 def changes(record: Record, job: Job, contents: dict[str, str]) -> list[str]:
     """What makes `job` another job than the one on record."""
-    before, moved = record.job.flat(), sources.moved_keys(record.job, record.sources, job)
+    before, moved = record.job.flat(), fingerprints.moved_keys(record.job, record.sources, job)
     found = [
         f"{key} was {before[key]!r} and is now {value!r}"
         for key, value in job.flat().items()
@@ -183,7 +184,9 @@ def changes(record: Record, job: Job, contents: dict[str, str]) -> list[str]:
         if content != record.contents[key]
         and not (key == "float8.recipe" and is_same_recipe(record.contents[key], content))
     ]
-    differing += [source for source in _edited(record, job) if source not in sources.CODE.values()]
+    differing += [
+        source for source in _edited(record, job) if source not in fingerprints.CODE.values()
+    ]
     return found + [f"the content of {name} differs" for name in differing]
 
 
@@ -194,9 +197,9 @@ def has_moved(job: Job) -> bool:
 
 
 def _edited(record: Record, job: Job) -> list[str]:
-    now = sources.digests(job)
+    now = fingerprints.digests(job)
     if job.is_on_the_hub():  # its cache may lack a file so far, so LoRA checks after the download
-        now.pop(sources.WEIGHTS, None)
+        now.pop(fingerprints.WEIGHTS, None)
     return [source for source in now if record.sources.get(source, now[source]) != now[source]]
 
 
@@ -246,7 +249,7 @@ def write(
         "commit": job._commit,
         "contents": contents,
         "chat_packing": chat_packing,
-        "sources": known | sources.digests(job) | sources.base_digests(job, known),
+        "sources": known | fingerprints.digests(job) | fingerprints.base_digests(job, known),
         "launches": [*(earlier.launches if earlier else ()), launch],
     }
     replace_text(job.output_dir / FILE, json.dumps(record, indent=1) + "\n")

@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 
 from fp8dist import compat
+from fp8dist.launch.distributed.mesh import Mesh
 from fp8dist.launch.job import Job, JobError
-from fp8dist.launch.mesh import Mesh
 from fp8dist.text import printable
 
 T = TypeVar("T")

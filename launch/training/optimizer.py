@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from fp8dist.launch.balance import balance_of
 from fp8dist.launch.job import Job, JobError
 from fp8dist.launch.model.user_code import load_function
-from fp8dist.launch.muon import Muon, block_matrices
+from fp8dist.launch.training.balance import balance_of
+from fp8dist.launch.training.muon import Muon, block_matrices
 from fp8dist.optim import Float8AdamW, initial_state
 
 _users: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()

@@ -17,11 +17,11 @@ from fp8dist.export.folder import SHARD_BYTES, export_tensors
 from fp8dist.export.serving import ExportReport
 from fp8dist.export.special_tokens import stop_at
 from fp8dist.launch.data.endings import stop_tokens
-from fp8dist.launch.export_lora import export_adapter, reading_base
-from fp8dist.launch.job import Exit, Job, JobError, as_job_error, warn
-from fp8dist.launch.model import hub, source
+from fp8dist.launch.export.adapters import export_adapter, reading_base
+from fp8dist.launch.job import Exit, Job, JobError, as_job_error, record, warn
+from fp8dist.launch.model import hub
 from fp8dist.launch.model.build import build_model, constructor
-from fp8dist.launch.run import checkpoint, record, unpickling
+from fp8dist.launch.run import checkpoint, for_export, unpickling
 from fp8dist.launch.run.folder import check_model_files
 from fp8dist.text import printable
 
@@ -52,7 +52,7 @@ def export_run(
     job = _as_stored(trained.model_copy(deep=True), folder)
     model = build_model(job, constructor(job))
     hub.load_generation_config(job, model)
-    source.restore_key_names(model, folder / record.MODEL)
+    for_export.restore_key_names(model, folder / record.MODEL)
     shapes, reader = model.state_dict(), unpickling.Reader(newest)
 
     def read(key: str) -> Tensor:
@@ -77,7 +77,7 @@ def export_run(
                 return export_adapter(trained, model, read, Path(out), tokenizer)
             with (
                 reading_base(trained, model, read) as both,
-                source.carried(trained, job, model) as carried,
+                for_export.carried(trained, job, model) as carried,
             ):
                 return export_tensors(
                     model, both, Path(out), format, tokenizer, shard_bytes, carried

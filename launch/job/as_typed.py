@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, get_args
 
-from fp8dist.launch.job import Section
+from fp8dist.launch.job.schema import Section
 
 
 def restore_text(annotation: Any, value: Any, typed: Any) -> Any:

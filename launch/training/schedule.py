@@ -3,8 +3,7 @@
 import math
 from typing import NamedTuple
 
-from fp8dist.launch.job import Job
-from fp8dist.launch.run import record
+from fp8dist.launch.job import Job, record
 
 
 class Decay(NamedTuple):

@@ -1,0 +1,1 @@
+"""The processes of a job: how they start, meet and end, and their mesh."""

@@ -1,0 +1,1 @@
+"""One step of training: the loss, gradients, optimizers, pipelines and balancing."""
