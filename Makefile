@@ -58,13 +58,13 @@ gpu-check:
 	then python=$(PYTHON); else python=$(BIN)/python; $(MAKE) $(VENV)/.dev || exit; fi; \
 	export PYTHONPATH="$(CURDIR)$(if $(WHEELS),:$(CURDIR)/build/wheels)$${PYTHONPATH:+:$$PYTHONPATH}"; \
 	$(if $(WHEELS),$$python -m pip install -q -U --no-index --no-deps --target build/wheels "$(WHEELS)"/*.whl;) \
-	$$python -m benchmarks.gpu_check $(ARGS)
+	$$python -m gpu_check $(ARGS)
 
 # For gpu-check on a machine without a network.
 wheels:
 	$(PYTHON) -m pip download --dest build/carried --no-deps --only-binary :all: \
 	    --python-version 3.12 --platform manylinux_2_28_x86_64 --platform manylinux_2_17_x86_64 \
-	    -r benchmarks/gpu-wheels.txt
+	    -r gpu_check/wheels.txt
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

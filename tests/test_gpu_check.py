@@ -8,8 +8,8 @@ from unittest import mock
 
 import pytest
 
-from benchmarks import gpu_check, gpu_compare, gpu_turns
-from benchmarks.gpu_tasks import Results, Task, run_tasks
+from gpu_check import compare, stages, turns
+from gpu_check.tasks import Results, Task, run_tasks
 from tests import conftest, ranks  # noqa: F401  (ranks has the fork server preload the imports)
 
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -24,22 +24,22 @@ SAYS = {
 def run_stage(stage, size, out):
     if stage == "speed":
         pytest.importorskip("triton", reason="Triton exists only for Linux")
-    failed = gpu_check.check([stage], size, "cpu", out, 500)
+    failed = stages.check([stage], size, "cpu", out, 500)
     results = (out / "results.md").read_text()
     assert not failed, results
     assert [text for text in SAYS[stage] if text not in results] == []
     return results
 
 
-@pytest.mark.parametrize("stage", gpu_check.STAGES)
+@pytest.mark.parametrize("stage", stages.STAGES)
 def test_a_stage(tmp_path, stage):
-    run_stage(stage, gpu_check.TINY._replace(compile=False, torchrun=False), tmp_path)
+    run_stage(stage, stages.TINY._replace(compile=False, torchrun=False), tmp_path)
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("stage", "said"), [("job", "rowwise-compiled"), ("speed", "torchao")])
 def test_a_stage_with_compile_and_torchrun(tmp_path, stage, said):
-    assert said in run_stage(stage, gpu_check.TINY, tmp_path)
+    assert said in run_stage(stage, stages.TINY, tmp_path)
 
 
 def test_tasks_go_on_after_a_crash_a_hang_or_a_missing_package(tmp_path):
@@ -59,7 +59,7 @@ def test_tasks_go_on_after_a_crash_a_hang_or_a_missing_package(tmp_path):
 
 
 def take_a_turn(log):
-    for turn in (gpu_turns.building, gpu_turns.timing):
+    for turn in (turns.building, turns.timing):
         with turn(), log.open("a", buffering=1) as file:
             file.write(f"{turn.__name__} ")
             file.flush()
@@ -80,7 +80,7 @@ def test_a_missing_test_package_does_not_stop_the_other_tests(tmp_path):
     test = "import pytest\n@pytest.mark." + "gpu\ndef test_it(): pass\n"
     (tmp_path / "test_a.py").write_text("import no_such_package\n" + test)
     (tmp_path / "test_b.py").write_text(test)
-    task = Task("tests", "benchmarks.gpu_tests:run_tests", (0, 1, tmp_path))
+    task = Task("tests", "gpu_check.correctness:run_tests", (0, 1, tmp_path))
     run_tasks([task], results := Results(tmp_path), tmp_path, CONTEXT, 300)
     text = (tmp_path / "results.md").read_text()
     assert (results.failed, "1 passed" in text, "no_such_package" in text) == (
@@ -91,12 +91,12 @@ def test_a_missing_test_package_does_not_stop_the_other_tests(tmp_path):
 
 
 def test_a_doubled_gradient_fails_the_comparison(tmp_path):
-    for name in gpu_compare.LAYOUTS:
-        (folder := gpu_compare.layout_folder(tmp_path, name)).mkdir()
+    for name in compare.LAYOUTS:
+        (folder := compare.layout_folder(tmp_path, name)).mkdir()
         step = {"loss": 1, "grad_norm": 2 if name == "FSDP" else 1}
         (folder / "metrics.jsonl").write_text(json.dumps(step))
     with pytest.raises(SystemExit, match="The limits are"):
-        gpu_compare.ranks(tmp_path)
+        compare.ranks(tmp_path)
 
 
 @pytest.mark.parametrize(

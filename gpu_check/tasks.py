@@ -11,7 +11,7 @@ import sys
 import time
 from typing import NamedTuple
 
-from benchmarks.gpu_turns import LOCK_VARIABLE, TURN_SECONDS
+from gpu_check.turns import LOCK_VARIABLE, TURN_SECONDS
 
 
 class Task(NamedTuple):
@@ -63,7 +63,7 @@ def run_tasks(tasks, results, scratch, context, seconds):
         process.join()
         failure = failure or (f"exit code {process.exitcode}" if process.exitcode else None)
         output, log = (path.read_text(errors="replace") for path in files)
-        if re.search(r"^Timeout \(", log, re.MULTILINE):  # from `gpu_turns`
+        if re.search(r"^Timeout \(", log, re.MULTILINE):  # from `turns.py`
             failure = f"one turn took over {TURN_SECONDS} s; log.txt shows where it was"
         results.record(task.name, failure, output, log, time.monotonic() - started)
 

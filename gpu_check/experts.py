@@ -1,6 +1,6 @@
 """An expert layer's eager forward and backward, beside bf16's grouped matmul. The target is 1.4.
 
-python -m benchmarks.gpu_experts
+python -m gpu_check.experts
 """
 
 import argparse
@@ -9,11 +9,11 @@ import copy
 import torch
 
 from benchmarks.experts import Layer, Sizes
-from benchmarks.gpu_turns import building, timing
 from fp8dist import convert_to_float8_training
 from fp8dist.config import named_recipe, recipe_names
 from fp8dist.diagnostics.bench import time_in_turns, training_step
 from fp8dist.diagnostics.device import device_name, find_device, grouped_path, quiet_emulation
+from gpu_check.turns import building, timing
 
 
 def measure(recipe, sizes, device):

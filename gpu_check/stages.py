@@ -1,6 +1,6 @@
 """All that needs a GPU, in four stages and within ten minutes. See docs/gpu-check.md.
 
-python -m benchmarks.gpu_check [job] [speed] [tests] [ranks]
+python -m gpu_check [job] [speed] [tests] [ranks]
 """
 
 import argparse
@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 # Every task's process imports this file, so torch waits for the functions that need it.
-from benchmarks.gpu_compare import LAYOUTS
-from benchmarks.gpu_tasks import Results, Task, run_tasks
 from benchmarks.phantom import process
+from gpu_check.compare import LAYOUTS
+from gpu_check.tasks import Results, Task, run_tasks
 
 
 class Size(NamedTuple):
@@ -60,33 +60,33 @@ def job_tasks(size, device, scratch):
     timed = [
         Task(
             f"{recipe.replace('none', 'bf16')}, {'compiled' if compile else 'eager'}",
-            "benchmarks.gpu_job:time_job",
+            "gpu_check.job:time_job",
             (size, scratch, recipe, compile),
         )
         for recipe in ("none", *size.job_recipes)
         for compile in modes
     ]
-    resume = "benchmarks.gpu_job:resume_and_export"
-    compare = Task("float8 against bf16", "benchmarks.gpu_compare:jobs", (size, scratch))
+    resume = "gpu_check.job:resume_and_export"
+    compare = Task("float8 against bf16", "gpu_check.compare:jobs", (size, scratch))
     return [*timed, Task("resume and export", resume, (size, scratch))], compare
 
 
 def speed_tasks(size, device, scratch):
     casts = [
-        Task(f"casts, {recipe}", "benchmarks.gpu_casts:measure", (recipe, size.cast, device))
+        Task(f"casts, {recipe}", "gpu_check.casts:measure", (recipe, size.cast, device))
         for recipe in size.recipes
         if recipe != "rowwise_with_gw_hp"  # it has no cast that rowwise lacks
     ]
     layers = [
         Task(
             f"layer, {recipe}",
-            "benchmarks.gpu_layer:measure",
+            "gpu_check.layer:measure",
             (recipe, size.layer, device, size.compile),
         )
         for recipe in size.recipes
     ]
     experts = [
-        Task(f"experts, {recipe}", "benchmarks.gpu_experts:measure", (recipe, size.experts, device))
+        Task(f"experts, {recipe}", "gpu_check.experts:measure", (recipe, size.experts, device))
         for recipe in size.recipes
     ]
     return casts + layers + experts, None
@@ -94,12 +94,12 @@ def speed_tasks(size, device, scratch):
 
 def correctness_tasks(size, device, scratch):
     doctors = [
-        Task(f"doctor, {recipe}", "benchmarks.gpu_tests:doctor", (recipe, device))
+        Task(f"doctor, {recipe}", "gpu_check.correctness:doctor", (recipe, device))
         for recipe in size.recipes
     ]
     count = size.test_processes
     tests = [
-        Task(f"tests, part {part + 1} of {count}", "benchmarks.gpu_tests:run_tests", (part, count))
+        Task(f"tests, part {part + 1} of {count}", "gpu_check.correctness:run_tests", (part, count))
         for part in range(count)
     ]
     return doctors + tests, None
@@ -112,11 +112,11 @@ def rank_tasks(size, device, scratch):
         steps=min(size.steps, 8),
     )
     tasks = [
-        Task(f"{name}, rank {rank}", "benchmarks.gpu_job:share_card", (small, scratch, name, rank))
+        Task(f"{name}, rank {rank}", "gpu_check.job:share_card", (small, scratch, name, rank))
         for name, layout in LAYOUTS.items()
         for rank in range(layout.ranks)
     ]
-    return tasks, Task("two ranks against one", "benchmarks.gpu_compare:ranks", (scratch,))
+    return tasks, Task("two ranks against one", "gpu_check.compare:ranks", (scratch,))
 
 
 class Stage(NamedTuple):
@@ -183,10 +183,6 @@ def main():
     os.environ.setdefault("OMP_NUM_THREADS", "2")
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the tasks end too
-    multiprocessing.set_forkserver_preload(["benchmarks.gpu_job", "transformers.modeling_utils"])
+    multiprocessing.set_forkserver_preload(["gpu_check.job", "transformers.modeling_utils"])
     size = (TINY if args.tiny else Size())._replace(compile=not args.eager)
     sys.exit(bool(check(args.stages or [*STAGES], size, device, args.out, 60 * args.minutes)))
-
-
-if __name__ == "__main__":
-    main()

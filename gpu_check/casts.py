@@ -1,6 +1,6 @@
 """Bandwidth of the casts on a large tensor, as a share of the device's copy. The target is 85%.
 
-python -m benchmarks.gpu_casts
+python -m gpu_check.casts
 """
 
 import argparse
@@ -8,12 +8,12 @@ import functools
 
 import torch
 
-from benchmarks.gpu_turns import building, timing
 from benchmarks.kernels import recording
 from fp8dist import kernels
 from fp8dist.config import named_recipe
 from fp8dist.diagnostics.bench import time_in_turns
 from fp8dist.diagnostics.device import device_name, find_device
+from gpu_check.turns import building, timing
 
 RECIPES = ("tensorwise", "delayed", "rowwise", "blockwise", "mxfp8")
 

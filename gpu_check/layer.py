@@ -2,7 +2,7 @@
 
 The target is 1.5 times the speed of bf16, and no less than that of compiled torchao.
 
-    python -m benchmarks.gpu_layer
+    python -m gpu_check.layer
 """
 
 import argparse
@@ -13,11 +13,11 @@ import importlib.util
 import torch
 from torch import nn
 
-from benchmarks.gpu_turns import building, timing
 from fp8dist import convert_to_float8_training
 from fp8dist.config import named_recipe, recipe_names
 from fp8dist.diagnostics.bench import time_in_turns, training_step
 from fp8dist.diagnostics.device import device_name, find_device, matmul_path
+from gpu_check.turns import building, timing
 
 TORCHAO_RECIPES = ("tensorwise", "rowwise", "rowwise_with_gw_hp")
 

@@ -12,11 +12,11 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from benchmarks import gpu_compare
-from benchmarks.gpu_turns import building, timing
 from fp8dist.launch.distributed import torchrun
 from fp8dist.launch.export.command import export_run
 from fp8dist.launch.run import checkpoint, worker
+from gpu_check import compare
+from gpu_check.turns import building, timing
 
 JOB = "llama3_8b"
 TIMEOUT = 60
@@ -69,7 +69,7 @@ def train(words, *, save=False):
 
 
 def time_job(size, scratch, recipe, compile):
-    folder = gpu_compare.job_folder(scratch, recipe, compile)
+    folder = compare.job_folder(scratch, recipe, compile)
     variant = (f"float8.recipe={recipe}", f"train.compile={compile}", "validation.every=0")
     with building():  # one block has the kernels of all
         train(overrides(size._replace(layers=1, steps=2), f"{folder}-build", *variant))
@@ -77,7 +77,7 @@ def time_job(size, scratch, recipe, compile):
         print(f"The peak includes {left:.2f} GiB that the build has left behind.")
     with timing():
         train(overrides(size, folder, *variant))
-    print(gpu_compare.describe_job(gpu_compare.read_steps(folder)))
+    print(compare.describe_job(compare.read_steps(folder)))
     if compile:
         counters = torch._dynamo.utils.counters
         graphs, breaks = counters["stats"]["unique_graphs"], sum(counters["graph_break"].values())
@@ -96,7 +96,7 @@ def resume_and_export(size, scratch):
     with building():
         train(words, save=True)
     dist.destroy_process_group()
-    unbroken = gpu_compare.read_steps(run)[-1]
+    unbroken = compare.read_steps(run)[-1]
     shutil.rmtree(checkpoint.checkpoints(run)[0])
     with building():
         if size.torchrun:
@@ -104,8 +104,8 @@ def resume_and_export(size, scratch):
                 assert torchrun.start([JOB, *words, "--nproc-per-node=1"]) == 0
         else:
             train(words, save=True)
-    resumed = gpu_compare.read_steps(run)[-1]
-    assert gpu_compare.last_launch(run)["from_step"] == 2, "The job did not resume."
+    resumed = compare.read_steps(run)[-1]
+    assert compare.last_launch(run)["from_step"] == 2, "The job did not resume."
     for key in ("loss", "val_loss"):
         print(f"{key} at step 3: {unbroken[key]:.6f} unbroken, {resumed[key]:.6f} resumed")
         assert math.isclose(unbroken[key], resumed[key], rel_tol=0.01)
@@ -128,7 +128,7 @@ def resume_and_export(size, scratch):
 
 def share_card(size, scratch, name, rank):
     """One rank of a job. NCCL refuses two ranks on one card, so they talk through gloo."""
-    layout, folder = gpu_compare.LAYOUTS[name], gpu_compare.layout_folder(scratch, name)
+    layout, folder = compare.LAYOUTS[name], compare.layout_folder(scratch, name)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     # Given a plain "gloo", torch 2.11 builds a mesh on the GPU with NCCL.
     backend = "cpu:gloo,cuda:gloo"

@@ -1,0 +1,3 @@
+from gpu_check.stages import main
+
+main()
