@@ -14,8 +14,9 @@ from safetensors.torch import load_file
 import fp8dist
 from fp8dist import parallel_styles
 from fp8dist.launch.cli import app
-from fp8dist.launch.data import corpus
+from fp8dist.launch.data import corpus, misread
 from fp8dist.launch.data.cache import Cache
+from fp8dist.launch.data.encoding import Encoder
 from fp8dist.launch.data.findings import Findings
 from fp8dist.launch.export.command import export_run
 from fp8dist.launch.job import Job
@@ -112,7 +113,8 @@ def test_a_stored_run_that_began_on_wrong_tokens_stops_with_the_cause(tmp_path):
     for (task, _), (_, shard) in zip(
         corpus.prepare(job, corpus.load_tokenizer(job)).made, began_on, strict=True
     ):
-        Cache(job).load_or_write(task.former_name, [np.fromfile(shard.path, "<u4")], Findings())
+        name = misread.former_name(task, Encoder(corpus.load_tokenizer(job)))
+        Cache(job).load_or_write(name, [np.fromfile(shard.path, "<u4")], Findings())
     said = jobs.refusal(1, folder / "job.yaml", job.output_dir)
     assert "began on wrong tokens for" in said
     assert "One was 'u:9+1?<e>\\na:«10<e>»\\n'" in said

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fp8dist import compat
-from fp8dist.launch.data.upload import upload
+from fp8dist.launch.distributed.upload import upload
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ class Reading(NamedTuple):
     template: Template
     endings: Endings
     uses_marks: bool
-    is_older_run: bool
+    is_verbatim: bool
 
 
 class Finder:
@@ -111,8 +111,8 @@ class Finder:
         at, tail = _tail(whole, self.render(window, prompt=True))
         same = tail[: shared(tail, whole.text[at : at + len(tail)])]
         header = self.reading.endings.header
-        if self.reading.is_older_run:
-            # Its answers began where another would differ, or at the prompt's end if earlier.
+        if self.reading.is_verbatim:
+            # An answer begins where another would differ, or at the prompt's end if earlier.
             after = ["user"] if self.users[-1] > index else self.roles[index + 1 : index + 2]
             later = [QUESTION | {"role": role} for role in after]
             _, other = _tail(whole, self.render([*window, _STAND_IN, *later]))

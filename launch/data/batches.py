@@ -7,12 +7,12 @@ from torch import Tensor
 
 from fp8dist.launch.data import words
 from fp8dist.launch.data.corpus import Corpus
-from fp8dist.launch.data.microbatch import MicroBatch
 from fp8dist.launch.data.order import Order
-from fp8dist.launch.data.upload import upload
 from fp8dist.launch.data.words import Words
 from fp8dist.launch.distributed.mesh import Mesh
+from fp8dist.launch.distributed.upload import upload
 from fp8dist.launch.job import Job
+from fp8dist.launch.model.microbatch import MicroBatch
 
 
 class Batches:

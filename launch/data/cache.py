@@ -17,7 +17,7 @@ from filelock import FileLock
 from fp8dist.launch.data import words
 from fp8dist.launch.data.findings import Findings
 from fp8dist.launch.data.words import Words
-from fp8dist.launch.job import Job
+from fp8dist.launch.job import Job, migrations
 from fp8dist.launch.job.disk import replace_text, replacing, sha256
 
 _FOLDER = "format-2"
@@ -71,10 +71,8 @@ class Cache:
             for path in self.folder.glob("[!.]*"):
                 if path.suffix != ".job" and path.name.partition(".")[0] not in used:
                     path.unlink(missing_ok=True)
-        if self.is_private:  # format 1 had one file for all tokens
-            for tokens in self.folder.parent.glob(f"{'[0-9a-f]' * 24}.tokens"):
-                for suffix in (".json", ".lock", ".tokens"):
-                    tokens.with_suffix(suffix).unlink(missing_ok=True)
+        if self.is_private:
+            migrations.drop_former_cache(self.folder.parent)
 
     def has_trace_of(self, name: str) -> bool:
         return (self.folder / f"{name}.json").exists()

@@ -28,12 +28,11 @@ from fp8dist.launch.data.encoding import Encoder
 from fp8dist.launch.data.sources import Source
 from fp8dist.launch.data.tokenizing import Settings, Task
 from fp8dist.launch.data.words import Words
-from fp8dist.launch.job import Job, JobError, record
-from fp8dist.launch.model import hub
-from fp8dist.launch.training import isolation
+from fp8dist.launch.job import Job, JobError
+from fp8dist.launch.model import hub, isolation
 
 _READING = 3
-"""Part of the names of shards whose kind of file is read differently since that format."""
+"""Part of the names of some kinds of shard. Raise it when those kinds are read differently."""
 
 
 @dataclass
@@ -141,14 +140,14 @@ def drop_stale(job: Job, corpus: Corpus) -> None:
 def _tasks(
     job: Job, source: Source, encoder: Encoder, cache: Cache, separates: Callable[[], bool | None]
 ) -> list[Task]:
-    data, is_older_run = job.data, record.is_older_run(job)
+    data, check_access = job.data, functools.cache(lambda: _check_access(job, source))
     fields = documents.Fields(source.field, data.labels, data.token_dtype)
     stamps = {path: _stamp(source, path, cache) for path in source.files}
-    loaders = {path: _loader(source, path, is_older_run) for path in source.files}
+    loaders = {path: _loader(job, source, path) for path in source.files}
 
     def look() -> dict[str, Any]:
         """A source holds conversations if its first document is one."""
-        _check_access(job, source)
+        check_access()
         firsts = (_first(path, fields, loader) for path, loader in loaders.items())
         first = next((piece.content for piece in firsts if piece), None)
         needs_template = isinstance(first, Conversation) and first.joint is None
@@ -166,18 +165,14 @@ def _tasks(
     length = None if packing == "stream" else data.sequence_length
     for path in source.files:
         size, identity = stamps[path]
-        settings = Settings(
-            fields, is_chat, packing, length, loaders[path], is_chat and is_older_run
-        )
-        name, former = (
-            name_of(one, size, settings[:4], encoder.fingerprint)
-            for one in (identity, path if "://" in path else identity)
-        )
+        is_verbatim = is_chat and job.rules.verbatim_chats
+        settings = Settings(fields, is_chat, packing, length, loaders[path], is_verbatim)
+        name = name_of(identity, size, settings[:4], encoder.fingerprint)
         if is_chat or settings.loader or formats.kind(path) in ("csv", "tsv"):
             name = name_of(name, settings, _READING)
-        tasks.append(Task(path, size, settings, name, former, data.max_skipped))
+        tasks.append(Task(path, size, identity, settings, name, data.max_skipped))
     if not all(cache.has_trace_of(task.name) for task in tasks):
-        _check_access(job, source)
+        check_access()
     return tasks
 
 
@@ -191,11 +186,10 @@ def _stamp(source: Source, path: str, cache: Cache) -> tuple[int, Any]:
     return stat.st_size, (cache.relative(path), stat.st_mtime_ns)
 
 
-def _loader(source: Source, path: str, is_older_run: bool) -> dataset.Loader | None:
+def _loader(job: Job, source: Source, path: str) -> dataset.Loader | None:
     if source.listing is None or (loader := source.listing.loader).adds_nothing(path):
         return None
-    # Such a run began with each text file as one document, and not a row for each line.
-    return None if is_older_run and loader == ("text", {}) else loader
+    return loader if job.rules.reads_text_by_line or loader != ("text", {}) else None
 
 
 def _check_access(job: Job, source: Source) -> None:
@@ -210,8 +204,8 @@ def _check_access(job: Job, source: Source) -> None:
 
 def _packing(job: Job, source: Source, is_chat: bool, separates: Callable[[], bool | None]) -> str:
     packing: str = job.data.packing
-    if packing == "auto" and is_chat:  # a run keeps its choice, which a probe might not repeat
-        packing = record.chat_packing(job) or ("whole" if separates() else "single")
+    if packing == "auto" and is_chat:
+        packing = job.rules.chat_packing or ("whole" if separates() else "single")
     elif packing == "auto":
         packing = "stream"
     if is_chat and packing == "stream":

@@ -39,14 +39,10 @@ class Skipped(Exception):
 
 
 class Examples:
-    """Makes examples with a tokenizer's chat template.
+    """Makes examples with a tokenizer's chat template. For `is_verbatim`, see `Rules`."""
 
-    A run that began in format 2 or earlier (`is_older_run`) keeps what it had wherever that was
-    right too: it takes no generation marks, and nothing is added to its records or their text.
-    """
-
-    def __init__(self, tokenizer: Any, *, is_older_run: bool = False) -> None:
-        self.tokenizer, self.is_older_run = tokenizer, is_older_run
+    def __init__(self, tokenizer: Any, *, is_verbatim: bool = False) -> None:
+        self.tokenizer, self.is_verbatim = tokenizer, is_verbatim
         self._readings: dict[str, Reading] = {}
 
     def of(
@@ -85,11 +81,11 @@ class Examples:
 
     def _read(self, source: str, options: dict[str, Any]) -> Reading:
         template = Template(self.tokenizer, source, options)
-        if self.is_older_run:
+        if self.is_verbatim:
             template.dialect = template.dialect._replace(needs_content=True, lifts_tags=False)
         endings = Endings(template)
         reading = Reading(
-            template, endings, template.has_marks and not self.is_older_run, self.is_older_run
+            template, endings, template.has_marks and not self.is_verbatim, self.is_verbatim
         )
         if not reading.uses_marks:
             return reading
@@ -108,19 +104,19 @@ class Examples:
         tools = conversation.tools
         if tools and not (isinstance(tools, list) and all(isinstance(t, dict) for t in tools)):
             raise JobError(f"tools must be a list of objects, not {tools!r:.60}.")
-        if tools and not self.is_older_run:
+        if tools and not self.is_verbatim:
             tools = [{"type": "function", "function": t} if "name" in t else t for t in tools]
-        if_lost = self.is_older_run or reading.uses_marks
+        if_lost = self.is_verbatim or reading.uses_marks
         options = reading.template.with_thinking(conversation, if_lost=if_lost)
         return conversation._replace(tools=tools, options=options)
 
     def _ended(self, reading: Reading, example: Example) -> Example:
         """Adds the end token where the last turn has none at which a server could stop."""
         (text, (*spans, last)), endings = example, reading.endings
-        has_end = endings.can_stop() or (self.is_older_run and endings.ending)
+        has_end = endings.can_stop() or (self.is_verbatim and endings.ending)
         is_marked = reading.uses_marks and endings.last_token(text[last.start : last.stop].rstrip())
         rest, eos = text[last.stop :].strip(), self.tokenizer.eos_token or ""
-        is_closed = rest and rest == eos and not self.is_older_run  # as Phi-3's conversations are
+        is_closed = rest and rest == eos and not self.is_verbatim  # as Phi-3's conversations are
         if not is_closed and (has_end or is_marked or rest):
             return example
         text += "" if is_closed else eos
@@ -171,11 +167,11 @@ def encoded(
     length: int,
     path: str,
     findings: Findings,
-    **how: bool,
+    is_verbatim: bool = False,
 ) -> Iterator[Encoded]:
     """The words of each example. A conversation with one of over `length` tokens is skipped."""
     tokenizer = hub.byte_tokenizer() if encoder.tokenizer is None else encoder.tokenizer
-    examples, encoder = Examples(tokenizer, **how), Encoder(tokenizer)
+    examples, encoder = Examples(tokenizer, is_verbatim=is_verbatim), Encoder(tokenizer)
     backend = encoder.backend()
     before = [] if tokenizer.chat_template else encoder.before
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fp8dist.launch.data import dataset, formats
 from fp8dist.launch.data.cache import Cache, name_of
 from fp8dist.launch.data.dataset import Listing, Loader
-from fp8dist.launch.job import Job, JobError, record
+from fp8dist.launch.job import Job, JobError
 from fp8dist.launch.job.schema import Part
 
 # What Spark, `datasets` and people leave beside the data, some of it with a data suffix.
@@ -112,7 +112,7 @@ class _Chooser:
         # A folder is worth a word only if the pattern has not gone into it.
         entered = {os.path.dirname(path) for path in found}
         self._note("Left out, as no data files", sorted({*found} - {*data} - entered))
-        is_for_training = key.startswith("data") and not record.is_older_run(self.job)
+        is_for_training = key.startswith("data") and self.job.rules.leaves_out_splits
         return self._without_held_out(key, name, data) if is_for_training else data
 
     def _below(self, folder: str) -> Iterator[str]:

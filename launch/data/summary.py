@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fp8dist.launch.data import corpus, earlier, words
+from fp8dist.launch.data import corpus, misread, words
 from fp8dist.launch.data.corpus import Corpus, Tokens
 from fp8dist.launch.data.order import Order
 from fp8dist.launch.data.sample import marked
@@ -18,7 +18,7 @@ def tokenize_job(job: Job) -> str:
     record.check_same(job, {})
     tokenizer = corpus.load_tokenizer(job)
     data = corpus.prepare(job, tokenizer)
-    earlier.check_tokens(job, data, tokenizer)
+    misread.check_tokens(job, record.read(job.output_dir), data, tokenizer)
     order = Order(job, data)
     record.check_same(job, {"data": data.sha256})
     return (

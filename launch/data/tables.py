@@ -1,6 +1,7 @@
 """Streams the rows of a CSV, TSV, Parquet or Arrow file, as JSON would hold them."""
 
 import csv
+import functools
 import io
 import itertools
 import json
@@ -85,16 +86,20 @@ def _columnar(path: str, wanted: list[str]) -> Iterator[dict[str, Any]]:
 def _separated(path: str) -> Iterator[dict[str, Any]]:
     """Every cell stays the text that it is, also "007" and "NA"."""
     csv.field_size_limit(2**31 - 1)
-    is_tsv = formats.kind(path) == "tsv"
-    quoting: Any = csv.QUOTE_NONE if is_tsv and _quotes_are_text(path) else csv.QUOTE_MINIMAL
+    delimiter = "\t" if formats.kind(path) == "tsv" else ","
+    # This reads the whole file, so it waits for the first quote.
+    quotes_are_text = functools.cache(lambda: delimiter == "\t" and _quotes_are_text(path))
     with _lines(path) as lines:
-        reader = csv.reader(lines, delimiter="\t" if is_tsv else ",", quoting=quoting, strict=True)
         names, begins = list[str](), 1
         try:
-            for cells in reader:
-                if len(cells) > len(names) > 0:
+            for line in lines:
+                is_plain = '"' in line and quotes_are_text()
+                quoting: Any = csv.QUOTE_NONE if is_plain else csv.QUOTE_MINIMAL
+                rest = itertools.chain([line], lines)
+                reader = csv.reader(rest, delimiter=delimiter, quoting=quoting, strict=True)
+                if len(cells := next(reader)) > len(names) > 0:
                     raise csv.Error(f"{len(cells)} cells under {len(names)} columns")
-                begins = reader.line_num + 1
+                begins += reader.line_num
                 if not "".join(cells).strip():
                     continue
                 if names:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.connection import Connection, wait
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
@@ -37,17 +37,17 @@ class Settings(NamedTuple):
     sequence_length: int | None
     """`None` where the words do not depend on it."""
     loader: Loader | None
-    is_older_run: bool
+    is_verbatim: bool
 
 
 class Task(NamedTuple):
     path: str
     size: int
+    identity: Any
+    """What else changes with the file's content."""
     settings: Settings
     name: str
     """Of its shard."""
-    former_name: str
-    """What its shard was called up to format 2, when some kinds of file were read differently."""
     max_skipped: float
 
 
@@ -74,13 +74,13 @@ def _shard(task: Task, encoder: Encoder, cache: Cache) -> Shard:
 
 
 def _words(task: Task, encoder: Encoder, found: Findings) -> Iterator[Words]:
-    fields, is_chat, how, length, loader, is_older_run = task.settings
+    fields, is_chat, how, length, loader, is_verbatim = task.settings
     pieces = (_of_one_kind(one, task) for one in documents.read(task.path, fields, found, loader))
     if length is None:
         yield from (part.words for part in encoder.encode(pieces))
     else:
         parts = (
-            examples.encoded(pieces, encoder, length, task.path, found, is_older_run=is_older_run)
+            examples.encoded(pieces, encoder, length, task.path, found, is_verbatim)
             if is_chat
             else encoder.encode(pieces)
         )

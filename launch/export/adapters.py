@@ -15,6 +15,7 @@ from fp8dist.export.serving import ExportReport
 from fp8dist.export.special_tokens import agreeing
 from fp8dist.export.tokenizer import save_tokenizer
 from fp8dist.launch.job import Job
+from fp8dist.launch.job.record import Record
 from fp8dist.launch.model import lora
 from fp8dist.launch.model.stored import for_model, open_checkpoint
 from fp8dist.launch.run import for_export
@@ -24,13 +25,13 @@ Read = Callable[[str], Tensor]
 
 
 @contextmanager
-def reading_base(job: Job, model: nn.Module, read_checkpoint: Read) -> Iterator[Read]:
+def reading_base(run: Record, model: nn.Module, read_checkpoint: Read) -> Iterator[Read]:
     """Reads frozen weights from `model.name`, unrounded, and all else from the checkpoint."""
-    if not job.lora.rank:
+    if not (job := run.job).lora.rank:
         yield read_checkpoint
         return
     with open_checkpoint(job) as files:
-        lora.check_same_base(job)
+        lora.check_same_base(job, run)
         with lora.set_aside(model):
             stored = for_model(job, model, files)
             parameters = model.named_parameters(remove_duplicate=False)
@@ -45,10 +46,10 @@ def reading_base(job: Job, model: nn.Module, read_checkpoint: Read) -> Iterator[
 
 
 def export_adapter(
-    job: Job, model: nn.Module, read: Read, out: Path, tokenizer: Any
+    run: Record, model: nn.Module, read: Read, out: Path, tokenizer: Any
 ) -> ExportReport:
     """Writes a folder that PEFT loads on top of `model.name`."""
-    if not job.lora.rank:
+    if not (job := run.job).lora.rank:
         raise ValueError("This run has no lora.rank, and so no adapter. Export it as bf16.")
     config, layers = copy.deepcopy(lora.config_of(model)), list(lora.adapted_layers(model))
     config.base_model_name_or_path, config.revision = job.model.name, job.revision()
@@ -61,7 +62,7 @@ def export_adapter(
     if routers := _trained_routers(job, model):
         # PEFT replaces a module whole, so the frozen weight goes with the bias.
         config.modules_to_save = routers
-        with reading_base(job, model, read) as both:
+        with reading_base(run, model, read) as both:
             for name in routers:
                 for key in model.get_submodule(name).state_dict(prefix=f"{name}."):
                     weights[f"base_model.model.{key}"] = both(key)

@@ -22,7 +22,6 @@ from fp8dist.launch.job import Exit, Job, JobError, as_job_error, record, warn
 from fp8dist.launch.model import hub
 from fp8dist.launch.model.build import build_model, constructor
 from fp8dist.launch.run import checkpoint, for_export, unpickling
-from fp8dist.launch.run.folder import check_model_files
 from fp8dist.text import printable
 
 
@@ -47,9 +46,8 @@ def export_run(
     if (found := record.read(folder)) is None:
         raise JobError(f"{run} holds no {record.FILE}. Give the output_dir of a job.")
     newest = _first_whole(folder, candidates)
-    check_model_files(folder, found)
-    trained = found.job.model_copy(update={"output_dir": folder})
-    job = _as_stored(trained.model_copy(deep=True), folder)
+    for_export.check(folder, found)
+    job = _as_stored(found.job.model_copy(deep=True), folder)
     model = build_model(job, constructor(job))
     hub.load_generation_config(job, model)
     for_export.restore_key_names(model, folder / record.MODEL)
@@ -74,10 +72,10 @@ def export_run(
     try:
         with as_job_error(OSError, ValueError), _unwinding_on_sigterm():
             if format.lower() == "adapter":
-                return export_adapter(trained, model, read, Path(out), tokenizer)
+                return export_adapter(found, model, read, Path(out), tokenizer)
             with (
-                reading_base(trained, model, read) as both,
-                for_export.carried(trained, job, model) as carried,
+                reading_base(found, model, read) as both,
+                for_export.carried(found, job, model) as carried,
             ):
                 return export_tensors(
                     model, both, Path(out), format, tokenizer, shard_bytes, carried

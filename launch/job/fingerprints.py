@@ -17,6 +17,7 @@ CODE = {key: f"the file of {key}" for key in ("model.factory", "optimizer.name")
 BASE = "every byte of the weights of model.name"
 _BASE_STAMP = "the times and sizes of the weights of model.name"
 
+INDEX = "model.safetensors.index.json"
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
 
 
@@ -39,10 +40,7 @@ def base_digests(job: Job, known: dict[str, str]) -> dict[str, str]:
     """For LoRA, a hash of every byte of the base. `known` holds while no file has been touched."""
     if not job.lora.rank or (folder := model_folder(job)) is None:
         return {}
-    files: tuple[Path, ...] = (folder / "model.safetensors",)
-    if not files[0].exists():  # a folder may hold other weights too, which a job does not read
-        shards = json.loads((folder / "model.safetensors.index.json").read_bytes())["weight_map"]
-        files = tuple(folder / name for name in sorted({*shards.values()}))
+    files = tuple(folder / name for name in weight_names(folder))
     stats = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(Path.stat, files)]
     stamp = _hash([repr(stats).encode()])
     is_untouched = BASE in known and known.get(_BASE_STAMP) == stamp
@@ -104,6 +102,13 @@ def model_folder(job: Job) -> Path | None:
 
     config = try_to_load_from_cache(str(job.model.name), "config.json", revision=job.revision())
     return Path(config).parent if isinstance(config, str) else None
+
+
+def weight_names(folder: Path) -> list[str]:
+    """The files that hold a model's weights. Its folder may have others, which no job reads."""
+    if (folder / "model.safetensors").is_file():
+        return ["model.safetensors"]
+    return sorted({*json.loads((folder / INDEX).read_bytes())["weight_map"].values()})
 
 
 @functools.lru_cache

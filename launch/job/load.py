@@ -58,14 +58,14 @@ def _checked(data: dict[str, Any], origins: dict[str, str], job_folder: Path) ->
     _check_monitor(job)
     _choose_length(job, origins)
     _resolve_paths(job, origins, job_folder)
-    record.keep_defaults(job)
+    record.inherit(job)
     return job
 
 
 def _as_first_read(
     data: dict[str, Any], restored: dict[str, Any], origins: dict[str, str], job_folder: Path
 ) -> Job | None:
-    """The job with YAML's own reading of its text, if it began a run of format 1 that way.
+    """The job with YAML's own reading of its text, if it began a run that way.
 
     Such a run with `output_dir: 2026_10_01` is in the folder 20261001.
     """
@@ -77,7 +77,7 @@ def _as_first_read(
     typed_folder = Path(restored["output_dir"]).expanduser().absolute()
     if typed_folder != job.output_dir and (typed_folder / record.FILE).exists():
         return None
-    is_its_run = stored and stored.first_format == 1 and not record.changes(stored, job, {})
+    is_its_run = stored and not job.rules.keeps_typed_text and not record.changes(stored, job, {})
     return job if is_its_run else None
 
 
@@ -171,7 +171,7 @@ def _check_lora(job: Job) -> None:
 
 def _check_optimizer(job: Job) -> None:
     settings = job.optimizer
-    if ":" not in settings.name:
+    if not settings.is_users():
         settings.name = settings.name.lower()
         if settings.name not in ("adamw", "muon"):
             raise job.error(

@@ -10,15 +10,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fp8dist.diagnostics import numerics
-from fp8dist.launch.job import fingerprints
+from fp8dist.launch.job import fingerprints, migrations
 from fp8dist.launch.job.disk import replace_text
 from fp8dist.launch.job.errors import JobError, warn
-from fp8dist.launch.job.layout import Layout
 from fp8dist.launch.job.schema import Job
 
-FORMAT = 3
-"""Format 2 has no `id`, `commit` or `chat_packing`, and no decay in its launches. Format 1 also
-has no `sources`, and no format in its launches."""
 FILE = "run.json"
 METRICS = "metrics.jsonl"
 CHECKPOINTS = "checkpoints"
@@ -39,20 +35,6 @@ MAY_CHANGE = (
 )
 """The keys that can differ when a job resumes. A change to any other makes it another job."""
 
-FORMER_DEFAULTS: dict[str, Any] = {
-    "data.check_files": False,
-    "data.labels": None,
-    "data.max_skipped": 1.0,
-    "float8.experts": False,
-    "float8.fuse": False,
-    "train.balancing_loss": False,
-}
-"""What runs did before a key existed or its default changed, where that now is something else.
-
-A record that lacks such a key has this value, and a job that leaves it unset resumes with its
-record's. Any other key that a record lacks has its default.
-"""
-
 
 class Record(NamedTuple):
     job: Job
@@ -65,11 +47,8 @@ class Record(NamedTuple):
     """How its conversations are packed, if it trains on any."""
     id: str | None
     """Its checkpoints carry it."""
-
-    @property
-    def first_format(self) -> int:
-        """The format that the run began in."""
-        return int(self.launches[0].get("format", 1)) if self.launches else 1
+    unsigned_until: float
+    """Up to this step, they may carry none."""
 
     def launch_before(self, step: int) -> dict[str, Any]:
         """The launch that took this step, or would have. It is empty if the record has none."""
@@ -83,66 +62,28 @@ def read(folder: Path) -> Record | None:
         return None
     try:
         stored = json.loads(path.read_bytes())
-        if (version := stored["format"]) in range(1, FORMAT + 1):
-            contents = {key: stored["contents"][key] for key in ("data", "float8.recipe")}
-            job = Job.model_validate(stored["job"])
-            for key, value in FORMER_DEFAULTS.items():
-                job.set_default(key, value)
+        if (version := stored["format"]) in range(1, migrations.FORMAT + 1):
+            stored = migrations.upgrade(stored)
+            job = stored["job"]
+            job._commit, job._rules = stored["commit"], stored["rules"]
             fingerprints.follow(job, folder)
-            job._commit = stored.get("commit")
-            # Up to format 2, each launch stretched the whole decay to the job's length.
-            decay = [job.optimizer.warmup_steps, 0, job.optimizer.decay_until or job.train.steps]
-            launches = [{"decay": decay, **launch} for launch in stored["launches"]]
-            packing = stored["chat_packing"] if "chat_packing" in stored else _chat_packing(job)
-            return Record(
-                job, contents, dict(stored.get("sources", {})), launches, packing, stored.get("id")
-            )
+            stored["contents"] = {key: stored["contents"][key] for key in ("data", "float8.recipe")}
+            return Record(*(stored[field] for field in Record._fields))
     except (ValueError, KeyError, TypeError):
         raise unreadable(path) from None
     raise JobError(f"{path} has format {version}. Use the fp8dist that wrote it.")
 
 
-def first_format(job: Job) -> int:
-    """The format in which the job's run began. A new run begins in the current one."""
-    return record.first_format if (record := _resumed_by(job)) else FORMAT
-
-
-def is_older_run(job: Job) -> bool:
-    """Whether the job resumes a run that chose its files and tokens by the rules of format 2."""
-    return first_format(job) < 3
-
-
-def chat_packing(job: Job) -> str | None:
-    """What `data.packing=auto` has meant for the conversations of the run that the job resumes."""
-    if is_older_run(job):
-        return "whole"
-    return record.chat_packing if (record := _resumed_by(job)) else None
-
-
-def _chat_packing(job: Job) -> str | None:
-    """For a record that does not say it, as far as the job shows."""
-    data = job.data
-    fields = [part.field or data.field for part in data.mixture or ()] or [data.field]
-    is_chat = data.chat_template or {"messages", "conversations", "conversation", "chosen"} & {
-        *fields
-    }
-    return None if not is_chat else "single" if data.packing == "single" else "whole"
-
-
-def keep_defaults(job: Job) -> None:
-    """Gives a job that resumes a run the defaults, and the hub's commit, that it began with."""
-    if record := _resumed_by(job):
-        stored = record.job.flat()
-        for key in FORMER_DEFAULTS:
-            job.set_default(key, stored[key])
-        if (job.model.name, job.model.revision) == (stored["model.name"], stored["model.revision"]):
-            job._commit = record.job._commit
-
-
-def _resumed_by(job: Job) -> Record | None:
+def inherit(job: Job) -> None:
+    """Gives a job that resumes a run the defaults, rules and hub's commit that it began with."""
     with suppress(JobError, OSError):  # `check_same` reports these, to the commands that care
-        return read(job.output_dir)
-    return None
+        if record := read(job.output_dir):
+            before = record.job
+            for key in migrations.FORMER_DEFAULTS:
+                job.set_default(key, before.flat()[key])
+            job._rules = before.rules
+            if (job.model.name, job.model.revision) == (before.model.name, before.model.revision):
+                job._commit = before._commit
 
 
 def unreadable(path: Path) -> JobError:
@@ -190,12 +131,6 @@ def changes(record: Record, job: Job, contents: dict[str, str]) -> list[str]:
     return found + [f"the content of {name} differs" for name in differing]
 
 
-def has_moved(job: Job) -> bool:
-    """Whether the run's record would no longer lead an export to the job's factory."""
-    record = read(job.output_dir)
-    return record is not None and record.job.model.factory != job.model.factory
-
-
 def _edited(record: Record, job: Job) -> list[str]:
     now = fingerprints.digests(job)
     if job.is_on_the_hub():  # its cache may lack a file so far, so LoRA checks after the download
@@ -215,12 +150,6 @@ def is_same_recipe(stored: str, current: str) -> bool:
         return False
 
 
-def layout_at(folder: Path, step: int) -> Layout | None:
-    """The layout that took this step, if the record knows it."""
-    launch = stored.launch_before(step) if (stored := read(folder)) else {}
-    return Layout(**launch["layout"]) if launch else None
-
-
 def write(
     job: Job,
     contents: dict[str, str],
@@ -228,11 +157,11 @@ def write(
     step: int,
     chat_packing: str | None = None,
     **of_launch: Any,
-) -> None:
-    """Stores the resolved job, and adds this launch with its versions to the history."""
+) -> str:
+    """Stores the resolved job, adds this launch to the history, and returns the run's id."""
     launch = {
         "time": datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        "format": FORMAT,
+        "format": migrations.FORMAT,
         "from_step": step,
         "layout": layout,
         **of_launch,
@@ -242,9 +171,10 @@ def write(
     for source in _edited(earlier, job) if earlier else ():
         warn(f"{source} has changed since the last launch, and the new code runs.")
     known = earlier.sources if earlier else {}
+    run_id = (earlier and earlier.id) or uuid.uuid4().hex
     record = {
-        "format": FORMAT,
-        "id": (earlier and earlier.id) or uuid.uuid4().hex,
+        "format": migrations.FORMAT,
+        "id": run_id,
         "job": job.model_dump(mode="json"),
         "commit": job._commit,
         "contents": contents,
@@ -253,6 +183,7 @@ def write(
         "launches": [*(earlier.launches if earlier else ()), launch],
     }
     replace_text(job.output_dir / FILE, json.dumps(record, indent=1) + "\n")
+    return run_id
 
 
 def _versions() -> dict[str, str]:

@@ -3,7 +3,7 @@
 import math
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr
 
@@ -154,6 +154,10 @@ class Optimizer(Section):
     min_lr_ratio: Annotated[Float, Field(ge=0, le=1)] = 0.1
     router_bias_rate: Annotated[Float, Field(ge=0)] = 0.0
 
+    def is_users(self) -> bool:
+        """Ours keep all their state by parameter, and make it before the first step."""
+        return ":" in self.name
+
 
 class Validation(Section):
     every: Natural = 100
@@ -174,6 +178,26 @@ class Log(Section):
     numerics_every: Natural = 0
 
 
+class Rules(NamedTuple):
+    """How a job is read where no key decides. A run keeps those that it began under."""
+
+    chat_packing: str | None = None
+    """What `data.packing=auto` has meant for its conversations. A probe might not repeat that."""
+    keeps_typed_text: bool = True
+    """Otherwise a key that takes text has YAML's reading of it, such as 20261001 for 2026_10_01."""
+    routes_config: bool = True
+    """Whether a key of `model.config` goes to the nested or rotary setting that the model reads."""
+    converts_conv1d: bool = True
+    leaves_out_splits: bool = True
+    """Whether a folder or a glob leaves out files such as test.jsonl."""
+    reads_text_by_line: bool = True
+    """Otherwise each text file of a `data.dataset` is one document."""
+    verbatim_chats: bool = False
+    """Then generation marks do not count, and nothing is added to a conversation or its text."""
+    may_have_misread: bool = False
+    """Whether the run may have begun on tokens that its files no longer give."""
+
+
 class Job(Section):
     output_dir: Folder
     model: Model
@@ -188,9 +212,14 @@ class Job(Section):
     log: Log = Log()
 
     _origins: dict[str, str] = PrivateAttr(default_factory=dict)
+    _rules: Rules = PrivateAttr(default=Rules())
     _commit: str | None = PrivateAttr(default=None)
     _asks_the_hub: bool = PrivateAttr(default=True)
     """False on a rank for which another fetches the model."""
+
+    @property
+    def rules(self) -> Rules:
+        return self._rules
 
     def is_on_the_hub(self) -> bool:
         return self.model.name is not None and not os.path.isabs(self.model.name)

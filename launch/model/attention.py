@@ -13,12 +13,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from fp8dist.launch.attention import kernels
 from fp8dist.launch.attention.reach import Reach
-from fp8dist.launch.data.microbatch import MicroBatch
 from fp8dist.launch.job import Job, JobError
+from fp8dist.launch.job.seeds import seed_everything
 from fp8dist.launch.model import hub
+from fp8dist.launch.model.microbatch import MicroBatch
 
 NAME = "fp8dist"
 _WITHOUT_FLASH = ("llama4_text",)
@@ -69,6 +71,7 @@ def install(config: Any, name: str, attend: Callable[..., Any], mask: Callable[.
 
 def call(model: nn.Module, batch: MicroBatch) -> Any:
     """The model's output for a batch, in which no packed document may see another."""
+    seed_everything(*batch.seed)
     options: dict[str, object] = {}
     is_transformers = hasattr(model, "_supports_attention_backend")
     if batch.documents and (
@@ -86,6 +89,13 @@ def call(model: nn.Module, batch: MicroBatch) -> Any:
     with contextlib.nullcontext() if must_search else _knowing(batch.documents):
         # With a key-value cache, transformers would not separate the documents.
         return model(batch.inputs, use_cache=False, **options)
+
+
+def logits_of(model: nn.Module, batch: MicroBatch) -> Tensor:
+    """All logits at once, for small batches."""
+    output = call(model, batch)
+    logits: Tensor = getattr(output, "logits", output)
+    return logits.full_tensor() if isinstance(logits, DTensor) else logits
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from torch import nn
 from fp8dist import convert_to_float8_training, names
 from fp8dist.config import Float8LinearConfig, load_recipe
 from fp8dist.convert import float8_kind, leave_out
-from fp8dist.launch.job import Job, record
+from fp8dist.launch.job import Job
 from fp8dist.launch.model import hub, lora, modules
 from fp8dist.launch.model.attention import replace_attention
 from fp8dist.launch.model.user_code import load_function
@@ -88,7 +88,7 @@ def check_fit(job: Job, model: nn.Module, top_token: int) -> None:
 
 
 def _convert(job: Job, model: nn.Module, config: Float8LinearConfig) -> None:
-    conv1d = record.first_format(job) > 1  # older runs began with these in high precision
+    conv1d = job.rules.converts_conv1d
     layers = [name for name, layer in model.named_modules() if float8_kind(layer, conv1d=conv1d)]
     skipped = dict.fromkeys(_skipped_layers(job, model, layers), "float8.skip leaves it out")
     used = modules.used_by_text(model)

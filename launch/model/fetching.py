@@ -3,9 +3,13 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from torch import nn
+
 from fp8dist.launch.distributed.world import World
 from fp8dist.launch.job import Job, fingerprints
-from fp8dist.launch.model import hub
+from fp8dist.launch.job.record import Record
+from fp8dist.launch.model import hub, lora, weights
+from fp8dist.launch.model.build import Constructor
 
 
 def fetch_config(job: Job, world: World) -> None:
@@ -19,8 +23,20 @@ def fetch_config(job: Job, world: World) -> None:
     _share(job, world, download, "config.json", *code)
 
 
-def fetch_weights(job: Job, world: World) -> None:
-    _share(job, world, lambda: hub.weight_files(job), "model.safetensors.index.json")
+def load_weights(
+    job: Job, world: World, model: nn.Module, construct: Constructor, before: Record | None = None
+) -> list[str]:
+    """Gives a sharded meta model the weights of `model.name`, and returns their keys.
+
+    `before` is the record of a run that goes on.
+    """
+    _share(job, world, lambda: hub.weight_files(job), fingerprints.INDEX)
+    with world.together():
+        if before and world.is_first_of_node:  # each node may have a copy of its own
+            lora.check_same_base(job, before)
+    with world.together():
+        weights.allocate(job, model, construct, world.device)
+        return weights.load_pretrained(job, model, construct)
 
 
 def _share(job: Job, world: World, download: Callable[[], list[Path]], *patterns: str) -> None:

@@ -4,7 +4,6 @@ transformers takes seconds to import and a job with its own model may never need
 function imports it.
 """
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,12 +13,11 @@ import torch
 from torch import nn
 
 from fp8dist.export.config import without_quantization
-from fp8dist.launch.job import Job, JobError, fingerprints, record
+from fp8dist.launch.job import Job, JobError, fingerprints
 from fp8dist.text import one_line, suggest
 
 # Keys of published config.json files that transformers accepts and stores under another name.
 _RENAMED = {"rope_theta", "rope_scaling", "torch_dtype", "attn_implementation", "head_dim"}
-_INDEX = "model.safetensors.index.json"
 DEQUANTIZE = "Train from the model's bf16 or float8 weights."
 
 
@@ -54,11 +52,9 @@ def load_config(job: Job) -> Any:
     if settings or not job.model.name:
         with explained(job, "model.config"):
             published = base.to_dict() if job.model.name else {}
-            # A run of format 1 passed the settings on as they were, and must keep its model.
-            is_old = record.first_format(job) == 1
-            config = type(base)(
-                **published | settings if is_old else _applied(base, published, settings)
-            )
+            is_routed = job.rules.routes_config
+            values = _applied(base, published, settings) if is_routed else published | settings
+            config = type(base)(**values)
     # transformers fetches a model's code from here, and would otherwise take the main branch's.
     has_code = job.model.name and job.model.trust_remote_code
     config.name_or_path = str(local_folder(job, "*.py")) if has_code else base.name_or_path
@@ -123,18 +119,18 @@ def byte_tokenizer() -> Any:
 
 def weight_files(job: Job) -> list[Path]:
     """The safetensors files of `model.name`, downloaded if need be."""
-    folder = local_folder(job, "model.safetensors", _INDEX)
-    if (folder / "model.safetensors").is_file():
-        return [folder / "model.safetensors"]
-    if not (folder / _INDEX).is_file():
+    entries = ("model.safetensors", fingerprints.INDEX)
+    folder = local_folder(job, *entries)
+    if not any((folder / name).is_file() for name in entries):
         raise job.error(
             "model.name",
             f"{job.model.name} has no model.safetensors. Pickled weights can run code, so they are "
             "not read: convert them, or set model.pretrained=false to train from scratch.",
         )
     with explained(job, "model.name"):
-        names = sorted(set(json.loads((folder / _INDEX).read_text())["weight_map"].values()))
-    folder = local_folder(job, *names)
+        names = fingerprints.weight_names(folder)
+    if not all((folder / name).is_file() for name in names):
+        folder = local_folder(job, *names)
     return [folder / name for name in names]
 
 

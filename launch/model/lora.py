@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from fp8dist import freeze_in_float8, names
 from fp8dist.convert import float8_kind, leave_out
-from fp8dist.launch.job import Job, fingerprints, record
+from fp8dist.launch.job import Job, fingerprints
+from fp8dist.launch.job.record import Record
 from fp8dist.launch.job.seeds import derive_seed
 from fp8dist.launch.model import modules
 from fp8dist.layers.experts import expert_modules, routers_beside
@@ -100,9 +101,9 @@ def check_has_base(job: Job) -> None:
         raise job.error("lora.rank", "LoRA adapts a pretrained model. Name one in model.name.")
 
 
-def check_same_base(job: Job) -> None:
+def check_same_base(job: Job, stored: Record) -> None:
     """Refuses other weights than those that the run began on. Call it once they are at hand."""
-    if not (job.lora.rank and (stored := record.read(job.output_dir))):
+    if not job.lora.rank:
         return
     now = fingerprints.digests(job) | fingerprints.base_digests(job, stored.sources)
     source = fingerprints.BASE if fingerprints.BASE in stored.sources else fingerprints.WEIGHTS

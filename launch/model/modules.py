@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
 from fp8dist.launch.model import hub
 
@@ -68,3 +70,37 @@ def replaced(model: nn.Module, stand_ins: dict[str, nn.Module]) -> Iterator[None
     finally:
         for name, module in originals.items():
             model.set_submodule(name, module)
+
+
+class Elsewhere(nn.Module):
+    """Stands for a layer of another pipeline stage. It returns `output`, or else its input."""
+
+    def __init__(self, output: Tensor | None = None) -> None:
+        super().__init__()
+        self.output = output
+
+    def forward(self, hidden: Tensor, *_: Any, **__: Any) -> Tensor:
+        return hidden if self.output is None else self.output
+
+
+def is_elsewhere(model: nn.Module, name: str) -> bool:
+    """Whether the module or tensor of this name belongs to another rank's stage."""
+    module: Any = model
+    for part in name.split("."):
+        if isinstance(module := getattr(module, part, None), Elsewhere):
+            return True
+    return False
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """For forwards that leave the model as it was."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    with torch.no_grad():
+        yield
+    for module, training in modes.items():
+        module.training = training
+        # Without a backward, FSDP keeps the root's parameters gathered.
+        if isinstance(module, FSDPModule):
+            module.reshard()

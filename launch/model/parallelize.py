@@ -3,6 +3,7 @@
 import functools
 import math
 import warnings
+from collections.abc import Sequence
 
 import torch
 from torch import nn
@@ -19,10 +20,7 @@ from fp8dist.launch.model.context_parallel import split_sequences
 from fp8dist.launch.model.experts import placement_of_stacks, shard_experts, split_experts
 from fp8dist.launch.model.lora_parallel import with_adapters
 from fp8dist.launch.model.modules import blocks, sizes
-from fp8dist.launch.model.refusals import blaming_the_layout, watch_first_forward
 from fp8dist.launch.model.user_code import load_function
-from fp8dist.launch.training.balance import watch_routers
-from fp8dist.launch.training.pipeline import Pipeline
 from fp8dist.names import tied_parameters
 from fp8dist.parallel_styles import fully_shard_float8, transformers_plan
 
@@ -30,20 +28,8 @@ SPLIT_BY_TP = ("num_key_value_heads", "num_attention_heads", "intermediate_size"
 """The sizes in a model's config that `parallel.tp` must divide."""
 
 
-def parallelize(job: Job, model: nn.Module, mesh: Mesh) -> Pipeline | None:
-    """Shards a meta model in place. Afterwards every parameter is a DTensor, on one rank too."""
-    with blaming_the_layout(job, "cannot be sharded"):
-        split_layers(job, model, mesh)
-        pipeline = split_stages(job, model, mesh)
-        shard_blocks(job, model, mesh, pipeline)
-    if pipeline is None and (mesh.layout.tp > 1 or mesh.layout.ep > 1):  # pp knows its families
-        watch_first_forward(job, model)
-    return pipeline
-
-
 def split_layers(job: Job, model: nn.Module, mesh: Mesh) -> None:
-    """The first part of `parallelize`: context, expert and tensor parallelism."""
-    watch_routers(job, model, mesh)
+    """Applies context, expert and tensor parallelism to a meta model, before `shard_blocks`."""
     split_experts(job, model, mesh)
     if mesh.cp is not None:
         split_sequences(job, model, mesh.cp)
@@ -51,14 +37,11 @@ def split_layers(job: Job, model: nn.Module, mesh: Mesh) -> None:
         _tensor_parallel(job, model, mesh.tp)
 
 
-def split_stages(job: Job, model: nn.Module, mesh: Mesh) -> Pipeline | None:
-    """The second part of `parallelize`: the model loses the layers of other ranks' stages."""
-    dtype = compute_dtype(job, mesh.device_type)
-    return Pipeline(job, model, mesh, dtype) if mesh.layout.pp > 1 else None
+def shard_blocks(job: Job, model: nn.Module, mesh: Mesh, roots: Sequence[nn.Module]) -> None:
+    """Applies activation checkpointing, compile and FSDP. `roots` are the model, or its stages.
 
-
-def shard_blocks(job: Job, model: nn.Module, mesh: Mesh, pipeline: Pipeline | None) -> None:
-    """The last part of `parallelize`: activation checkpointing, compile and FSDP."""
+    Afterwards every parameter is a DTensor, on one rank too.
+    """
     policy = MixedPrecisionPolicy(compute_dtype(job, mesh.device_type), _reduce_dtype(job))
     shard = functools.partial(
         fully_shard_float8,
@@ -77,7 +60,7 @@ def shard_blocks(job: Job, model: nn.Module, mesh: Mesh, pipeline: Pipeline | No
         shard_experts(block, mesh, shard, policy)
         shard(block, shard_placement_fn=placement_of_stacks(block, mesh.layout.fsdp))
     # The root's group takes the embedding and the head, so a tied pair stays one parameter.
-    for root in pipeline.stages if pipeline else [model]:
+    for root in roots:
         shard_experts(root, mesh, shard, policy)
         shard(root)
     # The logits may be a view. FSDP warns against changing them in place, which we never do.

@@ -5,15 +5,12 @@ import os
 import sys
 import time
 import traceback
-import weakref
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
 
 from fp8dist import compat
 from fp8dist.launch.distributed.failures import explain_collective
@@ -22,7 +19,6 @@ from fp8dist.text import one_line
 
 _PATIENCE_SECONDS = 10
 _LIBRARIES = tuple(Path(sys.modules[name].__path__[0]) for name in ("torch", "fp8dist"))
-_before_first_step: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 @contextmanager
@@ -38,39 +34,18 @@ def blaming_the_layout(job: Job, failure: str) -> Iterator[None]:
         raise _refusal(job, failure, error) from None
 
 
-def watch_first_forward(job: Job, model: nn.Module) -> None:
-    """Some models take a plan, and fail only when their tensors arrive split."""
-    forward, own = model.forward, vars(model).get("forward")
-
-    @functools.wraps(forward)
-    def first_forward(*args: Any, **kwargs: Any) -> Any:
-        del model.forward
-        if own is not None:
-            model.forward = own
-        with _on_all_ranks(job, "fails in its first forward"):
-            return forward(*args, **kwargs)
-
-    model.forward = first_forward
-    _before_first_step.add(model)
-
-
-def watching_first_step(job: Job, model: nn.Module) -> AbstractContextManager[None]:
-    """For a micro-batch's loss and backward, of a model whose first forward is watched."""
-    if model not in _before_first_step:
-        return nullcontext()
-    _before_first_step.remove(model)
-    return _on_all_ranks(job, "fails in its first loss or backward")
-
-
 @contextmanager
-def _on_all_ranks(job: Job, failure: str) -> Iterator[None]:
+def trying_the_layout(job: Job) -> Iterator[None]:
+    """For a model's first calls. Some take a plan, and fail only when their tensors come split."""
+    parallel = job.parallel
+    if parallel.pp > 1 or parallel.tp == parallel.ep == 1:  # pp knows its families
+        yield
+        return
     try:
-        with blaming_the_layout(job, failure):
+        with blaming_the_layout(job, "fails in its first forward or backward"):
             yield
     except JobError as error:
-        if not hasattr(error, "is_agreed"):
-            _leave_unless_all_ranks_failed(error)
-            vars(error)["is_agreed"] = True  # the forward lies inside the step
+        _leave_unless_all_ranks_failed(error)
         raise
 
 

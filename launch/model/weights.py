@@ -13,6 +13,7 @@ from fp8dist.launch.job import Job
 from fp8dist.launch.job.seeds import seed_everything
 from fp8dist.launch.model import lora
 from fp8dist.launch.model.build import Constructor
+from fp8dist.launch.model.modules import is_elsewhere
 from fp8dist.launch.model.stored import (
     Region,
     ScaledTensor,
@@ -20,7 +21,6 @@ from fp8dist.launch.model.stored import (
     for_model,
     open_checkpoint,
 )
-from fp8dist.launch.training.stages import is_elsewhere
 from fp8dist.weights.frozen import FrozenWeight, frozen_shard
 
 # A new model is built in windows of this many parameters, or larger ones if there would be more

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
-from fp8dist.launch.data.microbatch import MicroBatch
 from fp8dist.launch.job.schema import Parallel
+from fp8dist.launch.model.microbatch import MicroBatch
 from fp8dist.launch.model.modules import blocks
 from fp8dist.launch.plan.probe import Probe
 from fp8dist.launch.training.pipeline import Pipeline

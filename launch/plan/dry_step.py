@@ -12,16 +12,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fp8dist import compat
-from fp8dist.launch.data.microbatch import MicroBatch
 from fp8dist.launch.distributed.mesh import Mesh
 from fp8dist.launch.job import Job
 from fp8dist.launch.job.layout import Layout
 from fp8dist.launch.model import hub
+from fp8dist.launch.model.microbatch import MicroBatch
 from fp8dist.launch.model.modules import blocks
 from fp8dist.launch.plan.dry_pipeline import DryPipeline
 from fp8dist.launch.plan.probe import Probe, local_bytes
 from fp8dist.launch.training.optimizer import build_optimizer, update
-from fp8dist.launch.training.step import compute_gradients
+from fp8dist.launch.training.step import Trainer
 from fp8dist.layers import routing
 from fp8dist.layers.experts import Float8Llama4Experts
 
@@ -51,10 +51,10 @@ def peak(figures: Figures) -> int:
     return max(size for (kind, _), size in figures.items() if kind == "peak")
 
 
-def dry_step(
-    job: Job, model: nn.Module, mesh: Mesh, pipeline: DryPipeline | None, expert_load: float
-) -> Figures:
+def dry_step(trainer: Trainer, expert_load: float) -> Figures:
     """The figures of a step after the first, for a sharded meta model, which is used up."""
+    job, model, mesh, pipeline = trainer.job, trainer.model, trainer.mesh, trainer.pipeline
+    assert isinstance(pipeline, DryPipeline | None)
     count, sequences = micro_batches(job, mesh.layout)
     load = _stated_load(model, expert_load)
     with compat.fake_tensors(), load, Probe() as probe:
@@ -65,7 +65,7 @@ def dry_step(
         )
         batch = functools.partial(MicroBatch, tokens, tokens, tokens, 1.0, (0,))
         # FSDP sets itself up in the first step, and delayed scaling has no history yet.
-        _step(job, model, optimizer, [batch()], pipeline)
+        _step(trainer, optimizer, [batch()])
         probe.counts.clear()
         weights = _alike(count, first_differs=job.parallel.syncs_once())
         mark_phases(
@@ -73,7 +73,7 @@ def dry_step(
         )
         if pipeline:
             pipeline.watch(probe)
-        _step(job, model, optimizer, [batch() for _ in weights], pipeline)
+        _step(trainer, optimizer, [batch() for _ in weights])
     further = pipeline.further_bytes(count) if pipeline else 0
     memory = {
         "parameters": local_bytes(model.parameters()),
@@ -100,17 +100,13 @@ def _alike(count: int, *, first_differs: bool) -> list[int]:
 
 
 def _step(
-    job: Job,
-    model: nn.Module,
-    optimizer: torch.optim.Optimizer,
-    batches: Sequence[MicroBatch],
-    pipeline: DryPipeline | None,
+    trainer: Trainer, optimizer: torch.optim.Optimizer, batches: Sequence[MicroBatch]
 ) -> None:
     """The loop's step, without its decisions, which need values."""
-    compute_gradients(job, model, batches, pipeline)
+    trainer.compute_gradients(batches)
     logged = torch.zeros(_LOGGED_FIGURES, dtype=torch.float64)
     compat.all_gather(logged, dist.get_world_size(), dist.group.WORLD.group_name)  # type: ignore[union-attr]
-    update(optimizer, job.optimizer.lr)
+    update(optimizer, trainer.job.optimizer.lr)
 
 
 def mark_phases(

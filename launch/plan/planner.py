@@ -18,12 +18,13 @@ from fp8dist.launch.job import Job, JobError
 from fp8dist.launch.job.layout import Layout
 from fp8dist.launch.job.schema import Float8
 from fp8dist.launch.model.build import build_model, check_fit, constructor
-from fp8dist.launch.model.modules import blocks
-from fp8dist.launch.model.parallelize import compute_dtype, shard_blocks, split_layers
+from fp8dist.launch.model.modules import Elsewhere, blocks
+from fp8dist.launch.model.parallelize import split_layers
 from fp8dist.launch.plan.dry_pipeline import DryPipeline
 from fp8dist.launch.plan.dry_step import Figures, dry_step, fake_mesh, peak
 from fp8dist.launch.plan.timing import plain_flops
 from fp8dist.launch.training import stages
+from fp8dist.launch.training.step import Trainer
 from fp8dist.layers import Float8Conv1D, Float8Layer
 from fp8dist.runtime.model import weights_under
 from fp8dist.text import one_line
@@ -147,20 +148,18 @@ def _kinds(model: nn.Module) -> list[list[str]]:
 def _step_without(
     names: list[str], job: Job, model: nn.Module, mesh: Mesh, expert_load: float
 ) -> Figures:
-    pipeline = None
     if mesh.layout.pp > 1:
         for name in names:  # the other blocks keep their stages
-            model.set_submodule(name, stages.Elsewhere())
-        pipeline = DryPipeline(job, model, mesh, compute_dtype(job, mesh.device_type))
+            model.set_submodule(name, Elsewhere())
     else:
         _drop(model, names)
     gc.collect()  # an optimizer's step looks after every float8 layer that is still alive
     with _explained("cannot be sharded", mesh):
-        shard_blocks(job, model, mesh, pipeline)
+        trainer = Trainer(job, model, mesh, DryPipeline)
     hint = " (if it needs its full depth, pass --every-layer)" if names else ""
     with _explained(f"fails in its first step{hint}", mesh), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # they would be about this machine, not the job's
-        return dry_step(job, model, mesh, pipeline, expert_load)
+        return dry_step(trainer, expert_load)
 
 
 def _drop(model: nn.Module, names: list[str]) -> None:

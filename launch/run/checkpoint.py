@@ -18,13 +18,13 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 from fp8dist.launch.distributed.world import World
-from fp8dist.launch.job import JobError, record, warn
+from fp8dist.launch.job import Job, JobError, record, warn
 from fp8dist.launch.job.disk import replace_text, replacing, sync_folder
 from fp8dist.launch.job.record import CHECKPOINTS, METRICS
 from fp8dist.launch.model import lora
+from fp8dist.launch.model.modules import is_elsewhere
 from fp8dist.launch.run import optimizer_state, unpickling
-from fp8dist.launch.training.optimizer import create_state, is_users
-from fp8dist.launch.training.stages import is_elsewhere
+from fp8dist.launch.training.optimizer import create_state
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -45,27 +45,24 @@ def checkpoints(run: Path) -> list[Path]:
 
 
 def save(
-    run: Path,
+    job: Job,
     model: nn.Module,
     optimizer: torch.optim.Optimizer,
     position: Position,
     world: World,
-    *,
-    keep: int,
     run_id: str | None,
 ) -> Path:
-    """Writes a checkpoint, and only then removes those beyond the newest `keep`."""
-    final = run / CHECKPOINTS / f"step-{position.step:08d}"
+    """Writes a checkpoint, and only then removes those beyond `checkpoint.keep`."""
+    final = job.output_dir / CHECKPOINTS / f"step-{position.step:08d}"
     partial = final.with_suffix(".partial")
     with world.together():
         if world.rank == 0:
             for leftover in final.parent.glob("step-*.partial"):
                 _remove(leftover)
     try:
-        dcp.save(_state(model, optimizer), checkpoint_id=partial, process_group=world.control)
-        groups = (
-            world.gather(optimizer_state.groups(model, optimizer)) if is_users(optimizer) else []
-        )
+        dcp.save(_state(job, model, optimizer), checkpoint_id=partial, process_group=world.control)
+        is_users = job.optimizer.is_users()
+        groups = world.gather(optimizer_state.groups(model, optimizer)) if is_users else []
         with world.together():
             # Each rank reads back what it wrote, which its node still has in memory.
             ours = list(partial.glob(f"__{world.rank}_*"))
@@ -94,7 +91,7 @@ def save(
         ) from None
     with world.together():
         if world.rank == 0:
-            for old in checkpoints(run)[keep:]:
+            for old in checkpoints(job.output_dir)[job.checkpoint.keep :]:
                 _remove(old)
     return final
 
@@ -153,11 +150,8 @@ def _check_link(folder: Path) -> None:
 
 
 def _check_owner(folder: Path, owner: str | None, step: int) -> None:
-    """A checkpoint from before format 3 names no run. It must be of a step that is as old."""
-    if (stored := record.read(run := folder.parent.parent)) is None:
-        return
-    upgrades = (at["from_step"] for at in stored.launches if at.get("format", 1) >= 3)
-    if owner != stored.id and not (owner is None and step <= next(upgrades, step)):
+    stored = record.read(run := folder.parent.parent)
+    if stored and owner != stored.id and not (owner is None and step <= stored.unsigned_until):
         raise JobError(
             f"{folder} belongs to another run than {run}. Move it out. To begin from its weights, "
             "export it from its own run, and give the export as model.name."
@@ -197,20 +191,20 @@ def find_fault(folder: Path, share: slice = slice(None)) -> str | None:
 
 
 def load(
-    folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer, world: World
+    job: Job, folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer, world: World
 ) -> Position:
     """Restores a checkpoint in place, whatever layout wrote it."""
     create_state(optimizer)
-    state = _state(model, optimizer)
+    state = _state(job, model, optimizer)
     with world.together():
         reader = unpickling.Reader(folder)
         paths = [*(reader.metadata.planner_data or {}).values()]
         _check_all_is_used(folder, model, state, paths)
         classes, groups = set(), []
-        if is_users(optimizer):
+        if job.optimizer.is_users():
             optimizer_state.make_room(model, state, reader.metadata)
             classes = unpickling.classes_of(optimizer)
-            if (file := folder / optimizer_state.FILE).exists():  # format 2 kept no groups
+            if (file := folder / optimizer_state.FILE).exists():
                 groups = unpickling.load(file, str(file))
     try:
         planner = unpickling.Planner(classes)
@@ -234,10 +228,10 @@ def _check_all_is_used(
         )
 
 
-def _state(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+def _state(job: Job, model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     # By name, since the optimizer's groups depend on the layout.
     moments = {name: optimizer.state[p] for name, p in model.named_parameters() if p.requires_grad}
-    lists = optimizer_state.lists(model, optimizer) if is_users(optimizer) else {}
+    lists = optimizer_state.lists(model, optimizer) if job.optimizer.is_users() else {}
     return {"model": lora.state_to_save(model), "optimizer": moments, optimizer_state.LISTS: lists}
 
 

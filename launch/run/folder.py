@@ -1,20 +1,14 @@
-"""`output_dir`: who may write to it, and the model's files that it keeps."""
+"""Lets one job at a time write to an `output_dir`."""
 
-import json
 import os
-import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from typing import Any
 
 import filelock
 
-from fp8dist.export.config import save_config
 from fp8dist.launch.distributed.world import World
-from fp8dist.launch.job import Job, JobError, record, warn
-from fp8dist.launch.run import for_export
+from fp8dist.launch.job import Job, record
 
 
 @contextmanager
@@ -39,67 +33,6 @@ def claimed(job: Job, world: World) -> Iterator[None]:
             if world.rank == 0:
                 (folder / probes[0]).unlink()
         yield
-
-
-def write_model_files(
-    job: Job, model: Any, tokenizer: Any, recipe: str, source_keys: list[str]
-) -> None:
-    """Keeps the config, tokenizer and recipe, so that an export does not need their sources.
-
-    A later launch writes again only those that are missing or damaged.
-    """
-    folder = job.output_dir / record.MODEL
-    partial = folder.with_suffix(".partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir()
-    try:
-        (partial / record.RECIPE).write_text(recipe)
-        if job.model.factory is None:
-            save_config(partial, model)
-            for_export.keep(job, model, source_keys, partial)
-        if tokenizer is not None:
-            tokenizer.save_pretrained(partial)
-    except Exception as error:  # tokenizers reports a failed write as a bare Exception
-        raise JobError(f"Could not write {folder}: {error}") from None
-    if not folder.exists():
-        partial.rename(folder)
-        return
-    for fresh in partial.iterdir():
-        kept = folder / fresh.name
-        if not _is_whole(kept, fresh):
-            warn(f"{kept} was missing or damaged, and has been written again.")
-            fresh.replace(kept)
-    shutil.rmtree(partial)
-
-
-def check_model_files(run: Path, found: record.Record) -> None:
-    """Refuses to export without a file whose loss would go unnoticed."""
-    folder, job = run / record.MODEL, found.job
-    needed = [record.RECIPE, *(["config.json"] if job.model.factory is None else [])]
-    if (job.data.tokenizer or job.model.name) not in (None, "bytes"):
-        needed.append("tokenizer_config.json")
-    lost = [name for name in needed if not (folder / name).is_file()]
-    if lost or not record.is_same_recipe(
-        (folder / record.RECIPE).read_text(errors="replace"), found.contents["float8.recipe"]
-    ):
-        raise JobError(
-            f"{folder / (lost or needed)[0]} is missing or damaged. "
-            "Run the job's `fp8dist train` command again, which writes it anew."
-        )
-
-
-def _is_whole(kept: Path, fresh: Path) -> bool:
-    """Other versions of transformers write other bytes, and users may edit a chat template."""
-    if not kept.exists() or kept.stat().st_size == 0:
-        return False
-    if kept.name == record.RECIPE:
-        return record.is_same_recipe(kept.read_text(errors="replace"), fresh.read_text())
-    try:
-        if kept.suffix == ".json":
-            json.loads(kept.read_bytes())
-    except ValueError:
-        return False
-    return True
 
 
 @contextmanager

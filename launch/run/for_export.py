@@ -1,4 +1,4 @@
-"""What a run keeps of `model.name`, so that its export is laid out like that checkpoint."""
+"""A run's `model/`: its config, tokenizer and recipe, and how `model.name` is laid out."""
 
 import json
 import shutil
@@ -11,8 +11,10 @@ from torch import nn
 
 from fp8dist.export import hub_keys
 from fp8dist.export.carried import Carried
+from fp8dist.export.config import save_config
 from fp8dist.export.tokenizer import SENTENCEPIECE, Origin, find_sentencepiece
 from fp8dist.launch.job import Job, JobError, record, warn
+from fp8dist.launch.job.record import Record
 from fp8dist.launch.model import hub, unused
 
 _KEYS = "source_keys.json"
@@ -22,7 +24,87 @@ _PROCESSOR = ("*processor_config.json", "chat_template.json")
 """A server needs these to load a multimodal model, even for text."""
 
 
-def keep(job: Job, model: nn.Module, keys: Sequence[str], folder: Path) -> None:
+def keep(job: Job, model: Any, tokenizer: Any, recipe: str, source_keys: list[str]) -> None:
+    """Keeps the config, tokenizer and recipe, so that an export does not need their sources.
+
+    A later launch writes again only those that are missing or damaged.
+    """
+    folder = job.output_dir / record.MODEL
+    partial = folder.with_suffix(".partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir()
+    try:
+        (partial / record.RECIPE).write_text(recipe)
+        if job.model.factory is None:
+            save_config(partial, model)
+            _keep_source(job, model, source_keys, partial)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(partial)
+    except Exception as error:  # tokenizers reports a failed write as a bare Exception
+        raise JobError(f"Could not write {folder}: {error}") from None
+    if not folder.exists():
+        partial.rename(folder)
+        return
+    for fresh in partial.iterdir():
+        kept = folder / fresh.name
+        if not _is_whole(kept, fresh):
+            warn(f"{kept} was missing or damaged, and has been written again.")
+            fresh.replace(kept)
+    shutil.rmtree(partial)
+
+
+def check(run: Path, found: Record) -> None:
+    """Refuses to export without a file whose loss would go unnoticed."""
+    folder, job = run / record.MODEL, found.job
+    needed = [record.RECIPE, *(["config.json"] if job.model.factory is None else [])]
+    if (job.data.tokenizer or job.model.name) not in (None, "bytes"):
+        needed.append("tokenizer_config.json")
+    lost = [name for name in needed if not (folder / name).is_file()]
+    if lost or not record.is_same_recipe(
+        (folder / record.RECIPE).read_text(errors="replace"), found.contents["float8.recipe"]
+    ):
+        raise JobError(
+            f"{folder / (lost or needed)[0]} is missing or damaged. "
+            "Run the job's `fp8dist train` command again, which writes it anew."
+        )
+
+
+def restore_key_names(model: nn.Module, folder: Path) -> None:
+    """Makes `model` export under the names that it was loaded from, if `folder` has them."""
+    if keys := _source_keys(folder):
+        hub_keys.from_hub(model, keys)
+
+
+@contextmanager
+def carried(run: Record, stored: Job, model: nn.Module) -> Iterator[Carried]:
+    """What the run has kept, or else what its sources still hold.
+
+    The job on record names the sources, and `stored` names the run's copies.
+    """
+    folder = stored.output_dir / record.MODEL
+    found = Carried(files=_processor_files(folder), tokenizer_origin=tokenizer_origin(run.job))
+    with ExitStack() as stack:
+        if kept := _stored(folder / _UNUSED, "take its tensors from model.name"):
+            paths = [folder / Path(name).name for name in kept["files"]]
+            tensors = stack.enter_context(unused.from_copies(paths))
+            found = found._replace(tensors=tensors, config=kept["config"])
+        elif (keys := _source_keys(folder)) and (lost := unused.unplaced(stored, keys)):
+            try:
+                found = _with_source(found, run, model, keys, stack)
+            except JobError as error:
+                # The export is whole without them, since its config then declares none.
+                warn(f"The export lacks {len(lost)} unused tensors, such as {lost[0]}: {error}")
+        yield found
+
+
+def tokenizer_origin(job: Job) -> Origin | None:
+    """An export looks there too, for a SentencePiece model that the run lacks."""
+    if (name := job.data.tokenizer or job.model.name or "bytes") == "bytes":
+        return None
+    return Origin(name, None if job.data.tokenizer else job.revision())
+
+
+def _keep_source(job: Job, model: nn.Module, keys: Sequence[str], folder: Path) -> None:
     """Stores what an export needs of the sources. `keys` are there if this launch read them."""
     if sentencepiece := find_sentencepiece(tokenizer_origin(job)):
         (folder / SENTENCEPIECE).write_bytes(sentencepiece)
@@ -39,47 +121,27 @@ def keep(job: Job, model: nn.Module, keys: Sequence[str], folder: Path) -> None:
             shutil.copyfile(path, folder / path.name)
 
 
-def restore_key_names(model: nn.Module, folder: Path) -> None:
-    """Makes `model` export under the names that it was loaded from, if `folder` has them."""
-    if keys := _source_keys(folder):
-        hub_keys.from_hub(model, keys)
-
-
-@contextmanager
-def carried(trained: Job, stored: Job, model: nn.Module) -> Iterator[Carried]:
-    """What the run has kept, or else what its sources still hold.
-
-    `trained` is the job that names the sources, and `stored` the one that names the run's copies.
-    """
-    folder = trained.output_dir / record.MODEL
-    found = Carried(files=_processor_files(folder), tokenizer_origin=tokenizer_origin(trained))
-    with ExitStack() as stack:
-        if kept := _stored(folder / _UNUSED, "take its tensors from model.name"):
-            paths = [folder / Path(name).name for name in kept["files"]]
-            tensors = stack.enter_context(unused.from_copies(paths))
-            found = found._replace(tensors=tensors, config=kept["config"])
-        elif (keys := _source_keys(folder)) and (lost := unused.unplaced(stored, keys)):
-            try:
-                found = _with_source(found, trained, model, keys, stack)
-            except JobError as error:
-                # The export is whole without them, since its config then declares none.
-                warn(f"The export lacks {len(lost)} unused tensors, such as {lost[0]}: {error}")
-        yield found
-
-
-def tokenizer_origin(job: Job) -> Origin | None:
-    """An export looks there too, since earlier releases kept no SentencePiece model."""
-    if (name := job.data.tokenizer or job.model.name or "bytes") == "bytes":
-        return None
-    return Origin(name, None if job.data.tokenizer else job.revision())
+def _is_whole(kept: Path, fresh: Path) -> bool:
+    """Other versions of transformers write other bytes, and users may edit a chat template."""
+    if not kept.exists() or kept.stat().st_size == 0:
+        return False
+    if kept.name == record.RECIPE:
+        return record.is_same_recipe(kept.read_text(errors="replace"), fresh.read_text())
+    try:
+        if kept.suffix == ".json":
+            json.loads(kept.read_bytes())
+    except ValueError:
+        return False
+    return True
 
 
 def _with_source(
-    found: Carried, job: Job, model: nn.Module, keys: list[str], stack: ExitStack
+    found: Carried, run: Record, model: nn.Module, keys: list[str], stack: ExitStack
 ) -> Carried:
+    job = run.job
     if not (wanted := unused.to_carry(job, keys)):
         return found
-    if (run := record.read(job.output_dir)) and (changes := record.changes(run, job, {})):
+    if changes := record.changes(run, job, {}):
         raise JobError(f"{changes[0]}.")
     tensors = stack.enter_context(unused.from_source(job, wanted))
     if whole := _whole_config(job, model):

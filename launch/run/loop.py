@@ -4,30 +4,30 @@ import functools
 import math
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from fp8dist import sync_float8_amax_and_scale_history
 from fp8dist.diagnostics.monitor import Numerics, monitor_numerics
 from fp8dist.launch.data.batches import Batches
-from fp8dist.launch.data.microbatch import MicroBatch
-from fp8dist.launch.data.upload import upload
 from fp8dist.launch.distributed.signals import stop_requests
+from fp8dist.launch.distributed.upload import upload
 from fp8dist.launch.distributed.world import World
 from fp8dist.launch.job import Job, JobError, warn
+from fp8dist.launch.model.microbatch import MicroBatch
+from fp8dist.launch.model.refusals import trying_the_layout
 from fp8dist.launch.run import checkpoint
 from fp8dist.launch.run.checkpoint import Position
 from fp8dist.launch.run.metrics import Metrics, peak_memory_gib
 from fp8dist.launch.training import flops
-from fp8dist.launch.training.balance import balance_of
 from fp8dist.launch.training.optimizer import update
-from fp8dist.launch.training.pipeline import Pipeline
 from fp8dist.launch.training.schedule import Decay, learning_rate
-from fp8dist.launch.training.step import compute_gradients, evaluate
+from fp8dist.launch.training.step import Trainer
 from fp8dist.text import one_line
 
 
@@ -37,20 +37,22 @@ class Run:
 
     job: Job
     world: World
-    model: nn.Module
+    trainer: Trainer
     optimizer: torch.optim.Optimizer
     batches: Batches
     position: Position
-    pipeline: Pipeline | None = None
-    decay: Decay | None = None
+    decay: Decay
     id: str | None = None
     """On rank 0. A save does not read it again, so that a lost run.json costs no checkpoint."""
+
+    def __post_init__(self) -> None:
+        self.model, self.first_step = self.trainer.model, self.position.step + 1
 
     @functools.cached_property
     def peak_tokens_per_second(self) -> float | None:
         try:
-            if self.pipeline:
-                return flops.peak_tokens_per_second(self.pipeline.flops_per_token, self.world)
+            if pipeline := self.trainer.pipeline:
+                return flops.peak_tokens_per_second(pipeline.flops_per_token, self.world)
             work = flops.flops_per_token(self.model, self.job.data.sequence_length)
             return flops.peak_tokens_per_second(work, self.world)
         except Exception as error:  # it reads the config, which any model may fill as it likes
@@ -63,7 +65,7 @@ def run_steps(run: Run, metrics: Metrics | None) -> bool:
     """Trains to the last step. Returns false if it was asked to stop, and saved, before that."""
     job, world = run.job, run.world
     with stop_requests() as is_asked_to_stop:
-        for step in range(run.position.step + 1, job.train.steps + 1):
+        for step in range(run.first_step, job.train.steps + 1):
             record, found, stop = _step(
                 run,
                 lambda: (
@@ -72,7 +74,7 @@ def run_steps(run: Run, metrics: Metrics | None) -> bool:
             )
             is_last = step == job.train.steps
             if run.batches.held_out and _is_due(step, job.validation.every, is_last):
-                loss = evaluate(run.model, run.batches.validation(), run.pipeline)
+                loss = run.trainer.evaluate(run.batches.validation())
                 losses, failures = _from_all_ranks(world, loss, run.batches.failure is not None)
                 stop = stop or bool(failures.any())
                 record |= {} if failures.any() else {"val_loss": losses.mean().item()}
@@ -101,7 +103,8 @@ def _step(run: Run, wants_to_stop: Callable[[], bool]) -> tuple[dict[str, Any], 
     is_monitored = _is_due(step, _monitors_every(job), step == 1)
     with monitor_numerics(run.model, enabled=is_monitored) as found:
         batches = run.batches.training(step)
-        loss, norm = compute_gradients(job, run.model, batches, run.pipeline)
+        with trying_the_layout(job) if step == run.first_step else nullcontext():
+            loss, norm = run.trainer.compute_gradients(batches)
     if step < job.train.steps:
         run.batches.upload_ahead(step + 1)
     memory = peak_memory_gib(run.world.device)
@@ -112,7 +115,7 @@ def _step(run: Run, wants_to_stop: Callable[[], bool]) -> tuple[dict[str, Any], 
         "grad_norm": norms.max().item(),
         "lr": learning_rate(job, step, run.decay),
     }
-    if balance := balance_of(run.model):
+    if balance := run.trainer.balance:
         record |= balance.figures()
     if math.isfinite(record["loss"]) and math.isfinite(record["grad_norm"]):
         update(run.optimizer, record["lr"])
@@ -144,7 +147,7 @@ def _repeat_monitored(run: Run, batches: list[MicroBatch]) -> Numerics:
     """Repeats a step that was not applied. Its weights, batch and dropout are as they were."""
     buffers = [(buffer, buffer.clone()) for buffer in run.model.buffers()]
     with monitor_numerics(run.model) as found:
-        compute_gradients(run.job, run.model, batches, run.pipeline)
+        run.trainer.compute_gradients(batches)
     for buffer, before in buffers:  # such as a norm's running mean
         buffer.copy_(before)
     return found
@@ -154,10 +157,7 @@ def _save(run: Run, metrics: Metrics | None) -> None:
     with run.world.together():
         if metrics:
             metrics.sync()
-    folder, keep = run.job.output_dir, run.job.checkpoint.keep
-    saved = checkpoint.save(
-        folder, run.model, run.optimizer, run.position, run.world, keep=keep, run_id=run.id
-    )
+    saved = checkpoint.save(run.job, run.model, run.optimizer, run.position, run.world, run.id)
     run.world.say(f"Saved {saved}")
     with run.world.together():
         if error := run.batches.failure or (metrics and metrics.failure):

@@ -3,29 +3,30 @@
 import functools
 import math
 from contextlib import ExitStack
+from pathlib import Path
 
 from torch import nn
 
 from fp8dist import conversion_report
 from fp8dist.launch.attention.kernels import warn_of_the_mask
-from fp8dist.launch.data import corpus, earlier, summary
+from fp8dist.launch.data import corpus, misread, summary
 from fp8dist.launch.data.batches import Batches
-from fp8dist.launch.distributed.mesh import Mesh
 from fp8dist.launch.distributed.world import World
 from fp8dist.launch.job import Job, record
 from fp8dist.launch.job.layout import Layout
 from fp8dist.launch.model import fetching, hub, lora, weights
 from fp8dist.launch.model.attention import will_need_a_mask
 from fp8dist.launch.model.build import Constructor, build_model, check_fit, constructor, recipe
-from fp8dist.launch.model.parallelize import parallelize
-from fp8dist.launch.run import checkpoint, folder
+from fp8dist.launch.model.isolation import check_isolation
+from fp8dist.launch.model.parallelize import split_layers
+from fp8dist.launch.model.refusals import blaming_the_layout, trying_the_layout
+from fp8dist.launch.run import checkpoint, folder, for_export
+from fp8dist.launch.run.checkpoint import Position
 from fp8dist.launch.run.loop import Run, run_steps
 from fp8dist.launch.run.metrics import Metrics
 from fp8dist.launch.training import schedule
-from fp8dist.launch.training.balance import balance_of
-from fp8dist.launch.training.isolation import check_isolation
 from fp8dist.launch.training.optimizer import build_optimizer
-from fp8dist.launch.training.pipeline import Pipeline
+from fp8dist.launch.training.step import Trainer
 from fp8dist.runtime.model import weights_under
 
 
@@ -37,10 +38,12 @@ def train(job: Job, world: World) -> bool:
         lora.check_has_base(job)
         construct = constructor(job)
         model = build_model(job, construct)
-    with world.together():  # a block of its own, since sharding may talk to other ranks
-        pipeline = parallelize(job, model, mesh)
+    # A block of its own, since sharding may talk to other ranks.
+    with world.together(), blaming_the_layout(job, "cannot be sharded"):
+        split_layers(job, model, mesh)
+        trainer = Trainer(job, model, mesh)
     with folder.claimed(job, world), ExitStack() as stack:
-        run = _set_up(job, world, mesh, model, construct, pipeline)
+        run = _set_up(job, world, trainer, construct)
         if run.position.step >= job.train.steps:
             world.say(
                 f"{job.output_dir} is already at step {run.position.step}. "
@@ -56,21 +59,16 @@ def train(job: Job, world: World) -> bool:
         return is_done
 
 
-def _set_up(
-    job: Job,
-    world: World,
-    mesh: Mesh,
-    model: nn.Module,
-    construct: Constructor,
-    pipeline: Pipeline | None,
-) -> Run:
+def _set_up(job: Job, world: World, trainer: Trainer, construct: Constructor) -> Run:
+    model, mesh = trainer.model, trainer.mesh
     tokenizer = functools.cache(lambda: corpus.load_tokenizer(job))  # only rank 0 needs it
     data = world.from_rank_0(lambda: corpus.prepare(job, tokenizer()))
     config = recipe(job)
     contents = {"data": data.sha256, "float8.recipe": config.to_yaml() if config else "none"}
     with world.together():
+        before = record.read(job.output_dir)
         if world.rank == 0:
-            earlier.check_tokens(job, data, tokenizer())
+            misread.check_tokens(job, before, data, tokenizer())
         batches = Batches(job, data, mesh)
         if job.train.epochs is not None:
             sequences = round(job.train.epochs * batches.order.epoch)
@@ -80,71 +78,63 @@ def _set_up(
             record.check_same(job, contents)
 
     latest = checkpoint.find_whole(job.output_dir, world)
-    is_loaded = (latest is None or job.lora.rank) and job.model.name and job.model.pretrained
-    if is_loaded:
-        fetching.fetch_weights(job, world)
+    source_keys = []
+    if (latest is None or job.lora.rank) and job.model.name and job.model.pretrained:
+        source_keys = fetching.load_weights(job, world, model, construct, before)
+    else:
         with world.together():
-            if world.is_first_of_node:  # each node may have a copy of its own
-                lora.check_same_base(job)
+            weights.allocate(job, model, construct, world.device)
+            if latest is None:
+                weights.initialize(job, model, construct, world.device)
     with world.together():
-        weights.allocate(job, model, construct, world.device)
-        source_keys = []
-        if is_loaded:
-            source_keys = weights.load_pretrained(job, model, construct)
-        elif latest is None:
-            weights.initialize(job, model, construct, world.device)
         optimizer = build_optimizer(job, model)
-    position = checkpoint.load(latest, model, optimizer, world) if latest else checkpoint.Position()
+    position = checkpoint.load(job, latest, model, optimizer, world) if latest else Position()
     with world.together():
-        decay = schedule.decay_after(job, position.step)
-        if latest and (before := record.layout_at(job.output_dir, position.step)):
-            _rescale_gradient_histories(model, before, mesh.layout)
-    if batches.is_packed and not pipeline:  # whose families are known to keep documents apart
-        with world.together():
+        decay = schedule.decay_after(job, before, position.step)
+        if latest and before and (launch := before.launch_before(position.step)):
+            _rescale_gradient_histories(model, Layout(**launch["layout"]), mesh.layout)
+    if batches.is_packed and not trainer.pipeline:  # whose families keep documents apart
+        with world.together(), trying_the_layout(job):
             check_isolation(job, model, data.top_token, world.device)
 
+    run = Run(job, world, trainer, optimizer, batches, position, decay)
     # Last, so that a job that was refused has not made the folder its own.
     with world.together():
-        has_steps_left = position.step < job.train.steps
         if world.rank == 0:
-            if has_steps_left or record.has_moved(job):
-                record.write(
-                    job,
-                    contents,
-                    mesh.layout.named(),
-                    position.step,
-                    data.chat_packing,
-                    decay=decay,
+            has_steps_left = position.step < job.train.steps
+            # An export finds the factory through the record.
+            if has_steps_left or (before and before.job.model.factory != job.model.factory):
+                layout = mesh.layout.named()
+                run.id = record.write(
+                    job, contents, layout, position.step, data.chat_packing, decay=decay
                 )
             hub.load_generation_config(job, model)
-            folder.write_model_files(
-                job, model, tokenizer(), contents["float8.recipe"], source_keys
-            )
+            for_export.keep(job, model, tokenizer(), contents["float8.recipe"], source_keys)
             corpus.drop_stale(job, data)
-        if world.rank == 0 and has_steps_left:
-            world.say(summary.describe(job, batches.order))
-            report = pipeline.report if pipeline else conversion_report(model)
-            if config is not None:
-                world.say(str(report))
-            if world.device.type == "cuda" and will_need_a_mask(
-                job, model, is_packed=batches.is_packed
-            ):
-                warn_of_the_mask()
-            if balance := balance_of(model):
-                world.say(balance.describe())
-            world.say(
-                f"{report.total_parameters:,} parameters "
-                f"on {world.size} × {world.device.type} "
-                f"({mesh.layout}), "
-                f"writing to {job.output_dir}"
-            )
-            if latest:
-                world.say(f"Resuming from {latest}")
-            if note := schedule.describe(job, position.step, decay):
-                world.say(note)
-        stored = record.read(job.output_dir) if world.rank == 0 else None
-    run_id = stored.id if stored else None
-    return Run(job, world, model, optimizer, batches, position, pipeline, decay, run_id)
+            if has_steps_left:
+                _announce(run, latest)
+    return run
+
+
+def _announce(run: Run, latest: Path | None) -> None:
+    job, world, trainer = run.job, run.world, run.trainer
+    world.say(summary.describe(job, run.batches.order))
+    report = trainer.pipeline.report if trainer.pipeline else conversion_report(run.model)
+    if job.float8.recipe != "none":
+        world.say(str(report))
+    is_packed = run.batches.is_packed
+    if world.device.type == "cuda" and will_need_a_mask(job, run.model, is_packed=is_packed):
+        warn_of_the_mask()
+    if trainer.balance:
+        world.say(trainer.balance.describe())
+    world.say(
+        f"{report.total_parameters:,} parameters on {world.size} × {world.device.type} "
+        f"({trainer.mesh.layout}), writing to {job.output_dir}"
+    )
+    if latest:
+        world.say(f"Resuming from {latest}")
+    if note := schedule.describe(job, run.position.step, run.decay):
+        world.say(note)
 
 
 def _rescale_gradient_histories(model: nn.Module, before: Layout, now: Layout) -> None:

@@ -17,11 +17,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fp8dist import compat
-from fp8dist.launch.data.microbatch import MicroBatch
 from fp8dist.launch.data.words import IGNORE
 from fp8dist.launch.distributed.mesh import Mesh
 from fp8dist.launch.job import Job
 from fp8dist.launch.model import hub, modules
+from fp8dist.launch.model.microbatch import MicroBatch
 from fp8dist.scaling.spans import Span, mesh_axis
 
 _COEFFICIENT = "router_aux_loss_coef"
@@ -50,7 +50,10 @@ class Balance:
         self.sums = torch.zeros(len(routers), 1 + self.experts, dtype=torch.float64)
         """For each layer, its loss in this step and then the choices of each expert."""
         for layer, router in enumerate(routers):
-            router.module.register_forward_hook(compat.never_compiled(self._hook(layer)))
+            # First, so that it sees this rank's own tensors under any parallel style.
+            router.module.register_forward_hook(
+                compat.never_compiled(self._hook(layer)), prepend=True
+            )
 
     def begin_step(self) -> None:
         self.sums = torch.zeros(self.sums.shape, dtype=torch.float64, device=self.mesh.device_type)
@@ -142,9 +145,9 @@ class _Join(torch.autograd.Function):
         return grad, for_logits, None, None, None, None
 
 
-def watch_routers(job: Job, model: nn.Module, mesh: Mesh) -> None:
-    """Gives a model with routers its `Balance`."""
-    routers = list(_routers(model))
+def watch_routers(job: Job, model: nn.Module, mesh: Mesh) -> Balance | None:
+    """The `Balance` of a model that has routers."""
+    routers = list(routers_of(model))
     if _coefficient(job, model) and not routers:
         raise job.error(
             "train.balancing_loss",
@@ -153,12 +156,7 @@ def watch_routers(job: Job, model: nn.Module, mesh: Mesh) -> None:
         )
     if job.optimizer.router_bias_rate and not _has_bias(routers):
         raise job.error("optimizer.router_bias_rate", f"no router of this model has an {_BIAS}.")
-    if routers:
-        vars(model)["_balance"] = Balance(job, model, routers, mesh)
-
-
-def balance_of(model: nn.Module) -> Balance | None:
-    return vars(model).get("_balance")
+    return Balance(job, model, routers, mesh) if routers else None
 
 
 def _coefficient(job: Job, model: nn.Module) -> float:
@@ -166,7 +164,7 @@ def _coefficient(job: Job, model: nn.Module) -> float:
     return configured if job.train.balancing_loss else 0.0
 
 
-def _routers(model: nn.Module) -> Iterator[_Router]:
+def routers_of(model: nn.Module) -> Iterator[_Router]:
     """The modules whose logits transformers would record, if they only route."""
     tables = (getattr(module, "_can_record_outputs", None) or {} for module in model.modules())
     recorders = [table["router_logits"] for table in tables if "router_logits" in table]

@@ -7,7 +7,7 @@ nothing is computed twice. Under tensor parallelism a rank has only its part of 
 import contextlib
 import functools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,10 +17,9 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import loss_parallel
 
 from fp8dist import compat
-from fp8dist.launch.data.microbatch import MicroBatch
 from fp8dist.launch.data.words import IGNORE
-from fp8dist.launch.job.seeds import seed_everything
 from fp8dist.launch.model import attention
+from fp8dist.launch.model.microbatch import MicroBatch
 from fp8dist.launch.training.logits import DeferredLogits, Step, deferring_logits
 
 CHUNK_TOKENS = 2048
@@ -29,36 +28,18 @@ that a float8 head's blocks stay as they are."""
 
 
 def loss_of(model: nn.Module, batch: MicroBatch) -> Tensor:
-    with returning_loss(model, batch.targets, batch.weight):
-        loss: Tensor = _forward(model, batch)
-    return loss
-
-
-def logits_of(model: nn.Module, batch: MicroBatch) -> Tensor:
-    """All logits at once, for small batches."""
-    output = _forward(model, batch)
-    logits: Tensor = getattr(output, "logits", output)
-    return logits.full_tensor() if isinstance(logits, DTensor) else logits
-
-
-def _forward(model: nn.Module, batch: MicroBatch) -> Any:
-    seed_everything(*batch.seed)
-    return attention.call(model, batch)
-
-
-@contextlib.contextmanager
-def returning_loss(model: nn.Module, targets: Tensor, weight: float) -> Iterator[None]:
-    """Makes a call of `model` return its summed cross-entropy times `weight`, not its logits.
+    """The summed cross-entropy times the batch's weight.
 
     The loss is part of the forward, so the head's weight is gathered, and FSDP's backward begins
     where it should.
     """
 
     def to_loss(module: nn.Module, args: Any, output: Any) -> Tensor:
-        return _loss(getattr(output, "logits", output), targets.flatten(), weight)
+        return _loss(getattr(output, "logits", output), batch.targets.flatten(), batch.weight)
 
     with deferring_logits(model), compat.forward_hook_before_fsdp(model, to_loss):
-        yield
+        loss: Tensor = attention.call(model, batch)
+    return loss
 
 
 def _loss(logits: Tensor, targets: Tensor, weight: float) -> Tensor:

@@ -1,7 +1,6 @@
 """A job's optimizer."""
 
 import re
-import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,26 +9,20 @@ from torch import nn
 
 from fp8dist.launch.job import Job, JobError
 from fp8dist.launch.model.user_code import load_function
-from fp8dist.launch.training.balance import balance_of
+from fp8dist.launch.training.balance import routers_of
 from fp8dist.launch.training.muon import Muon, block_matrices
 from fp8dist.optim import Float8AdamW, initial_state
-
-_users: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
 
 def build_optimizer(job: Job, model: nn.Module) -> torch.optim.Optimizer:
     """The job's optimizer, without weight decay for norms and biases."""
     settings, trained = job.optimizer, [p for p in model.parameters() if p.requires_grad]
     if settings.state_dtype == "float8":
-        return _with_float8_state(job, model)
+        return _with_float8_state(job, model, trained)
     if settings.name == "adamw":
         return _adamw(job, model, trained)
     try:
-        return (
-            _muon(job, model, trained)
-            if settings.name == "muon"
-            else _users_own(job, model, trained)
-        )
+        return (_users_own if settings.is_users() else _muon)(job, model, trained)
     except JobError:
         raise
     except (TypeError, ValueError) as error:
@@ -45,11 +38,6 @@ def create_state(optimizer: torch.optim.Optimizer) -> None:
                 parameter.grad = torch.zeros_like(parameter)
         update(optimizer, 0.0)
         optimizer.zero_grad()
-
-
-def is_users(optimizer: torch.optim.Optimizer) -> bool:
-    """Ours keep all their state by parameter, and make it before the first step."""
-    return optimizer in _users
 
 
 def _matrices(model: nn.Module) -> set[nn.Parameter]:
@@ -91,7 +79,6 @@ def _users_own(job: Job, model: nn.Module, trained: list[nn.Parameter]) -> torch
     optimizer = kind(_groups(job, model, trained), lr=settings.lr, **given, **settings.options)
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise job.error("optimizer.name", f"gave a {type(optimizer).__name__}, not an optimizer.")
-    _users.add(optimizer)
     return optimizer
 
 
@@ -109,11 +96,10 @@ def _adamw(job: Job, model: nn.Module, trained: list[nn.Parameter]) -> torch.opt
     return optimizer
 
 
-def _with_float8_state(job: Job, model: nn.Module) -> Float8AdamW:
+def _with_float8_state(job: Job, model: nn.Module, trained: list[nn.Parameter]) -> Float8AdamW:
     """Routers keep float32 moments: they are small, and their noise would move whole tokens."""
-    settings, balance = job.optimizer, balance_of(model)
-    routers = {p for r in (balance.routers if balance else ()) for p in r.module.parameters()}
-    trained = [p for p in model.parameters() if p.requires_grad]
+    settings = job.optimizer
+    routers = {p for router in routers_of(model) for p in router.module.parameters()}
     groups: list[dict[str, Any]] = [
         group | {"state_dtype": dtype}
         for dtype in ("float8", "float32")

@@ -11,11 +11,13 @@ from torch.distributed.tensor import DTensor
 
 from fp8dist import conversion_report
 from fp8dist.compat.compiler import BEFORE_2_13
-from fp8dist.launch.data.microbatch import MicroBatch
 from fp8dist.launch.distributed.mesh import Mesh
 from fp8dist.launch.job import Job
 from fp8dist.launch.model.families import decoder_of
+from fp8dist.launch.model.microbatch import MicroBatch
+from fp8dist.launch.model.modules import is_elsewhere
 from fp8dist.launch.training import stages
+from fp8dist.launch.training.balance import Balance
 from fp8dist.launch.training.flops import flops_per_token
 from fp8dist.runtime import hooks
 
@@ -23,14 +25,14 @@ from fp8dist.runtime import hooks
 class Pipeline:
     """This rank's stages of a model, which it cuts in place. They are still to be sharded."""
 
-    def __init__(self, job: Job, model: nn.Module, mesh: Mesh, dtype: torch.dtype) -> None:
+    def __init__(self, job: Job, model: nn.Module, mesh: Mesh, balance: Balance | None) -> None:
         _check(job, model)
         self.job, self.model, self.mesh, self.group = job, model, mesh, mesh.pp.get_group()
         self.report = conversion_report(model)
         self.flops_per_token = flops_per_token(model, job.data.sequence_length)
         """Like `report`, of the whole model."""
         self._is_tied = stages.has_tied_head(model)
-        self.stages = stages.cut(job, model, mesh, dtype)
+        self.stages = stages.cut(job, model, mesh, balance)
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise job.error("parallel.pp", "this rank's layers have nothing to train. Lower it.")
         self.modules = nn.ModuleList([model, *self.stages])
@@ -111,7 +113,7 @@ class Pipeline:
         return total * self.mesh.layout.pp
 
     def _tied_weight(self) -> Tensor | None:
-        is_here = self._is_tied and not stages.is_elsewhere(self.model, stages.EMBEDDING)
+        is_here = self._is_tied and not is_elsewhere(self.model, stages.EMBEDDING)
         return self.model.get_parameter(f"{stages.EMBEDDING}.weight") if is_here else None
 
     def _add_up_tied_gradients(self) -> None:

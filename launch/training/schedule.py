@@ -3,7 +3,8 @@
 import math
 from typing import NamedTuple
 
-from fp8dist.launch.job import Job, record
+from fp8dist.launch.job import Job
+from fp8dist.launch.job.record import Record
 
 
 class Decay(NamedTuple):
@@ -22,13 +23,13 @@ def whole_decay(job: Job) -> Decay:
     return Decay(job.optimizer.warmup_steps, 0.0, job.optimizer.decay_until or job.train.steps)
 
 
-def decay_after(job: Job, step: int) -> Decay:
+def decay_after(job: Job, stored: Record | None, step: int) -> Decay:
     """For a job that goes on after `step`.
 
     If its length has changed, what is left of the decay fills the steps that are left. So the
     rate never jumps, unless the user moves `optimizer.decay_until`.
     """
-    wanted, stored = whole_decay(job), record.read(job.output_dir)
+    wanted = whole_decay(job)
     if stored is None or job.optimizer.decay_until or step <= wanted.start:
         return wanted
     launch = stored.launch_before(step + 1)
@@ -37,12 +38,12 @@ def decay_after(job: Job, step: int) -> Decay:
     return before if is_settled else Decay(step, before.at(step), wanted.end)
 
 
-def learning_rate(job: Job, step: int, decay: Decay | None = None) -> float:
+def learning_rate(job: Job, step: int, decay: Decay) -> float:
     """Steps count from 1."""
     settings = job.optimizer
     if step <= settings.warmup_steps:
         return settings.lr * step / settings.warmup_steps
-    done = (decay or whole_decay(job)).at(step)
+    done = decay.at(step)
     left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}
     floor = settings.min_lr_ratio
     return settings.lr * (floor + (1 - floor) * left[settings.decay])

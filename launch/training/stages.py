@@ -14,45 +14,26 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
 
 from fp8dist import compat
-from fp8dist.launch.data.microbatch import MicroBatch
 from fp8dist.launch.distributed.mesh import Mesh
 from fp8dist.launch.job import Job
-from fp8dist.launch.job.seeds import seed_everything
 from fp8dist.launch.model import attention
 from fp8dist.launch.model.families import decoder_of
-from fp8dist.launch.model.modules import replaced
-from fp8dist.launch.training.balance import balance_of
+from fp8dist.launch.model.microbatch import MicroBatch
+from fp8dist.launch.model.modules import Elsewhere, replaced
+from fp8dist.launch.model.parallelize import compute_dtype
+from fp8dist.launch.training.balance import Balance
 from fp8dist.launch.training.loss import loss_of
 from fp8dist.scaling.spans import Span, mesh_axis
 
 EMBEDDING, BLOCKS, _NORM, _HEAD = "model.embed_tokens", "model.layers.", "model.norm", "lm_head"
 
 
-class Elsewhere(nn.Module):
-    """Stands for a layer of another stage. It returns `output`, or else its input."""
-
-    def __init__(self, output: Tensor | None = None) -> None:
-        super().__init__()
-        self.output = output
-
-    def forward(self, hidden: Tensor, *_: Any, **__: Any) -> Tensor:
-        return hidden if self.output is None else self.output
-
-
-def is_elsewhere(model: nn.Module, name: str) -> bool:
-    """Whether the module or tensor of this name belongs to another rank's stage."""
-    module: Any = model
-    for part in name.split("."):
-        if isinstance(module := getattr(module, part, None), Elsewhere):
-            return True
-    return False
-
-
 class Stream:
     """The residual stream as it travels between stages, in messages that all have one shape."""
 
-    def __init__(self, job: Job, mesh: Mesh, width: int, dtype: torch.dtype) -> None:
-        self.length, self.dtype = job.data.sequence_length // mesh.layout.cp, dtype
+    def __init__(self, job: Job, mesh: Mesh, width: int) -> None:
+        self.length = job.data.sequence_length // mesh.layout.cp
+        self.dtype = compute_dtype(job, mesh.device_type)
         self.split_by = mesh.tp if mesh.layout.tp > 1 and job.parallel.sequence_parallel else None
         axes = () if self.split_by is None else (mesh_axis(self.split_by, 0),)
         _, own_length = Span(self.length, axes).bounds()
@@ -76,9 +57,16 @@ class Stream:
 class Stage(nn.Module):
     """Some consecutive layers of a model. It is the root of their FSDP."""
 
-    def __init__(self, model: nn.Module, index: int, names: list[str], stream: Stream) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        index: int,
+        names: list[str],
+        stream: Stream,
+        balance: Balance | None,
+    ) -> None:
         super().__init__()
-        self.index, self.names, self.stream = index, names, stream
+        self.index, self.names, self.stream, self.balance = index, names, stream, balance
         self.is_first, self.is_last = index == 0, _HEAD in names
         self.layers = nn.ModuleList(model.get_submodule(name) for name in names)
         self.model: Any
@@ -90,12 +78,11 @@ class Stage(nn.Module):
         """Takes the last stage's message, and returns one for the next, or else the loss."""
         batch = next(self.batches)
         batch = batch._replace(seed=(*batch.seed, self.index))
-        if balance := balance_of(self.model):
-            balance.batch = batch
+        if self.balance:
+            self.balance.batch = batch
         with replaced(self.model, self._stand_ins(message, batch)):
             if self.is_last:
                 return loss_of(self.model, batch)
-            seed_everything(*batch.seed)
             output = attention.call(self.model.model, batch)
         return self.stream.pack(output.last_hidden_state)
 
@@ -132,10 +119,10 @@ def own_layers(job: Job, model: nn.Module, mesh: Mesh) -> dict[int, list[str]]:
     return {index: order[bounds[index] : bounds[index + 1]] for index in own}
 
 
-def cut(job: Job, model: Any, mesh: Mesh, dtype: torch.dtype) -> list[Stage]:
+def cut(job: Job, model: Any, mesh: Mesh, balance: Balance | None) -> list[Stage]:
     """Returns this rank's stages, and takes all other layers out of the model."""
-    stream = Stream(job, mesh, model.config.hidden_size, dtype)
-    stages = [Stage(model, *own, stream) for own in own_layers(job, model, mesh).items()]
+    stream = Stream(job, mesh, model.config.hidden_size)
+    stages = [Stage(model, *own, stream, balance) for own in own_layers(job, model, mesh).items()]
     kept = {name for stage in stages for name in stage.names}
     if stages[-1].is_last and has_tied_head(model):
         # So the head's weight keeps the name under which a checkpoint holds its optimizer's state.

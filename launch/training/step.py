@@ -1,8 +1,7 @@
 """One step of training: gradients and their clipping."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -11,73 +10,66 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
-from fp8dist.launch.data.microbatch import MicroBatch
+from fp8dist.launch.distributed.mesh import Mesh
 from fp8dist.launch.job import Job
-from fp8dist.launch.model.refusals import watching_first_step
-from fp8dist.launch.training.balance import balance_of
+from fp8dist.launch.model.microbatch import MicroBatch
+from fp8dist.launch.model.modules import evaluating
+from fp8dist.launch.model.parallelize import shard_blocks
+from fp8dist.launch.training.balance import watch_routers
 from fp8dist.launch.training.loss import loss_of
 from fp8dist.launch.training.optimizer import by_mesh
 from fp8dist.launch.training.pipeline import Pipeline
 
 
-def compute_gradients(
-    job: Job, model: nn.Module, batches: Sequence[MicroBatch], pipeline: Pipeline | None = None
-) -> tuple[Tensor, Tensor]:
-    """Accumulates and clips gradients, without waiting for the device.
+class Trainer:
+    """This rank's part of a job's model, with its pipeline and the balancing of its experts."""
 
-    Returns this rank's loss, whose average over ranks is the global batch's mean, and the global
-    gradient norm before clipping.
-    """
-    model.zero_grad()
-    if balance := balance_of(model):
-        balance.begin_step()
-    loss = pipeline.accumulate(batches) if pipeline else _accumulate(job, model, batches)
-    if balance:
-        balance.end_step()
-    return loss, _clip(model, job.optimizer.max_grad_norm, pipeline)
+    def __init__(
+        self, job: Job, model: nn.Module, mesh: Mesh, pipeline: type[Pipeline] = Pipeline
+    ) -> None:
+        """Cuts and shards a meta model in place, after `split_layers`."""
+        self.job, self.model, self.mesh = job, model, mesh
+        self.balance = watch_routers(job, model, mesh)
+        self.pipeline = pipeline(job, model, mesh, self.balance) if mesh.layout.pp > 1 else None
+        shard_blocks(job, model, mesh, self.pipeline.stages if self.pipeline else [model])
 
+    def compute_gradients(self, batches: Sequence[MicroBatch]) -> tuple[Tensor, Tensor]:
+        """Accumulates and clips gradients, without waiting for the device.
 
-def _accumulate(job: Job, model: nn.Module, batches: Sequence[MicroBatch]) -> Tensor:
-    assert isinstance(model, FSDPModule)
-    losses = []
-    for batch in batches:
-        is_last = batch is batches[-1]
-        if job.parallel.sync_once:
-            model.set_requires_gradient_sync(is_last)
-            model.set_reshard_after_backward(is_last)
-        model.set_requires_all_reduce(is_last)  # replicas always meet once a step
-        if balance := balance_of(model):
-            balance.batch = batch
-        with watching_first_step(job, model):
+        Returns this rank's loss, whose average over ranks is the global batch's mean, and the
+        global gradient norm before clipping.
+        """
+        self.model.zero_grad()
+        if self.balance:
+            self.balance.begin_step()
+        loss = self.pipeline.accumulate(batches) if self.pipeline else self._accumulate(batches)
+        if self.balance:
+            self.balance.end_step()
+        return loss, _clip(self.model, self.job.optimizer.max_grad_norm, self.pipeline)
+
+    def evaluate(self, batches: Iterable[MicroBatch]) -> Tensor:
+        """This rank's loss, whose average over ranks is the mean over all targets of `batches`."""
+        if self.pipeline:
+            with evaluating(self.pipeline.modules):
+                return self.pipeline.evaluate(batches)
+        with evaluating(self.model):
+            return torch.stack([loss_of(self.model, batch) for batch in batches]).sum()
+
+    def _accumulate(self, batches: Sequence[MicroBatch]) -> Tensor:
+        model, losses = self.model, []
+        assert isinstance(model, FSDPModule)
+        for batch in batches:
+            is_last = batch is batches[-1]
+            if self.job.parallel.sync_once:
+                model.set_requires_gradient_sync(is_last)
+                model.set_reshard_after_backward(is_last)
+            model.set_requires_all_reduce(is_last)  # replicas always meet once a step
+            if self.balance:
+                self.balance.batch = batch
             loss = loss_of(model, batch)
             loss.backward()
-        losses.append(loss.detach())
-    return torch.stack(losses).sum()
-
-
-def evaluate(
-    model: nn.Module, batches: Iterable[MicroBatch], pipeline: Pipeline | None = None
-) -> Tensor:
-    """This rank's loss, whose average over ranks is the mean over all targets of `batches`."""
-    if pipeline:
-        with evaluating(pipeline.modules):
-            return pipeline.evaluate(batches)
-    with evaluating(model):
-        return torch.stack([loss_of(model, batch) for batch in batches]).sum()
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """For forwards that leave the model as it was."""
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    with torch.no_grad():
-        yield
-    for module, training in modes.items():
-        module.training = training
-        # Without a backward, FSDP keeps the root's parameters gathered.
-        if isinstance(module, FSDPModule):
-            module.reshard()
+            losses.append(loss.detach())
+        return torch.stack(losses).sum()
 
 
 def _clip(model: nn.Module, max_norm: float | None, pipeline: Pipeline | None = None) -> Tensor:

@@ -10,10 +10,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fp8dist.launch.data.microbatch import MicroBatch
 from fp8dist.launch.data.words import IGNORE
-from fp8dist.launch.training.loss import logits_of
-from fp8dist.launch.training.step import evaluating
+from fp8dist.launch.model.attention import logits_of
+from fp8dist.launch.model.microbatch import MicroBatch
+from fp8dist.launch.model.modules import evaluating
 from fp8dist.layers import Float8Layer
 from fp8dist.names import class_before
 from fp8dist.runtime import weights_of

@@ -12,7 +12,7 @@ from fp8dist.launch.distributed.world import World
 from fp8dist.launch.job import Job, JobError
 from fp8dist.launch.job.disk import replace_text
 from fp8dist.launch.job.schema import Lora, Parallel
-from fp8dist.launch.model import fetching, weights
+from fp8dist.launch.model import fetching
 from fp8dist.launch.model.build import build_model, check_fit, constructor, recipe
 from fp8dist.launch.model.modules import blocks, experts_per_token
 from fp8dist.launch.model.parallelize import checkpoint_if_asked, compute_dtype
@@ -84,10 +84,7 @@ def _load(job: Job, world: World) -> tuple[HarmMeter, Batches]:
         checkpoint_if_asked(job, block)
         fully_shard(block, mesh=mesh.fsdp, mp_policy=policy)
     fully_shard(meter.model, mesh=mesh.fsdp, mp_policy=policy)
-    fetching.fetch_weights(job, world)
-    with world.together():
-        weights.allocate(job, meter.model, construct, world.device)
-        weights.load_pretrained(job, meter.model, construct)
+    fetching.load_weights(job, world, meter.model, construct)
     return meter, batches
 
 

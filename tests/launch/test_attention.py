@@ -9,11 +9,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, modeling_flash_attent
 
 from fp8dist.launch.attention import kernels
 from fp8dist.launch.attention.reach import Reach
-from fp8dist.launch.data.microbatch import MicroBatch
 from fp8dist.launch.job import JobError
 from fp8dist.launch.job.load import load_job
 from fp8dist.launch.model import attention as models
-from fp8dist.launch.training.isolation import check_isolation
+from fp8dist.launch.model.isolation import check_isolation
+from fp8dist.launch.model.microbatch import MicroBatch
 from tests.architectures import FAMILIES, TEXT
 
 DOCUMENTS = (3, 13, 9, 7)

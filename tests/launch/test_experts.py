@@ -5,10 +5,10 @@ import json
 import pytest
 import torch
 
-from fp8dist.launch.data.microbatch import MicroBatch
 from fp8dist.launch.export.command import export_run
 from fp8dist.launch.job import Job
-from fp8dist.launch.training.balance import balance_of, watch_routers
+from fp8dist.launch.model.microbatch import MicroBatch
+from fp8dist.launch.training.balance import watch_routers
 from tests.architectures import FAMILIES, load, tiny
 from tests.launch import jobs
 from tests.launch.layouts import assert_same_steps, slow
@@ -151,8 +151,7 @@ def test_the_balancing_loss_is_transformers_for_each_layer_and_sequence():
 
     mesh = jobs.fake_mesh()
     mesh.cp = None
-    watch_routers(Job(output_dir="unused", model={}), ours, mesh)
-    balance = balance_of(ours)
+    balance = watch_routers(Job(output_dir="unused", model={}), ours, mesh)
     balance.batch = MicroBatch(tokens, torch.where(mask, tokens, -100), tokens, 1 / 14, (0,))
     (0 * ours(tokens).logits.sum()).backward()
     assert balance.sums[:, 0].mean().item() == pytest.approx(expected.item())

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from fp8dist import convert_to_float8_training, export_model
 from fp8dist.launch.export.command import export_run
-from fp8dist.launch.job import Job, JobError
+from fp8dist.launch.job import Job, JobError, record
 from fp8dist.launch.model import hub
 from fp8dist.launch.model import stored as stored_tensors
 from fp8dist.launch.model.build import build_model, constructor
@@ -107,6 +107,7 @@ def test_settings_reach_the_language_model_and_leave_the_rest_as_published(tmp_p
 
     def configured(output_dir="unused", **settings):
         job = Job(output_dir=output_dir, model={"name": str(tmp_path), "config": settings})
+        record.inherit(job)
         config = hub.load_config(job).get_text_config()
         assert config.hidden_size == 32
         return config, config.rope_parameters.get("full_attention", config.rope_parameters)
@@ -147,7 +148,7 @@ def test_gpt2_trains_in_float8_and_exports_as_bf16(job, tmp_path):
 def test_a_run_of_format_1_keeps_conv1d_in_high_precision(tmp_path):
     settings = {"model": {"config": {"model_type": "gpt2", "n_layer": 1}}, "float8": {"skip": []}}
     for output_dir, count in ((tmp_path, 5), (RELEASED / "format-1/run", 1)):
-        job = Job(output_dir=output_dir, **settings)
+        record.inherit(job := Job(output_dir=output_dir, **settings))
         layers = build_model(job, constructor(job)).modules()
         assert sum(isinstance(layer, Float8Layer) for layer in layers) == count
 

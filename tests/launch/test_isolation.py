@@ -5,13 +5,11 @@ import json
 import pytest
 import torch
 
-from fp8dist.launch.data.microbatch import MicroBatch
 from fp8dist.launch.job.load import load_job
-from fp8dist.launch.model import families
-from fp8dist.launch.model.attention import replace_attention
+from fp8dist.launch.model import families, isolation
+from fp8dist.launch.model.attention import logits_of, replace_attention
 from fp8dist.launch.model.build import constructor
-from fp8dist.launch.training import isolation
-from fp8dist.launch.training.loss import logits_of
+from fp8dist.launch.model.microbatch import MicroBatch
 from tests.launch import jobs
 from tests.launch.chats import PLAIN, turns
 from tests.launch.corpora import lines, write

@@ -12,7 +12,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor.parallel import parallelize_module
 
 from fp8dist import convert_to_float8_training
-from fp8dist.launch.data.microbatch import MicroBatch
+from fp8dist.launch.model.attention import logits_of
+from fp8dist.launch.model.microbatch import MicroBatch
 from fp8dist.launch.plan.probe import Probe
 from fp8dist.launch.training import loss
 from fp8dist.parallel_styles import fully_shard_float8, transformers_plan
@@ -32,7 +33,7 @@ def batch_of(length=21):
 
 
 def whole_loss(model, batch):
-    logits = loss.logits_of(model, batch).flatten(0, 1).float()
+    logits = logits_of(model, batch).flatten(0, 1).float()
     return F.cross_entropy(logits, batch.targets.flatten(), reduction="sum") * batch.weight
 
 

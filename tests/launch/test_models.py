@@ -145,7 +145,10 @@ def write_plan(folder, plan):
 
 @pytest.mark.parametrize(
     ("layer", "failure"),
-    [("norm", "cannot be sharded"), ("up", r"fails in its first forward .*toy\.py:\d+")],
+    [
+        ("norm", "cannot be sharded"),
+        ("up", r"fails in its first forward or backward .*toy\.py:\d+"),
+    ],
 )
 def test_a_model_that_cannot_take_its_layout_gets_one_message(tmp_path, layer, failure):
     overrides = write_plan(tmp_path, f"{{'blocks.*.{layer}': ColwiseParallel()}}")
@@ -157,7 +160,7 @@ def test_a_layout_that_fails_in_backward_gets_one_message(tmp_path):
     hook = "model.blocks[0].norm.register_full_backward_hook(lambda *_: 1 / 0)"
     plan = "{'blocks.*.up': ColwiseParallel(), 'blocks.*.down': RowwiseParallel()}"
     message = refusal(2, TOY, tmp_path / "run", *write_plan(tmp_path, f"[{hook}, {plan}][1]"))
-    assert "fails in its first loss or backward (ZeroDivisionError" in message
+    assert "fails in its first forward or backward (ZeroDivisionError" in message
 
 
 @pytest.mark.exhaustive
@@ -168,7 +171,7 @@ def test_a_layout_that_fails_on_one_rank_does_not_leave_the_other_waiting(tmp_pa
     command = ["train", TOY, "--nproc-per-node", "2", f"output_dir={tmp_path}/run", *overrides]
     done = subprocess.run([*jobs.FP8DIST, *command], capture_output=True, text=True, timeout=100)
     assert done.returncode
-    assert done.stderr.count("fails in its first forward (ZeroDivisionError") == 1
+    assert done.stderr.count("fails in its first forward or backward (ZeroDivisionError") == 1
     assert "Traceback" not in done.stderr
 
 

@@ -126,13 +126,13 @@ def watching_a_pipeline(folder):
             return real_step(run, *args)
         probe.counts.clear()
         probe.begin_phase()
-        waiting, schedule = Counter(), run.pipeline._schedule
+        waiting, schedule = Counter(), run.trainer.pipeline._schedule
         stages = getattr(schedule, "_stages", None) or [schedule._stage]
 
         def count(*_):
             waiting[sum(len(stage.fwd_cache) for stage in stages) + 1] += 1
 
-        for stage in run.pipeline.stages:
+        for stage in run.trainer.pipeline.stages:
             stage.register_forward_hook(count)
         result = real_step(run, *args)
         seen = probe.counts, probe.peaks[-1], max(waiting)

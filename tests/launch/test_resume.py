@@ -23,7 +23,7 @@ from fp8dist.config import load_recipe
 from fp8dist.launch.data.batches import Batches
 from fp8dist.launch.data.order import Order
 from fp8dist.launch.export.command import export_run
-from fp8dist.launch.job import record
+from fp8dist.launch.job import migrations, record
 from fp8dist.launch.job.load import load_job
 from fp8dist.launch.model import user_code
 from fp8dist.launch.run import logs, loop, metrics
@@ -174,7 +174,7 @@ def test_a_run_older_than_a_key_keeps_what_it_did_without_it(run, tmp_path, monk
     def resumed(folder, *overrides):
         return load_job(TOY, [f"output_dir={folder}", *STATEFUL, *overrides])
 
-    monkeypatch.setitem(record.FORMER_DEFAULTS, "optimizer.eps", 0.5)
+    monkeypatch.setitem(migrations.FORMER_DEFAULTS, "optimizer.eps", 0.5)
     assert resumed(run).optimizer.eps == 1e-8
     stored = json.loads((run / "run.json").read_text())
     del stored["job"]["optimizer"]["eps"]

@@ -179,7 +179,7 @@ def test_generation_marks_are_taken_if_they_are_right():
     assert targets(with_newline, messages) == ["«b<e>\n»«d<e>\n»"]
     messages[1]["train"] = False
     assert targets(with_newline, messages) == ["«d<e>\n»"]
-    assert targets(with_newline, messages, is_older_run=True) == ["«d<e>»"]
+    assert targets(with_newline, messages, is_verbatim=True) == ["«d<e>»"]
     without_end = MARKED.replace("<e>{% endgeneration %}", "{% endgeneration %}<e>")
     around_all = plain("{% generation %}{{ m.content }}{% endgeneration %}")
     assert targets(without_end, messages) == targets(around_all, messages) == ["«d<e>»"]
@@ -316,7 +316,7 @@ def test_a_result_without_text_is_followed_too(value):
 @pytest.mark.parametrize("template", [calling(), RESULTS_INSIDE, LAST_THINKS])
 def test_a_run_of_an_earlier_release_has_the_same_targets_where_they_were_right(template):
     messages = USE if "<call>" in template else [*turns("a", "b"), say("assistant", "c")]
-    assert shown(template, messages, is_older_run=True) == shown(template, messages)
+    assert shown(template, messages, is_verbatim=True) == shown(template, messages)
 
 
 def test_spaces_are_targets_although_a_tokenizer_trims_their_offsets():

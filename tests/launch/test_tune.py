@@ -10,9 +10,9 @@ import torch.nn.functional as F
 
 from fp8dist import convert_to_float8_training
 from fp8dist.config import load_recipe
-from fp8dist.launch.data.microbatch import MicroBatch
 from fp8dist.launch.job import JobError
 from fp8dist.launch.job.load import load_job
+from fp8dist.launch.model.microbatch import MicroBatch
 from fp8dist.launch.run import worker
 from fp8dist.launch.tune import results
 from fp8dist.launch.tune.harm import HarmMeter

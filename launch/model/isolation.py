@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fp8dist.launch.data.microbatch import MicroBatch
 from fp8dist.launch.job import Job
 from fp8dist.launch.model import attention, families, hub, weights
+from fp8dist.launch.model.attention import logits_of
 from fp8dist.launch.model.build import constructor
-from fp8dist.launch.training.loss import logits_of
-from fp8dist.launch.training.step import evaluating
+from fp8dist.launch.model.microbatch import MicroBatch
+from fp8dist.launch.model.modules import evaluating
 from fp8dist.layers.experts import expert_modules
 
 _LENGTH = 16

@@ -1,15 +1,18 @@
-"""Tells a run of format 2 or earlier why its files no longer give the tokens that it began on."""
+"""Tells a run that began on wrong tokens why its files no longer give those."""
 
 from typing import Any
 
 import numpy as np
 
 from fp8dist.launch.data import words
-from fp8dist.launch.data.cache import Cache, Shard
+from fp8dist.launch.data.cache import Cache, Shard, name_of
 from fp8dist.launch.data.corpus import Corpus
+from fp8dist.launch.data.encoding import Encoder
 from fp8dist.launch.data.sample import marked
+from fp8dist.launch.data.tokenizing import Task
 from fp8dist.launch.data.words import Words
-from fp8dist.launch.job import Job, record
+from fp8dist.launch.job import Job
+from fp8dist.launch.job.record import Record
 
 _LOOKED_AT = 1 << 22
 _FIX = (
@@ -18,18 +21,16 @@ _FIX = (
 )
 
 
-def check_tokens(job: Job, data: Corpus, tokenizer: Any) -> None:
+def check_tokens(job: Job, stored: Record | None, data: Corpus, tokenizer: Any) -> None:
     """Call it before `record.check_same`, which would only say that the data differs."""
-    stored = record.read(job.output_dir)
-    if stored is None or not record.is_older_run(job) or stored.contents["data"] == data.sha256:
+    if stored is None or not job.rules.may_have_misread or stored.contents["data"] == data.sha256:
         return
-    cache, suspects = Cache(job), []
+    cache, encoder, suspects = Cache(job), Encoder(tokenizer), []
     for task, shard in data.made:
-        if task.former_name == task.name:
+        if (name := former_name(task, encoder)) == task.name:
             continue
         suspects.append(task.path)
-        # The former name stands for the same file, tokenizer and keys.
-        former = cache.load(task.former_name)
+        former = cache.load(name)
         if former is not None and former.sha256 != shard.sha256:
             right = {document.tobytes() for document in _documents(shard)}
             wrong = (one for one in _documents(former) if one.tobytes() not in right)
@@ -46,6 +47,12 @@ def check_tokens(job: Job, data: Corpus, tokenizer: Any) -> None:
             f"undo that. If not, the run began on wrong tokens, since an earlier fp8dist misread "
             f"conversations, tables and datasets such as {suspects[0]} (see CHANGELOG.md). {_FIX}",
         )
+
+
+def former_name(task: Task, encoder: Encoder) -> str:
+    """What the shard of the same file, tokenizer and keys was called when such a run began."""
+    identity = task.path if "://" in task.path else task.identity
+    return name_of(identity, task.size, task.settings[:4], encoder.fingerprint)
 
 
 def _documents(shard: Shard) -> list[Words]:
