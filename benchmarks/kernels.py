@@ -23,8 +23,9 @@ from fp8dist import (
     sync_float8_amax_and_scale_history,
 )
 from fp8dist.config import SECOND_CASTS, named_recipe, recipe_names
-from fp8dist.kernels import backend, zeros
-from fp8dist.kernels.launch import Launch
+from fp8dist.kernels import backend
+from fp8dist.kernels.tiles import zeros
+from fp8dist.kernels.tiles.launch import Launch
 
 aten = torch.ops.aten
 NOT_COUNTED = {

@@ -11,7 +11,7 @@ from pydoc_data.topics import topics
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from fp8dist.kernels.gradients import Part, decode_sum, encode
+from fp8dist.kernels.reduce import Part, decode_sum, encode
 
 TOKENS = 128
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fp8dist import compat
-from fp8dist.kernels.gradients import Part, decode_sum, encode
+from fp8dist.kernels.reduce import Part, decode_sum, encode
 from fp8dist.tensor import collectives
 
 

@@ -121,7 +121,7 @@ def matmuls():
 def elementwise(q):
     """The bytes of a `Quantized`, and the scale of each of its elements."""
     scale = kernels.reference.float_scale(q.scale)
-    scale = kernels.reference.spread(scale, q.data.shape, q.block, q.offset)
+    scale = kernels.spread(scale, q.data.shape, q.block, q.offset)
     return q.data.view(torch.uint8), scale.expand(q.data.shape)
 
 

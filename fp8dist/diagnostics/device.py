@@ -9,15 +9,9 @@ import torch
 
 from fp8dist.config import MATMULS, Float8LinearConfig
 from fp8dist.diagnostics.peaks import peak_tflops
-from fp8dist.kernels import (
-    Quantized,
-    Target,
-    backend,
-    grouped,
-    matmul,
-    native,
-    reference,
-)
+from fp8dist.kernels import Quantized, Target, backend
+from fp8dist.kernels.cast import reference
+from fp8dist.kernels.matmul import dense, grouped, native
 
 
 def find_device(name: str | None) -> torch.device:
@@ -49,11 +43,7 @@ def matmul_path(config: Float8LinearConfig, device: torch.device) -> str:
 
     def way(a: Quantized, b: Quantized, fast_accum: bool) -> str:
         case = native.kind_of(a, b), a.data.dtype, b.data.dtype, device
-        if matmul.is_native(*case, torch.bfloat16, fast_accum):
-            return "native"
-        if matmul.suits_triton(*case) and backend.uses_triton(a.data):
-            return "Triton"
-        return "native" if matmul.can_scale_after(*case) else "emulated"
+        return dense.choose(*case, torch.bfloat16, fast_accum, backend.uses_triton(a.data))
 
     return "emulated" if config.emulate else _joined(way(*x) for x in _matmuls(config, device, 512))
 

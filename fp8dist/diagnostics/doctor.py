@@ -16,7 +16,8 @@ from fp8dist.diagnostics import environment
 from fp8dist.diagnostics.device import find_device, grouped_path, matmul_path, quiet_emulation
 from fp8dist.diagnostics.kernel_checks import check_optimizer, check_reduction, recipe_checks
 from fp8dist.diagnostics.producer_checks import check_gates, check_norms
-from fp8dist.kernels import backend, hardware, matmul
+from fp8dist.kernels import backend, hardware
+from fp8dist.kernels.matmul import dense
 
 _SCALES_AFTER = "the tensorwise matmul writes a float32 product, which is scaled afterwards"
 _FLAWS: dict[hardware.Flaw, tuple[str, str]] = {
@@ -97,7 +98,7 @@ def _examine(on: torch.device, recipes: Sequence[str], report: _Report) -> bool:
         )
         report.say("avoids the Triton kernels, and emulate=True the native matmuls.")
     else:
-        report.say(f"\nAll checks passed. An emulated matmul {matmul.cost_of_emulation(on)}.")
+        report.say(f"\nAll checks passed. An emulated matmul {dense.cost_of_emulation(on)}.")
     return not failures
 
 

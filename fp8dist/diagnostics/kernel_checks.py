@@ -10,8 +10,10 @@ from fp8dist import kernels
 from fp8dist.config import MATMULS, SECOND_CASTS, Float8LinearConfig
 from fp8dist.diagnostics.compare import compare_bits, compare_values, moved_to, sample_matrix
 from fp8dist.diagnostics.device import matmul_targets
-from fp8dist.kernels import Operand, Quantized, Rows, Target, adamw, gradients, reference
-from fp8dist.kernels.grid import block_offset
+from fp8dist.kernels import Operand, Quantized, Rows, Target, adamw, copy, reduce
+from fp8dist.kernels.cast import reference
+from fp8dist.kernels.grid import block_offset, spread
+from fp8dist.kernels.padding import pad
 from fp8dist.layers.routing import Route, find_route
 from fp8dist.scaling.dynamic import CastRequest, cast_together
 
@@ -59,7 +61,7 @@ def _check_casts(config: Float8LinearConfig, device: torch.device) -> None:
 def _check_round_trip(x: Tensor, q: Quantized) -> None:
     """Needs no reference, so it also means something where the reference is what runs."""
     q, info = moved_to(q, "cpu"), torch.finfo(q.data.dtype)
-    scale = reference.spread(reference.float_scale(q.scale), x.shape, q.block, q.offset)
+    scale = spread(reference.float_scale(q.scale), x.shape, q.block, q.offset)
     bound = info.eps * torch.maximum(x.float().abs(), info.tiny * scale)
     compare_values("cast values", reference.dequantize(q), x.float(), bound)
 
@@ -126,7 +128,7 @@ def _check_experts(config: Float8LinearConfig, device: torch.device) -> None:
 def _cast_tokens(x: Tensor, target: Target | None, route: Route) -> Operand:
     index = route.placement.item_of_row
     rows, expected = Rows(x.to(index.device, torch.bfloat16), index), x.bfloat16()
-    expected = reference.take_rows(expected, index.cpu())
+    expected = copy.reference.take_rows(expected, index.cpu())
     compare_bits("gathered rows", kernels.take_rows(*rows), expected)
     if target is None:
         return kernels.gathered(rows)
@@ -154,7 +156,7 @@ def _grouped_product(x: Tensor, y: Tensor, ends: list[int], dims: tuple[int, int
     if dims == (0, 0):
         return torch.stack([a.t() @ b for a, b in zip(parts, y.tensor_split(ends), strict=False)])
     products = [a @ b for a, b in zip(parts, y.mT if dims[1] else y, strict=True)]
-    return reference.pad(torch.cat(products), 0, 0, len(unowned))
+    return pad(torch.cat(products), 0, 0, len(unowned))
 
 
 def _values(x: Operand) -> Tensor:
@@ -171,15 +173,15 @@ def _accumulation_error(device: torch.device) -> float:
 def check_reduction(device: torch.device) -> None:
     """The gradient reduction sends the reference's bytes and adds them up to its bits."""
     for lengths, dtype in (((4608, 16), torch.float32), ((301, 13), torch.bfloat16)):
-        parts = gradients.Part(lengths[0], in_float8=True), gradients.Part(lengths[1], False)
+        parts = reduce.Part(lengths[0], in_float8=True), reduce.Part(lengths[1], False)
         rows = sample_matrix(3, sum(lengths)).to(dtype)
-        sent = gradients.encode(rows.to(device), parts)
-        compare_bits("bytes", sent, gradients.reference_encode(rows, parts))
+        sent = reduce.encode(rows.to(device), parts)
+        compare_bits("bytes", sent, reduce.reference.encode(rows, parts))
         rows[1, 2] = torch.inf
         actual, expected = torch.empty_like(rows[0], device=device), torch.empty_like(rows[0])
-        gradients.decode_sum(gradients.encode(rows.to(device), parts), parts, 1 / 3, actual)
-        message = gradients.reference_encode(rows, parts)
-        gradients.reference_decode_sum(message, parts, 1 / 3, expected)
+        reduce.decode_sum(reduce.encode(rows.to(device), parts), parts, 1 / 3, actual)
+        message = reduce.reference.encode(rows, parts)
+        reduce.reference.decode_sum(message, parts, 1 / 3, expected)
         compare_bits("sums", actual, expected)
 
 
@@ -201,7 +203,7 @@ def check_optimizer(device: torch.device) -> None:
     for (rows, _, cols), at in _PROBLEMS:
         shard = adamw.ShardBounds((1, rows, cols), (0, at, at), (1, rows + at, cols + at), at > 0)
         found = steps(shard, device, adamw.step)
-        wanted = steps(shard, torch.device("cpu"), adamw.reference_step)
+        wanted = steps(shard, torch.device("cpu"), functools.partial(adamw.step, by_reference=True))
         for what, actual, expected in zip(
             ("weights", *adamw.Moments._fields), found, wanted, strict=True
         ):

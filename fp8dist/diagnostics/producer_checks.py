@@ -11,7 +11,8 @@ from torch.autograd.functional import vjp
 from fp8dist.config import Float8LinearConfig
 from fp8dist.config.casts import native_dtype
 from fp8dist.diagnostics.compare import compare_bits, compare_values, moved_to, sample_matrix
-from fp8dist.kernels import Format, Target, producers, reference
+from fp8dist.kernels import Format, Target, producers
+from fp8dist.kernels.cast import reference
 
 
 def check_norms(configs: Sequence[Float8LinearConfig], device: torch.device) -> None:

@@ -12,7 +12,9 @@ from torch import Tensor
 
 from fp8dist import compat, kernels
 from fp8dist.diagnostics.numerics import WEAK_DB, CastFigures
-from fp8dist.kernels import Operand, Quantized, reference
+from fp8dist.kernels import Operand, Quantized
+from fp8dist.kernels.cast import reference
+from fp8dist.kernels.grid import spread
 from fp8dist.scaling.dynamic import all_reduce_amax
 from fp8dist.scaling.spans import Spans
 
@@ -41,7 +43,7 @@ class Tally:
         x = kernels.dequantize(source) if isinstance(source, Quantized) else source.float()
         values = kernels.dequantize(q)
         top = reference.float_scale(q.scale) * (torch.finfo(q.data.dtype).max * _ROUNDING)
-        clipped = x.abs() > reference.spread(top, x.shape, q.block, q.offset)
+        clipped = x.abs() > spread(top, x.shape, q.block, q.offset)
         flushed, non_finite = (values == 0) & (x != 0), ~x.isfinite()
         counts = torch.stack([mask.count_nonzero() for mask in (x, flushed, clipped, non_finite)])
         self.sums[0] += x.any(-1).sum() * x.shape[-1] if is_padded else x.numel()

@@ -15,7 +15,7 @@ from fp8dist.export.hub_keys import Conversion
 from fp8dist.export.rotary import is_reordered
 from fp8dist.export.unwrap import PlainModel
 from fp8dist.kernels import Block, Format, Target, dequantize, quantize
-from fp8dist.kernels.reference import float_scale
+from fp8dist.kernels.cast.reference import float_scale
 from fp8dist.layers.experts import STACKED_WEIGHTS, experts_kind
 from fp8dist.names import output_head
 from fp8dist.runtime import weights_of

@@ -1,10 +1,16 @@
-"""Quantization and the scaled matmul on plain local tensors, and the choice of back end."""
+"""Operations on plain local tensors, each in a folder of its own.
 
-from fp8dist.kernels.backend import amax_many, gathered, record, take_rows
+A folder's `__init__.py` chooses between its reference, which is plain PyTorch and defines the
+result, and its Triton kernels. It imports those only where it has chosen them, since Triton is
+slow to import and may be missing.
+"""
+
+from fp8dist.kernels.cast import amax_many, record
+from fp8dist.kernels.cast.reference import dequantize
+from fp8dist.kernels.copy import gathered, take_rows
 from fp8dist.kernels.grid import Block
-from fp8dist.kernels.grouped import grouped_mm
-from fp8dist.kernels.groups import Groups, Rows
-from fp8dist.kernels.matmul import scaled_mm
+from fp8dist.kernels.matmul.dense import scaled_mm
+from fp8dist.kernels.matmul.grouped import grouped_mm
 from fp8dist.kernels.premade import amax, quantize
 from fp8dist.kernels.quantized import Format, Operand, Quantized, Target, all_span_rows, needs_amax
-from fp8dist.kernels.reference import dequantize
+from fp8dist.kernels.rows import Groups, Rows

@@ -2,6 +2,11 @@
 
 from collections.abc import Sequence
 
+import torch
+from torch import Tensor
+
+from fp8dist import compat
+
 Block = tuple[int | None, ...]
 """The extent of one scale along each dim. `None` is the whole dim, however long."""
 
@@ -36,3 +41,18 @@ def block_offset(start: tuple[int, ...], block: Block) -> tuple[int, ...]:
 def first_blocks(start: Sequence[int], block: Block) -> list[int]:
     """The index in the global grid of the block that holds element `start`."""
     return [0 if extent is None else at // extent for at, extent in zip(start, block, strict=True)]
+
+
+def spread(grid: Tensor, shape: Sequence[int], block: Block, offset: tuple[int, ...]) -> Tensor:
+    """Repeats one value per block so that the result broadcasts to `shape`."""
+    for dim, extent in enumerate(block):
+        if extent is None or extent == 1:
+            continue
+        if grid.is_cpu and compat.is_tracing():
+            # Inductor's CPU code splits a loop by any floor division in an index, and then fails
+            # or skips a ragged end in silence. It does not look into a truncating division.
+            at = torch.arange(offset[dim], offset[dim] + shape[dim], device=grid.device)
+            grid = grid.index_select(dim, at.div(extent, rounding_mode="trunc"))
+        else:
+            grid = grid.repeat_interleave(extent, dim).narrow(dim, offset[dim], shape[dim])
+    return grid

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from fp8dist import compat
-from fp8dist.kernels import backend
+from fp8dist.kernels import cast as backend
 from fp8dist.kernels.grid import Block, block_offset
-from fp8dist.kernels.groups import Rows
 from fp8dist.kernels.quantized import Operand, Quantized, Target, needs_amax
+from fp8dist.kernels.rows import Rows
 
 
 class _Premade(NamedTuple):

@@ -1,5 +1,6 @@
 """Float8 bytes with their scales, and the description of a cast."""
 
+import struct
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
@@ -7,8 +8,13 @@ import torch
 from torch import Tensor
 
 from fp8dist.kernels.grid import Block
+from fp8dist.kernels.hardware import DTYPES
 
 ScaleRule = Literal["free", "power_of_2", "e8m0"]
+_MANTISSA = 0x007FFFFF
+_MAX_BITS: dict[torch.dtype, int] = {
+    dtype: struct.unpack("i", struct.pack("f", torch.finfo(dtype).max))[0] for dtype in DTYPES
+}
 
 
 class Swizzled(NamedTuple):
@@ -80,6 +86,13 @@ class Format(NamedTuple):
     """A fixed multiplier, which takes the place of the one from amax."""
     observe: bool = False
     """Whether to fill in `Quantized.amax`."""
+
+    def exponent_addend(self) -> int:
+        """Added to the bits of amax, this leaves `ceil(log2(amax / MAX)) + margin` as the exponent.
+
+        A division or a logarithm could round across a power of two.
+        """
+        return (127 + self.margin) * (1 << 23) + _MANTISSA - _MAX_BITS[self.dtype]
 
 
 MX_BLOCK = 32

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from fp8dist import compat
-from fp8dist.kernels import Operand, Quantized, reference
+from fp8dist.kernels import Operand, Quantized
+from fp8dist.kernels.cast import reference
 
 
 def show_flattening(x: Operand, shape: torch.Size) -> Operand:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial
 
 from fp8dist import compat
-from fp8dist.kernels.groups import TILE
+from fp8dist.kernels.rows import TILE
 from fp8dist.layers import fused, matmul, prepare
 from fp8dist.layers.base import Float8Layer, expose_histories
 from fp8dist.layers.layout import Local

@@ -9,7 +9,7 @@ from torch import Tensor
 from fp8dist import compat
 from fp8dist.config import DTYPE_NAMES
 from fp8dist.kernels import Block, Operand, Quantized, Rows, Target
-from fp8dist.kernels.groups import TILE
+from fp8dist.kernels.rows import TILE
 from fp8dist.scaling.dynamic import CastCache
 from fp8dist.weights import WeightState
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from fp8dist import compat, kernels
 from fp8dist.kernels import Groups, Operand, Quantized, Rows, Target
 from fp8dist.kernels.grid import ceil_div
-from fp8dist.kernels.groups import TILE
+from fp8dist.kernels.rows import TILE
 from fp8dist.scaling.dynamic import CastRequest, cast_together
 from fp8dist.scaling.grouped import TokenGroups
 from fp8dist.scaling.spans import MeshAxis, Span

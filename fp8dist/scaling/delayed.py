@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from fp8dist import compat, kernels
-from fp8dist.kernels import Target, reference
+from fp8dist.kernels import Target
+from fp8dist.kernels.padding import pad
 from fp8dist.kernels.quantized import EarlierAmaxes
 from fp8dist.scaling.dynamic import all_reduce_amax
 
@@ -105,7 +106,7 @@ class AmaxHistory:
         if values is None or values.is_meta:
             values = torch.zeros_like(self.values)
         values = values.detach().float()[..., :length].nan_to_num(nan=0.0, posinf=0.0)
-        self.values.copy_(reference.pad(values, values.ndim - 1, 0, length - values.shape[-1]))
+        self.values.copy_(pad(values, values.ndim - 1, 0, length - values.shape[-1]))
         self._version = compat.version(self.values)
         amax = _summarize(torch.atleast_2d(self.values), self.algo)
         if self.values.ndim > 1:

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from fp8dist import compat, kernels
-from fp8dist.kernels import Block, Format, Operand, Quantized, Target, needs_amax, reference
+from fp8dist.kernels import Block, Format, Operand, Quantized, Target, needs_amax
 from fp8dist.kernels.grid import block_offset, count_blocks, first_blocks
-from fp8dist.kernels.groups import Rows
+from fp8dist.kernels.padding import pad
+from fp8dist.kernels.rows import Rows
 from fp8dist.scaling import grouped
 from fp8dist.scaling.spans import UNSPLIT, Spans
 
@@ -163,7 +164,7 @@ def to_table(amax: Tensor, spans: Spans, block: Block, *, everywhere: bool) -> T
         if extent is not None and span.size and span.axes and (everywhere or span.splits(extent)):
             before = span.bounds()[0] // extent
             after = count_blocks(span.size, extent) - before - amax.shape[dim]
-            amax = reference.pad(amax, dim, before, after)
+            amax = pad(amax, dim, before, after)
     return amax
 
 

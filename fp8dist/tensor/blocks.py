@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fp8dist import compat
-from fp8dist.kernels import Quantized, reference
+from fp8dist.kernels import Quantized, padding
 from fp8dist.kernels.grid import count_blocks, grid_shape
 
 
@@ -136,8 +136,8 @@ def split(q: Quantized, sizes: Sequence[int], dim: int) -> list[Quantized]:
 def pad(q: Quantized, dim: int, after: int) -> Quantized:
     """Appends zeros."""
     blocks = count_blocks(q.data.shape[dim] + after, q.block[dim], q.offset[dim])
-    scale = reference.pad(q.scale, dim, 0, blocks - q.scale.shape[dim], 1)
-    return q._replace(data=reference.pad(q.data, dim, 0, after), scale=scale)
+    scale = padding.pad(q.scale, dim, 0, blocks - q.scale.shape[dim], 1)
+    return q._replace(data=padding.pad(q.data, dim, 0, after), scale=scale)
 
 
 def refine(q: Quantized, dim: int, extent: int) -> Quantized:

@@ -8,8 +8,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fp8dist import compat
-from fp8dist.kernels import Quantized, reference
+from fp8dist.kernels import Quantized
 from fp8dist.kernels.grid import ceil_div, count_blocks, round_up
+from fp8dist.kernels.padding import pad
 from fp8dist.scaling.spans import MeshAxis, Span
 from fp8dist.tensor import blocks
 
@@ -50,7 +51,7 @@ def gather_tensor(shard: Tensor, dim: int, size: int, axis: MeshAxis) -> Tensor:
         whole = gather_tensor(shard.flatten(0, dim), 0, size, axis)
         return whole.view(*shard.shape[:dim], *whole.shape)
     dtype, padded = shard.dtype, round_up(size, axis.ranks)
-    shard = reference.pad(shard, dim, 0, padded // axis.ranks - shard.shape[dim]).contiguous()
+    shard = pad(shard, dim, 0, padded // axis.ranks - shard.shape[dim]).contiguous()
     whole = compat.all_gather(_for_the_wire(shard), axis.ranks, axis.group)
     if dim > 0:
         pieces = whole.chunk(axis.ranks)
@@ -75,7 +76,7 @@ def scatter_sum(partial: Tensor, dim: int, axis: MeshAxis) -> Tensor:
     """Sums over the ranks and keeps this rank's chunk of `dim`."""
     size = partial.shape[dim]
     padded = round_up(size, axis.ranks)
-    partial = reference.pad(partial, dim, 0, padded - size)
+    partial = pad(partial, dim, 0, padded - size)
     if partial.numel() == 0:
         return partial.narrow(dim, 0, Span(size, (axis,)).bounds()[1]).clone()
     if dim > 0 and _joins_as_a_view(partial, dim):
@@ -189,7 +190,7 @@ def reshard(q: Quantized, gather_dim: int, shard_dim: int, axis: MeshAxis) -> Qu
     # Equal pieces touch unequal numbers of blocks if they start inside one.
     counts = [piece.scale.shape[shard_dim] for piece in pieces]
     scales = [
-        reference.pad(piece.scale, shard_dim, 0, max(counts) - count)
+        pad(piece.scale, shard_dim, 0, max(counts) - count)
         for piece, count in zip(pieces, counts, strict=True)
     ]
     data = q.data.unflatten(shard_dim, (axis.ranks, share)).movedim(shard_dim, 0)

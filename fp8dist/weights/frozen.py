@@ -14,7 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from fp8dist import compat
-from fp8dist.kernels import Quantized, Target, dequantize, needs_amax, reference
+from fp8dist.kernels import Quantized, Target, dequantize, needs_amax
+from fp8dist.kernels.cast import reference
 from fp8dist.kernels.grid import first_blocks, grid_shape
 from fp8dist.scaling import dynamic
 from fp8dist.scaling.spans import Spans, spans_of

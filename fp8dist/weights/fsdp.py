@@ -8,8 +8,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from fp8dist import compat
-from fp8dist.kernels import Quantized, needs_amax, reference
+from fp8dist.kernels import Quantized, needs_amax
+from fp8dist.kernels.cast import reference
 from fp8dist.kernels.grid import ceil_div
+from fp8dist.kernels.padding import pad
 from fp8dist.scaling import dynamic
 from fp8dist.scaling.spans import Spans
 from fp8dist.weights import amax
@@ -28,7 +30,7 @@ class Gathering(NamedTuple):
 def pad_shard(shard: Tensor, mesh: DeviceMesh, whole: torch.Size) -> Tensor:
     """All ranks send equally many rows. FSDP splits any other dim evenly."""
     if shard.shape[0] != whole[0] or shard.shape[1:] == whole[1:]:
-        shard = reference.pad(shard, 0, 0, ceil_div(whole[0], mesh.size()) - shard.shape[0])
+        shard = pad(shard, 0, 0, ceil_div(whole[0], mesh.size()) - shard.shape[0])
     return shard.contiguous()
 
 

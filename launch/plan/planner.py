@@ -12,7 +12,7 @@ from torch import nn
 from fp8dist import compat, conversion_report
 from fp8dist.inventory import ConversionReport
 from fp8dist.kernels.grid import ceil_div, round_up
-from fp8dist.kernels.layout import ALIGNMENT
+from fp8dist.kernels.padding import ALIGNMENT
 from fp8dist.launch.distributed.mesh import Mesh
 from fp8dist.launch.job import Job, JobError
 from fp8dist.launch.job.layout import Layout

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from benchmarks.phantom import device
 from fp8dist import Float8AdamW, convert_to_float8_training
 from fp8dist.config import load_recipe
-from fp8dist.kernels import launchers
+from fp8dist.kernels.tiles.table import _table, device_table
 from fp8dist.parallel_styles import fully_shard_float8
 from tests.cuda import cards
 from tests.fusable import Block
@@ -120,14 +120,14 @@ def test_a_table_outlives_the_cache_or_is_uploaded_by_each_replay():
         training, cuda = Training(linear()), torch.device("cuda", 0)
 
         def table(entry):
-            return lambda: launchers.device_table(((entry,),), cuda)
+            return lambda: device_table(((entry,),), cuda)
 
         known = weakref.ref(table(1)())
         assert not training.capture(table(1))
         training.graph = torch.cuda.CUDAGraph()
         assert training.capture(table(2)) == [("upload", "pinned")]
         assert issued_by(table(2)).names("upload")  # the graph's copy is still empty
-        launchers._table.cache_clear()
+        _table.cache_clear()
         gc.collect()
         assert known() is not None
         assert torch.cuda.host_memory_stats()["active_requests.current"] == 1

@@ -14,7 +14,7 @@ from fp8dist import Float8Linear, compat, kernels
 from fp8dist.config import named_recipe, recipe_names
 from fp8dist.diagnostics.device import grouped_path, matmul_path, quiet_emulation
 from fp8dist.kernels import Groups, Quantized
-from fp8dist.kernels.launch import Launch
+from fp8dist.kernels.tiles.launch import Launch
 from tests.cuda import cards
 from tests.helpers import sampled
 from tests.kernels.test_grouped import layer_and_batch, results

@@ -6,7 +6,7 @@ from fp8dist import kernels
 from fp8dist.config import named_recipe, recipe_names
 from fp8dist.diagnostics import doctor, environment, kernel_checks
 from fp8dist.diagnostics.device import grouped_path, matmul_path
-from fp8dist.kernels import adamw, gradients, hardware, producers
+from fp8dist.kernels import adamw, hardware, producers, reduce
 from fp8dist.launch.cli import app
 from fp8dist.launch.job import JobError
 from tests.kernels.interpreter import on_triton
@@ -69,8 +69,8 @@ def test_a_fault_is_named_and_fails_the_command(monkeypatch, function, damage, f
 
 @pytest.mark.usefixtures("one_recipe")
 def test_a_fault_in_the_gradient_reduction_is_named(monkeypatch):
-    real = gradients.decode_sum
-    monkeypatch.setattr(gradients, "decode_sum", lambda rows, *args: real(rows[1:], *args))
+    real = reduce.decode_sum
+    monkeypatch.setattr(reduce, "decode_sum", lambda rows, *args: real(rows[1:], *args))
     result = run("--device", "cpu")
     assert result.exit_code == 1
     assert "float8_reduce, sums: Mismatch" in result.output
@@ -89,7 +89,7 @@ def test_a_fault_in_the_optimizer_is_named(monkeypatch):
 def test_faults_in_fused_producers_are_named(monkeypatch):
     real = producers.rms_norm
     monkeypatch.setattr(producers, "rms_norm", lambda x, weight, *a: real(x, weight * 1.1, *a))
-    monkeypatch.setattr(producers, "_times_derivative", lambda g, z, _: g * z.sigmoid())
+    monkeypatch.setattr(producers.reference, "_times_derivative", lambda g, z, _: g * z.sigmoid())
     result = run("--device", "cpu")
     assert result.exit_code == 1
     assert "fuse, norms: Mismatch" in result.output

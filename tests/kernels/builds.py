@@ -11,7 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from fp8dist.kernels import backend
-from fp8dist.kernels.launch import Launch
+from fp8dist.kernels.tiles.launch import Launch
 
 TARGETS = {
     "sm_89": GPUTarget("cuda", 89, 32),

@@ -114,5 +114,5 @@ def checking(gpu=ANY_GPU):
 
 def _forget_plans():
     """They depend on what the device supports."""
-    if plans := sys.modules.get("fp8dist.kernels.plans"):
+    if plans := sys.modules.get("fp8dist.kernels.cast.plans"):
         plans.quantize.cache_clear()

@@ -80,10 +80,10 @@ def _checked_bounds():
     """Fails a launch that reads or writes outside the storage of its arguments."""
     from triton.runtime.interpreter import InterpreterBuilder
 
-    from fp8dist.kernels import launchers
-    from fp8dist.kernels.launch import Launch
+    from fp8dist.kernels.cast import launchers
+    from fp8dist.kernels.tiles.launch import Launch
 
-    storages, in_table, run, amax_many = [], [], Launch.__call__, launchers.amax_many
+    storages, in_table, run, amax_many = [], [], Launch.__call__, launchers.launch_amax_many
 
     def recording_launch(launch, *tensors):
         storages[:] = [x.untyped_storage() for x in (*tensors, *in_table) if x is not None]
@@ -109,7 +109,7 @@ def _checked_bounds():
 
     with (
         mock.patch.object(Launch, "__call__", recording_launch),
-        mock.patch.object(launchers, "amax_many", recording_amax_many),
+        mock.patch.object(launchers, "launch_amax_many", recording_amax_many),
         checked("create_masked_load", 0, 1),
         checked("create_masked_store", 0, 2),
         checked("create_atomic_rmw", 1, 3),

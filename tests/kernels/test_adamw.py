@@ -41,7 +41,7 @@ def test_the_kernel_gives_the_bits_of_the_reference(device):
         ShardBounds((3, 7, 45), (250, 9, 64), (256, 2**18, 109), False),  # the index passes 2**32
         ShardBounds((1, 9, 50), (0, 9, 50), (1, 18, 150), True),
     ]:
-        with mock.patch.object(adamw, "reference_pass", None):
+        with mock.patch.object(adamw.reference, "run_pass", None):
             found = steps(shard, device)
         with mock.patch.object(backend, "uses_triton", return_value=False):
             expected = steps(shard, "cpu")
@@ -52,7 +52,7 @@ def test_the_kernel_gives_the_bits_of_the_reference(device):
 def test_rounding_picks_a_neighbour_and_is_right_on_average():
     values = torch.tensor([0, 448, 447.9, -1.03, 2.0**-6 * 0.999, 2.0**-9 * 2.25, -(2.0**-12)])
     noise = torch.arange(2**16, dtype=torch.int32)[:, None]
-    codes = adamw._round(values.expand(2**16, -1).contiguous(), noise)
+    codes = adamw.reference._round(values.expand(2**16, -1).contiguous(), noise)
     rounded = codes.to(torch.uint8).view(torch.float8_e4m3fn).double()
     torch.testing.assert_close(rounded.mean(0), values.double(), rtol=2e-5, atol=0)
     assert (codes.amax(0) - codes.amin(0)).max() == 1

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from fp8dist import kernels
-from fp8dist.kernels import backend, hardware, reference
+from fp8dist.kernels import copy, hardware
+from fp8dist.kernels.cast import reference
 from tests.kernels.cases import WHOLE, target
 
 pytest.importorskip("triton", reason="Triton exists only for Linux")
@@ -46,7 +47,7 @@ CALLS = {
     "requantize 1x128": functools.partial(requantize, "1x128"),
     "requantize mx": functools.partial(requantize, "mx"),
     "amax of many": lambda _: kernels.amax_many([(meta(), WHOLE, (0, 0))] * 3),
-    "transpose": lambda dtypes: backend.dense(meta(dtype=dtypes[0]).t(), 4096, 16384),
+    "transpose": lambda dtypes: copy.dense(meta(dtype=dtypes[0]).t(), 4096, 16384),
 }
 # Between them, these reach every kernel, scale rule and source of amax.
 EVERY_PATH = [

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from fp8dist import kernels
-from fp8dist.kernels import Format, Rows, Target, backend, reference
+from fp8dist.kernels import Format, Rows, Target, copy
+from fp8dist.kernels.cast import reference
 from fp8dist.kernels.grid import block_offset
 from tests.kernels.cases import E4M3, assert_same, assert_same_cast, dtypes, matrix
 from tests.kernels.interpreter import on_triton
@@ -20,7 +21,7 @@ def stacked(targets):
 def check(x, targets, start):
     """Compares the casts and the last one's amax with the reference. Returns the casts."""
     whole, block = on_cpu(x), targets[-1].format.block
-    whole = reference.take_rows(*whole) if isinstance(x, Rows) else whole
+    whole = copy.reference.take_rows(*whole) if isinstance(x, Rows) else whole
     with launches() as names, dirty_memory():
         casts = kernels.quantize(x, targets, start)
         amax = kernels.amax(x, block, block_offset(start, block))
@@ -82,7 +83,7 @@ def test_a_block_across_a_stack_goes_to_the_reference(device):
 def test_a_stack_is_transposed_in_one_launch(device):
     data = matrix(3 * 20, 130, device=device).to(E4M3).view(3, 20, 130).mT
     with launches() as names:
-        out = backend.row_major(data)
+        out = copy.row_major(data)
     assert names == ["copy"]
     assert out.is_contiguous()
     assert_same(out, data)
@@ -100,4 +101,4 @@ def test_take_rows_in_one_launch(device, dtype):
         with launches() as names:
             out = kernels.take_rows(source, index)
         assert names == ["take_rows"]
-        assert_same(out, reference.take_rows(source.cpu(), index.cpu()))
+        assert_same(out, copy.reference.take_rows(source.cpu(), index.cpu()))

@@ -3,13 +3,14 @@
 tests/cuda/test_matmuls.py checks these rules against the tiles that PyTorch really takes.
 """
 
+import sys
 from unittest import mock
 
 import pytest
 import torch
 
 from fp8dist import kernels
-from fp8dist.kernels import backend, hardware, lazy, reference
+from fp8dist.kernels import backend, copy, hardware
 from tests.helpers import sampled
 from tests.kernels import cublas, grouped_blas
 from tests.kernels.cases import E4M3, E5M2, matrix, target
@@ -55,8 +56,8 @@ def test_triton_takes_the_place_of_a_flawed_rowwise_matmul(gpu, fast_accum, is_a
     with (
         mock.patch.object(hardware, "support", return_value=gpu),
         mock.patch.object(backend, "uses_triton", return_value=True),
-        mock.patch.object(backend, "dense", reference.dense),
-        mock.patch.dict(vars(lazy), matmul_launchers=launchers),
+        mock.patch.object(copy, "dense", copy.reference.dense),
+        mock.patch.dict(sys.modules, {"fp8dist.kernels.matmul.launchers": launchers}),
         torch.profiler.profile() as profile,
     ):
         multiply(a, b, torch.bfloat16, fast_accum=fast_accum)

@@ -8,8 +8,8 @@ from unittest import mock
 import pytest
 import torch
 
-from fp8dist.kernels import gradients, hardware
-from fp8dist.kernels.gradients import Part
+from fp8dist.kernels import hardware, reduce
+from fp8dist.kernels.reduce import Part
 from tests.kernels.cases import assert_same, every_bfloat16, matrix
 from tests.kernels.interpreter import on_triton
 
@@ -27,17 +27,17 @@ def like(gpu):
 
 
 def check(rows, parts, factor):
-    from fp8dist.kernels import gradient_kernels
+    from fp8dist.kernels.reduce import kernels
 
     with (
-        mock.patch.object(gradient_kernels, "encode", wraps=gradient_kernels.encode) as encode,
-        mock.patch.object(gradients, "reference_decode_sum", None),
+        mock.patch.object(kernels, "launch_encode", wraps=kernels.launch_encode) as encode,
+        mock.patch.object(reduce.reference, "decode_sum", None),
     ):
-        message, total = gradients.encode(rows, parts), torch.empty_like(rows[0])
-        gradients.decode_sum(message, parts, factor, total)
+        message, total = reduce.encode(rows, parts), torch.empty_like(rows[0])
+        reduce.decode_sum(message, parts, factor, total)
     assert encode.called
-    wanted, wanted_total = gradients.reference_encode(rows.cpu(), parts), total.cpu().clone()
-    gradients.reference_decode_sum(wanted, parts, factor, wanted_total)
+    wanted, wanted_total = reduce.reference.encode(rows.cpu(), parts), total.cpu().clone()
+    reduce.reference.decode_sum(wanted, parts, factor, wanted_total)
     # Devices differ in the sign of a NaN.
     both_nan = (
         (message.cpu() & 0x7F == 0x7F) & (wanted & 0x7F == 0x7F) & ~rows.isfinite().all().cpu()
@@ -85,7 +85,7 @@ def build(gpu):
     parts = (Part(2**21, True), Part(512, False))
     rows = torch.empty(8, 2**21 + 512, device="meta")
     with like(gpu), builds.building_for(gpu) as built:
-        gradients.decode_sum(gradients.encode(rows, parts), parts, 1 / 8, rows[0])
+        reduce.decode_sum(reduce.encode(rows, parts), parts, 1 / 8, rows[0])
     assert [kernel.name for kernel in built] == ["encode_gradients", "decode_and_sum"]
     return built
 

@@ -1,6 +1,7 @@
 """The grouped matmul: PyTorch's kernels and Triton's give the values of the loop."""
 
 import contextlib
+import sys
 import warnings
 from unittest import mock
 
@@ -9,8 +10,9 @@ import torch
 
 from fp8dist import kernels
 from fp8dist.config import recipe_names
-from fp8dist.kernels import Groups, Quantized, Target, backend, grouped, hardware, lazy, reference
-from fp8dist.kernels.groups import TILE
+from fp8dist.kernels import Groups, Quantized, Target, backend, copy, hardware
+from fp8dist.kernels.cast import reference
+from fp8dist.kernels.rows import TILE
 from tests.experts import Experts, expert_step, float8, routed
 from tests.helpers import relative_error, sampled
 from tests.kernels import cublas, grouped_blas, interpreter
@@ -136,7 +138,7 @@ def test_a_gpu_without_float8_multiplies_exactly_in_bf16_and_warns():
         a, b, groups, options = problem("tensorwise", (1, 1), (16, 80))
         with (
             grouped_blas.checking(A100),
-            mock.patch("fp8dist.kernels.matmul.is_accelerator", return_value=True),
+            mock.patch("fp8dist.kernels.matmul.dense.is_accelerator", return_value=True),
             pytest.warns(UserWarning, match="a bfloat16 matmul's time"),
         ):
             out = kernels.grouped_mm(a, b, groups, torch.float32, **options)
@@ -144,7 +146,7 @@ def test_a_gpu_without_float8_multiplies_exactly_in_bf16_and_warns():
 
 
 def test_the_loop_warns_once_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(grouped, "_warned", set())
+    monkeypatch.setattr(backend, "_warned", set())
     a, b, groups, options = problem("1x128", (1, 1), (16, 16))
     with grouped_blas.checking(H100), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -255,8 +257,8 @@ def test_a_graph_holds_the_dense_triton_matmul_as_one_op():
     with (
         cublas.checking(L40),
         mock.patch.object(backend, "uses_triton", return_value=True),
-        mock.patch.object(backend, "dense", reference.dense),
-        mock.patch.dict(vars(lazy), matmul_launchers=launchers),
+        mock.patch.object(copy, "dense", copy.reference.dense),
+        mock.patch.dict(sys.modules, {"fp8dist.kernels.matmul.launchers": launchers}),
     ):
         multiply(a, b, torch.float32)
     assert "fp8dist.blockwise_mm" in graphs[0].code

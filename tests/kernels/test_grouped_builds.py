@@ -19,7 +19,7 @@ from tests.kernels.test_grouped import H100, L40, layer_and_batch, problem, resu
 triton = pytest.importorskip("triton", reason="Triton exists only for Linux")
 from benchmarks import experts  # noqa: E402
 from benchmarks.kernels import second_step  # noqa: E402
-from fp8dist.kernels.launch import Launch  # noqa: E402
+from fp8dist.kernels.tiles.launch import Launch  # noqa: E402
 from tests.kernels import builds  # noqa: E402
 
 META = {"device": "meta", "dtype": torch.bfloat16}

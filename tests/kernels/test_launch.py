@@ -10,8 +10,10 @@ from fp8dist.config import recipe_names
 from tests.kernels.cases import target
 
 triton = pytest.importorskip("triton", reason="Triton exists only for Linux")
-from fp8dist.kernels import backend, plans, zeros  # noqa: E402
-from fp8dist.kernels.launch import Launch, Varying  # noqa: E402
+from fp8dist.kernels import backend  # noqa: E402
+from fp8dist.kernels.cast import plans  # noqa: E402
+from fp8dist.kernels.tiles import zeros  # noqa: E402
+from fp8dist.kernels.tiles.launch import Launch, Varying  # noqa: E402
 from tests.kernels import builds  # noqa: E402
 
 META = {"device": "meta", "dtype": torch.bfloat16}

@@ -9,7 +9,7 @@ from torch import nn
 
 from fp8dist import convert_to_float8_training, sync_float8_amax_and_scale_history
 from fp8dist.config import recipe_names
-from fp8dist.kernels import direct, native
+from fp8dist.kernels.matmul import direct, native
 from tests.kernels import cublas, interpreter
 from tests.kernels.cases import assert_same
 from tests.kernels.interpreter import on_triton

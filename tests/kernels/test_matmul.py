@@ -9,7 +9,9 @@ import pytest
 import torch
 
 from fp8dist import kernels
-from fp8dist.kernels import emulation, hardware, matmul, native, reference
+from fp8dist.kernels import backend, hardware
+from fp8dist.kernels.cast import reference
+from fp8dist.kernels.matmul import dense, emulation, native
 from tests.kernels import cublas
 from tests.kernels.cases import E4M3, E5M2, dtypes, matrix, target
 
@@ -238,8 +240,8 @@ def bf16_matmuls(monkeypatch):
         return linear(x.float(), y.float(), None if bias is None else bias.float()).to(x.dtype)
 
     monkeypatch.setattr(hardware, "support", lambda _: hardware.nvidia_support((8, 0), (12, 8)))
-    monkeypatch.setattr(matmul, "is_accelerator", lambda _: True)
-    monkeypatch.setattr(matmul, "_warn_once", mock.Mock())
+    monkeypatch.setattr(dense, "is_accelerator", lambda _: True)
+    monkeypatch.setattr(dense, "_warn_once", mock.Mock())
     monkeypatch.setattr(torch, "mm", wide_mm)
     monkeypatch.setattr(torch.nn.functional, "linear", wide_linear)
     return seen
@@ -268,7 +270,7 @@ def test_free_scales_along_k_are_rounded_to_bf16_unless_emulate_is_set(bf16_matm
 )
 def test_a_gpu_without_the_kernel_warns_once(monkeypatch, capability, cost):
     monkeypatch.setattr(hardware, "support", lambda _: hardware.nvidia_support(capability, (12, 8)))
-    monkeypatch.setattr(matmul, "_warned", set())
+    monkeypatch.setattr(backend, "_warned", set())
     monkeypatch.setattr(emulation, "scaled_mm", lambda *_, **__: None)
     with torch._subclasses.FakeTensorMode(), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -6,7 +6,8 @@ from unittest import mock
 import pytest
 import torch
 
-from fp8dist.kernels import backend, hardware, producers, reference
+from fp8dist.kernels import backend, hardware, producers
+from fp8dist.kernels.cast import reference
 from fp8dist.kernels.producers import Norm, Wanted
 from tests.kernels.cases import E4M3, WHOLE, assert_same, assert_same_cast, dtypes, target
 from tests.kernels.interpreter import on_triton
@@ -80,7 +81,7 @@ def test_norm(device):
 
 @on_triton
 def test_programs_of_the_norms_backward_take_turns(device):
-    from fp8dist.kernels import producer_launchers
+    from fp8dist.kernels.producers import launchers as producer_launchers
 
     x, weight = values(131, 72, torch.float32, device), torch.randn(72, device=device)
     _, factor, kept = producers.rms_norm(x, weight, Norm(1e-5, 0, x.dtype), Wanted(), keep(device))

@@ -12,7 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fp8dist import compat
-from fp8dist.kernels import Format, Quantized, Target, hardware, reference
+from fp8dist.kernels import Format, Quantized, Target, hardware
+from fp8dist.kernels.cast import reference
 from tests.kernels.cases import (
     E4M3,
     GRANULARITIES,

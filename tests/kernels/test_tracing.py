@@ -13,7 +13,8 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._subclasses import FakeTensorMode
 
 from fp8dist import kernels
-from fp8dist.kernels import Quantized, backend, reference
+from fp8dist.kernels import Quantized, backend
+from fp8dist.kernels.cast import reference
 from tests.kernels.cases import GRANULARITIES, assert_same, assert_same_cast, matrix, target
 
 each_granularity = pytest.mark.parametrize("granularity", GRANULARITIES)

@@ -8,8 +8,11 @@ import pytest
 import torch
 
 from fp8dist import kernels
-from fp8dist.kernels import Format, Quantized, Target, backend, hardware, native, reference, tiling
+from fp8dist.kernels import Format, Quantized, Target, copy, hardware
+from fp8dist.kernels.cast import reference
 from fp8dist.kernels.grid import block_offset
+from fp8dist.kernels.matmul import native
+from fp8dist.kernels.tiles import tiling
 from tests.kernels import cublas, interpreter
 from tests.kernels.cases import (
     E4M3,
@@ -30,7 +33,7 @@ each_granularity = pytest.mark.parametrize("granularity", GRANULARITIES)
 @contextlib.contextmanager
 def launches():
     """Yields the names of the kernels that run."""
-    from fp8dist.kernels.launch import Launch
+    from fp8dist.kernels.tiles.launch import Launch
 
     names, run = [], Launch.__call__
 
@@ -242,12 +245,12 @@ def test_casts_come_out_padded_with_zeros(device, granularity):
         granularity, (48, 32)
     )
     for data, shape in [(by_rows.data, (32, along_k[0])), (by_cols.data.t(), (48, along_k[1]))]:
-        padded = backend.dense(data, *shape)
+        padded = copy.dense(data, *shape)
         assert padded.data_ptr() == data.data_ptr()
-        assert_same(padded, reference.dense(data, *shape, 0))
+        assert_same(padded, copy.reference.dense(data, *shape, 0))
         # What lies beside a slice is not padding.
         part = data[:, :-1]
-        assert_same(backend.dense(part, *shape), reference.dense(part, *shape, 0))
+        assert_same(copy.dense(part, *shape), copy.reference.dense(part, *shape, 0))
 
 
 @on_triton
@@ -320,10 +323,10 @@ def test_transposing_copy(device):
     data = matrix(150, 131, device=device).to(E4M3)
     for view, arguments in [(data.t(), (144, 160, 0)), (data, (150, 272, 127))]:
         with launches() as names:
-            out = backend.dense(view, *arguments)
+            out = copy.dense(view, *arguments)
         assert names == ["copy"]
         assert out.is_contiguous()
-        assert_same(out, reference.dense(view.cpu(), *arguments))
+        assert_same(out, copy.reference.dense(view.cpu(), *arguments))
 
 
 @on_triton
@@ -338,7 +341,7 @@ def test_addresses_past_two_to_the_31(device):
     expected = reference.quantize(near, targets, (0, 0))
     for q, wanted in zip(kernels.quantize(far, targets), expected, strict=True):
         assert_same_cast(q, wanted)
-    assert_same(backend.dense(data.t(), 64, 16), reference.dense(near.data.t(), 64, 16, 0))
+    assert_same(copy.dense(data.t(), 64, 16), copy.reference.dense(near.data.t(), 64, 16, 0))
 
 
 @pytest.mark.gpu
@@ -377,7 +380,7 @@ def test_casts_on_two_streams_at_once():
 
 def test_the_interpreter_notices_a_stray_access():
     def overrun():
-        from fp8dist.kernels import launchers
+        from fp8dist.kernels.cast import launchers
 
         x = torch.ones(4, 4)
         one_row_more = x, None, None, ((5, 4), (4, 1), None)

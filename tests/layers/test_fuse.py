@@ -15,7 +15,7 @@ from torch.utils import checkpoint
 import fp8dist
 from fp8dist import Float8Tensor, conversion_report, convert_to_float8_training
 from fp8dist.config import recipe_names
-from fp8dist.kernels import backend, premade
+from fp8dist.kernels import backend, cast, premade
 from fp8dist.kernels.producers import Wanted
 from fp8dist.layers import readers
 from tests import architectures
@@ -79,11 +79,11 @@ def test_layers_do_not_repeat_what_a_producer_has_done(recipe, spared):
             done.update(cast=len(targets), amax=sum(t.amax is None for t in targets))
             return quantize(x, targets, start)
 
-        with mock.patch.object(backend, "quantize", count):
+        with mock.patch.object(cast, "quantize", count):
             gradients(model, torch.randn(8, 64))
         return done
 
-    quantize = backend.quantize
+    quantize = cast.quantize
     with without_casts():
         before = work()
     saved = before - work()

@@ -18,7 +18,8 @@ from fp8dist import (
     grad_to_float8,
     to_float8,
 )
-from fp8dist.kernels import Format, Target, reference
+from fp8dist.kernels import Format, Target
+from fp8dist.kernels.cast import reference
 from fp8dist.tensor.float8_tensor import parts, wrap
 from tests.helpers import assert_identical, assert_same_but_for_summation, relative_error
 

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fp8dist.kernels import groups
-from fp8dist.kernels.tile_ops import Grid, Matrix, element_pointers, float_scale, tile_corner
+from fp8dist.kernels import rows
+from fp8dist.kernels.tiles.ops import Grid, Matrix, element_pointers, float_scale, tile_corner
 
-TILE = tl.constexpr(groups.TILE)
+TILE = tl.constexpr(rows.TILE)
 BAND = tl.constexpr(8)
 """Programs go down this many tiles before they go across, so that they share reads in the cache."""
 

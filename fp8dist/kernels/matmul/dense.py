@@ -1,16 +1,18 @@
-"""The scaled matmul: PyTorch's kernel where it has a sound one, else Triton's or an emulation."""
+"""The scaled matmul of two matrices."""
 
 import warnings
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from fp8dist import compat
-from fp8dist.kernels import backend, direct, emulation, hardware, lazy, native
-from fp8dist.kernels.custom_ops import as_one_op
+from fp8dist.kernels import backend, copy, hardware
 from fp8dist.kernels.grid import round_up
 from fp8dist.kernels.hardware import Kind
-from fp8dist.kernels.layout import ALIGNMENT
+from fp8dist.kernels.matmul import direct, emulation, native
+from fp8dist.kernels.matmul.custom_ops import as_one_op
+from fp8dist.kernels.padding import ALIGNMENT
 from fp8dist.kernels.quantized import Quantized
 
 
@@ -46,34 +48,72 @@ def scaled_mm(
     device = a.data.device
     if emulate or not is_accelerator(device) or m == 0 or n == 0 or k == 0:
         return emulation.scaled_mm(a, b, out_dtype, bias, in_bf16=False)
-    kind = native.kind_of(a, b)
+    return _on_an_accelerator(a, b, out_dtype, bias, fast_accum, not compat.is_exporting())
+
+
+def _on_an_accelerator(
+    a: Quantized,
+    b: Quantized,
+    out_dtype: torch.dtype,
+    bias: Tensor | None,
+    fast_accum: bool,
+    has_triton: bool,
+) -> Tensor:
+    kind, device = native.kind_of(a, b), a.data.device
     case = kind, a.data.dtype, b.data.dtype, device, out_dtype
-    if kind is not None and is_native(*case, fast_accum):
+    way = choose(*case, fast_accum, has_triton)
+    if kind is not None and way == "native":
         return native.scaled_mm(a, b, kind, out_dtype, bias, fast_accum)
-    if suits_triton(*case) and not compat.is_exporting():
+    if way == "Triton":
         if compat.is_tracing():  # here a compiler can fuse a transposing copy with the cast
             a, b = a._replace(data=a.data.contiguous()), b._replace(data=b.data.contiguous())
-        if compat.is_intercepted(a.data):
-            return _triton_op(a, b, out_dtype, bias)
-        return _by_triton(a, b, out_dtype, bias)
-    return _without_triton(a, b, out_dtype, bias)
+        return (_triton_op if compat.is_intercepted(a.data) else _by_triton)(a, b, out_dtype, bias)
+    _warn_once(*case)
+    in_bf16 = emulation.can_use_bf16(out_dtype, device)
+    return emulation.scaled_mm(a, b, out_dtype, bias, in_bf16=in_bf16)
+
+
+@compat.constant_result
+def choose(
+    kind: Kind | None,
+    a: torch.dtype,
+    b: torch.dtype,
+    device: torch.device,
+    out_dtype: torch.dtype,
+    fast_accum: bool,
+    has_triton: bool,
+) -> Literal["native", "Triton", "emulated"]:
+    """How `device` multiplies float8 dtypes `a` and `b` with this kind of scales."""
+    support = hardware.support(device)
+    writes = kind != "mx" or out_dtype.itemsize == 2 or support.mx_writes_float32
+    if writes and support.multiplies(kind, a, b) and not support.avoids(kind, fast_accum):
+        return "native"
+    # Triton takes MX scales too, but scaling a product for every 32 columns costs more than this.
+    if kind not in ("blockwise", "rowwise") or not support.multiplies("tensorwise", a, b):
+        return "emulated"
+    if has_triton and out_dtype != torch.float64:
+        return "Triton"
+    # The tensorwise kernel stands in for the rowwise one, with a pass that scales its product.
+    return "native" if kind == "rowwise" else "emulated"
 
 
 def _by_triton(a: Quantized, b: Quantized, out_dtype: torch.dtype, bias: Tensor | None) -> Tensor:
     """By the Triton kernel, if Triton works. It never takes the fast accumulation."""
     if not backend.uses_triton(a.data):
-        return _without_triton(a, b, out_dtype, bias)
+        return _on_an_accelerator(a, b, out_dtype, bias, fast_accum=False, has_triton=False)
     before = (a if a.scale.shape[1] != 1 else b).offset[1]
     # As far as a cast pads, so that its bytes need no copy.
     cols = round_up(before + a.data.shape[1], 128 if a.block[1] or b.block[1] else ALIGNMENT)
     a, b = _padded(a, before, cols), _padded(b, before, cols)
     bias = None if bias is None else bias.contiguous()
-    return lazy.matmul_launchers.multiply(a, b, out_dtype, bias=bias)
+    from fp8dist.kernels.matmul.launchers import multiply
+
+    return multiply(a, b, out_dtype, bias=bias)
 
 
 def _padded(q: Quantized, before: int, cols: int) -> Quantized:
     """Row-major, with zeros at both ends of K, since a shard can start inside a block."""
-    data = backend.dense(q.data, q.data.shape[0], cols, before)
+    data = copy.dense(q.data, q.data.shape[0], cols, before)
     is_split = q.block[1] == 128 and q.scale.shape[1] * 128 >= cols
     return Quantized(data, q.scale, (q.block[0], 128 if is_split else None), (q.offset[0], 0))
 
@@ -81,60 +121,9 @@ def _padded(q: Quantized, before: int, cols: int) -> Quantized:
 _triton_op = as_one_op("blockwise_mm", _by_triton)
 
 
-def _without_triton(
-    a: Quantized, b: Quantized, out_dtype: torch.dtype, bias: Tensor | None
-) -> Tensor:
-    kind, device = native.kind_of(a, b), a.data.device
-    if can_scale_after(kind, a.data.dtype, b.data.dtype, device):
-        return native.scaled_mm(a, b, "rowwise", out_dtype, bias, fast_accum=False)
-    _warn_once(kind, a.data.dtype, b.data.dtype, device, out_dtype)
-    in_bf16 = emulation.can_use_bf16(out_dtype, device)
-    return emulation.scaled_mm(a, b, out_dtype, bias, in_bf16=in_bf16)
-
-
 @compat.constant_result
 def is_accelerator(device: torch.device) -> bool:
     return bool(hardware.support(device).kinds) or device.type != "cpu"
-
-
-@compat.constant_result
-def is_native(
-    kind: Kind | None,
-    a: torch.dtype,
-    b: torch.dtype,
-    device: torch.device,
-    out_dtype: torch.dtype,
-    fast_accum: bool,
-) -> bool:
-    """Whether `device` has a matmul without a flaw for this kind of scales and these dtypes."""
-    support = hardware.support(device)
-    writes = kind != "mx" or out_dtype.itemsize == 2 or support.mx_writes_float32
-    return writes and support.multiplies(kind, a, b) and not support.avoids(kind, fast_accum)
-
-
-@compat.constant_result
-def suits_triton(
-    kind: Kind | None,
-    a: torch.dtype,
-    b: torch.dtype,
-    device: torch.device,
-    out_dtype: torch.dtype = torch.bfloat16,
-) -> bool:
-    """Whether the Triton matmul stands in where there is no native one.
-
-    It needs float8 tensor cores. It takes MX scales too, but scaling a product for every 32 columns
-    costs more than the emulation.
-    """
-    has_cores = hardware.support(device).multiplies("tensorwise", a, b)
-    return kind in ("blockwise", "rowwise") and has_cores and out_dtype != torch.float64
-
-
-@compat.constant_result
-def can_scale_after(
-    kind: Kind | None, a: torch.dtype, b: torch.dtype, device: torch.device
-) -> bool:
-    """Whether the native tensorwise matmul can stand in, with a pass that scales its product."""
-    return kind == "rowwise" and hardware.support(device).multiplies("tensorwise", a, b)
 
 
 def cost_of_emulation(device: torch.device, out_dtype: torch.dtype = torch.bfloat16) -> str:
@@ -156,16 +145,11 @@ def cost_of_emulation(device: torch.device, out_dtype: torch.dtype = torch.bfloa
 def _warn_once(
     kind: Kind | None, a: torch.dtype, b: torch.dtype, device: torch.device, out_dtype: torch.dtype
 ) -> bool:
-    if device.type == "meta" or device in _warned:
-        return False
-    _warned.add(device)
-    warnings.warn(
-        f"{device} has no native matmul for {a} × {b} into {out_dtype} with {kind or 'these'} "
-        f"scales. It {cost_of_emulation(device, out_dtype)}. `fp8dist doctor` lists the recipes "
-        "that are native here.",
-        stacklevel=3,
-    )
-    return True
-
-
-_warned: set[torch.device] = set()
+    if is_first := backend.is_first_warning(device, "emulated"):
+        warnings.warn(
+            f"{device} has no native matmul for {a} × {b} into {out_dtype} with {kind or 'these'} "
+            f"scales. It {cost_of_emulation(device, out_dtype)}. `fp8dist doctor` lists the "
+            "recipes that are native here.",
+            stacklevel=3,
+        )
+    return is_first

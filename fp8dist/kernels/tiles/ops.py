@@ -36,6 +36,17 @@ class Grid(NamedTuple):
     COLS: tl.constexpr
 
 
+class Stack(NamedTuple):
+    """Matrices of one shape, which one launch works through."""
+
+    programs: int
+    """For each matrix."""
+    source: tuple[int, int]
+    """The strides from one matrix to the next, of the source and of its scales."""
+    outputs: tuple[tuple[int, ...], ...]
+    """The same for the tensors of each output."""
+
+
 class Output(NamedTuple):
     """A cast to write. `data` includes its padding, which gets zeros."""
 
@@ -44,7 +55,7 @@ class Output(NamedTuple):
     amax: Grid
     """Read if amaxes are given. Otherwise the tile holds whole blocks, or the scale is static."""
     constant: float
-    """The static multiplier, the free rule's numerator, or `reference.exponent_addend`."""
+    """The static multiplier, the free rule's numerator, or `Format.exponent_addend`."""
     RULE: tl.constexpr
     MAX: tl.constexpr
     INF_TO_NAN: tl.constexpr

@@ -1,31 +1,25 @@
 """The casts in plain PyTorch. They define the bytes that every other back end must give."""
 
-import struct
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fp8dist import compat
-from fp8dist.kernels.grid import Block, block_offset, count_blocks, grid_shape
+from fp8dist.kernels.grid import Block, block_offset, count_blocks, grid_shape, spread
 from fp8dist.kernels.hardware import DTYPES
+from fp8dist.kernels.padding import pad
 from fp8dist.kernels.quantized import Format, Operand, Quantized, Target
 
 _EXPONENT = 0x7F800000
-_MANTISSA = 0x007FFFFF
 # In a graph, no float NaN equals another, so equal casts that hold one would never be merged.
 _NAN_BITS = 0x7FC00000
-_MAX = {dtype: torch.finfo(dtype).max for dtype in DTYPES}
 with compat.plain_tensors():
     _NUMERATORS = {
         value: torch.tensor(value, dtype=torch.float32, device="cpu")
-        for top in _MAX.values()
+        for top in {torch.finfo(dtype).max for dtype in DTYPES}
         for value in (top, top / 2)
     }
-_MAX_BITS: dict[torch.dtype, int] = {
-    dtype: struct.unpack("i", struct.pack("f", top))[0] for dtype, top in _MAX.items()
-}
 
 # A CPU decodes float8 one value at a time, with branches. Looking up two bytes at once is several
 # times faster, once a tensor is large enough to pay for the extra ops.
@@ -70,13 +64,13 @@ def scales(amax: Tensor, format: Format) -> tuple[Tensor, Tensor]:
         return multiplier, multiplier.reciprocal()
     finite = amax < torch.inf
     if format.rule == "e8m0":
-        exponent = ((amax.view(torch.int32) + exponent_addend(format)) >> 23).clamp(0, 254)
+        exponent = ((amax.view(torch.int32) + format.exponent_addend()) >> 23).clamp(0, 254)
         # Not a reciprocal: the least scale is subnormal, and may be flushed to zero.
         up, down = (
             torch.where(finite, e, 0xFF).to(torch.uint8) for e in (254 - exponent, exponent)
         )
         return float_scale(up), down
-    bits = amax.clamp_min(least).view(torch.int32) + exponent_addend(format)
+    bits = amax.clamp_min(least).view(torch.int32) + format.exponent_addend()
     scale = torch.where(finite, bits & _EXPONENT, _NAN_BITS).view(torch.float32)
     return _divide(1.0, scale), scale
 
@@ -85,14 +79,6 @@ def _inf_to_nan(amax: Tensor) -> Tensor:
     if compat.is_tracing():
         return torch.where(amax < torch.inf, amax.view(torch.int32), _NAN_BITS).view(torch.float32)
     return amax.nan_to_num_(nan=torch.nan, posinf=torch.nan)
-
-
-def exponent_addend(format: Format) -> int:
-    """Added to the bits of amax, this leaves `ceil(log2(amax / MAX)) + margin` as the exponent.
-
-    A division or a logarithm could round across a power of two.
-    """
-    return (127 + format.margin) * (1 << 23) + _MANTISSA - _MAX_BITS[format.dtype]
 
 
 def _divide(numerator: float, x: Tensor) -> Tensor:
@@ -195,52 +181,3 @@ def float_scale(scale: Tensor) -> Tensor:
     # Byte 0 is 2**-127, which float32 holds only as a subnormal.
     bits = (scale.to(torch.int32) << 23).clamp(min=1 << 22)
     return torch.where(scale == 0xFF, _NAN_BITS, bits).view(torch.float32)
-
-
-def spread(grid: Tensor, shape: Sequence[int], block: Block, offset: tuple[int, ...]) -> Tensor:
-    """Repeats one value per block so that the result broadcasts to `shape`."""
-    for dim, extent in enumerate(block):
-        if extent is None or extent == 1:
-            continue
-        if grid.is_cpu and compat.is_tracing():
-            # Inductor's CPU code splits a loop by any floor division in an index, and then fails
-            # or skips a ragged end in silence. It does not look into a truncating division.
-            at = torch.arange(offset[dim], offset[dim] + shape[dim], device=grid.device)
-            grid = grid.index_select(dim, at.div(extent, rounding_mode="trunc"))
-        else:
-            grid = grid.repeat_interleave(extent, dim).narrow(dim, offset[dim], shape[dim])
-    return grid
-
-
-def pad(x: Tensor, dim: int, before: int, after: int, value: float = 0) -> Tensor:
-    """Pads one dim. Float8 is padded as bytes, which every device can do."""
-    if compat.known_true(before == 0) and compat.known_true(after == 0):
-        return x
-    widths = [0, 0] * (x.ndim - 1 - dim) + [before, after]
-    # Padding by a symbolic amount that turns out to be 0 keeps the strides of its input, whatever
-    # the graph has assumed.
-    x = x.contiguous()
-    if x.is_floating_point() and x.element_size() == 1:
-        return F.pad(x.view(torch.uint8), widths).view(x.dtype)
-    return F.pad(x, widths, value=value)
-
-
-def dense(data: Tensor, rows: int, cols: int, before: int) -> Tensor:
-    """A row-major matrix of zeros that holds `data` from column `before` on. It may be `data`."""
-    data = pad(pad(data, 0, 0, rows - data.shape[0]), 1, before, cols - before - data.shape[1])
-    # `contiguous` would leave any stride on a dim of size 1, and the matmul checks both.
-    if compat.known_true(data.stride(0) == cols) and compat.known_true(data.stride(1) == 1):
-        return data
-    return data.clone(memory_format=torch.contiguous_format)
-
-
-def take_rows(source: Tensor, index: Tensor) -> Tensor:
-    """See `backend.take_rows`."""
-    if source.shape[0] == 0:
-        return source.new_zeros(index.shape[0], source.shape[1])
-    raw = source.view(torch.uint8) if source.element_size() == 1 else source
-    # Not in place: on 2.11, a compiled function that ends in such an op gets zero gradients.
-    taken = raw[index.clamp_min(0)].masked_fill((index < 0)[..., None], 0)
-    if index.ndim == 2:
-        return taken.sum(1)
-    return taken.view(source.dtype) if source.element_size() == 1 else taken

@@ -14,7 +14,7 @@ from fp8dist import compat
 from fp8dist.kernels import hardware
 from fp8dist.kernels.grid import Block
 from fp8dist.kernels.hardware import E4M3_DTYPES, Kind, Support
-from fp8dist.kernels.layout import ALIGNMENT
+from fp8dist.kernels.padding import ALIGNMENT
 from fp8dist.kernels.quantized import Quantized
 
 
@@ -53,7 +53,7 @@ def scaled_mm(
     bias: Tensor | None,
     fast_accum: bool,
 ) -> Tensor | None:
-    """`matmul.scaled_mm` into bfloat16, or `None` if it takes any other kernel or work."""
+    """`dense.scaled_mm` into bfloat16, or `None` if it takes any other kernel or work."""
     support = hardware.support(a.data.device)
     if out_dtype != torch.bfloat16 or not support.kinds:
         return None

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
-"""The Triton kernels of `producers`. Tiles and casts are those of `tile_ops`.
+"""The Triton kernels of `producers`. Tiles and casts are those of `tiles.ops`.
 
 A result has seven tensors, each of which may be `None`: its values, and for each of two casts the
 data, the scales and any given amaxes. The amaxes that a kernel finds go to `found`, which starts at
@@ -11,7 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fp8dist.kernels.tile_ops import (
+from fp8dist.kernels.tiles.ops import (
     Grid,
     Matrix,
     Output,

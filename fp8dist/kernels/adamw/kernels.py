@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
-"""`adamw.reference_pass` in one launch. Importing this module imports Triton.
+"""`reference.run_pass` in one launch. Importing this module imports Triton.
 
 A row of a program's tile is one block. The codes are made with integer ops, so the kernel needs no
 float8 hardware.
@@ -13,16 +13,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp8dist.kernels import adamw
-from fp8dist.kernels.adamw import Coefficients, Moments, ShardBounds
+from fp8dist.kernels.adamw.reference import MIXERS, Coefficients, Moments, ShardBounds
 from fp8dist.kernels.grid import ceil_div
-from fp8dist.kernels.launch import Launch, Varying
-from fp8dist.kernels.mx_ops import BLOCK, decode, row_scales
-from fp8dist.kernels.tile_ops import power_of_2
+from fp8dist.kernels.tiles.launch import Launch, Varying
+from fp8dist.kernels.tiles.mx import BLOCK, decode, row_scales
+from fp8dist.kernels.tiles.ops import power_of_2
 
 _BLOCKS_IN_TILE = tl.constexpr(64)
 _WARPS = 4
-_FIRST_MIXER, _SECOND_MIXER = map(tl.constexpr, adamw.MIXERS)
+_FIRST_MIXER, _SECOND_MIXER = map(tl.constexpr, MIXERS)
 
 
 class _Layout(NamedTuple):
@@ -41,7 +40,7 @@ class _Layout(NamedTuple):
     global_columns: int
 
 
-def triton_pass(
+def launch_pass(
     weight: Tensor,
     grad: Tensor,
     moments: Moments,
@@ -154,7 +153,7 @@ def _load_moment(codes, inside, scales, present):
 
 @triton.jit
 def _round(values, scale, noise):
-    """`adamw._round` of the scaled values."""
+    """`reference._round` of the scaled values."""
     exponent, noise = scale.to(tl.int32)[:, None], noise.to(tl.int32)
     magnitude = tl.abs(values) * power_of_2(254 - exponent)
     normal = ((magnitude.to(tl.int32, bitcast=True) + (noise << 4)) >> 20) - (120 << 3)

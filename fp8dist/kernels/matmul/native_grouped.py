@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from fp8dist import compat
-from fp8dist.kernels import backend, hardware, lazy, native
-from fp8dist.kernels.grid import ceil_div, round_up
-from fp8dist.kernels.groups import TILE, Groups
+from fp8dist.kernels import backend, hardware
+from fp8dist.kernels.cast.reference import float_scale
+from fp8dist.kernels.grid import ceil_div, round_up, spread
 from fp8dist.kernels.hardware import E4M3_DTYPES, GroupedKind
-from fp8dist.kernels.layout import ALIGNMENT
+from fp8dist.kernels.matmul import native
+from fp8dist.kernels.padding import ALIGNMENT, pad
 from fp8dist.kernels.quantized import Operand, Quantized, data_of
-from fp8dist.kernels.reference import float_scale, pad, spread
+from fp8dist.kernels.rows import TILE, Groups
 
 _MAX_GROUPS = 1023
 
@@ -81,7 +82,9 @@ def grouped_mm(
 def _clear_unowned(out: Tensor, groups: Groups) -> None:
     """The kernels leave the rows past the last group as they find them, which may be NaN."""
     if backend.uses_triton(out):
-        lazy.matmul_launchers.clear_unowned(out, groups)
+        from fp8dist.kernels.matmul.launchers import clear_unowned
+
+        clear_unowned(out, groups)
     else:
         unowned = groups.owners >= len(groups.ends)
         out.unflatten(0, (-1, TILE)).masked_fill_(unowned[:, None, None], 0)

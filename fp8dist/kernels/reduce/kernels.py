@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
-"""`gradients.encode` and `decode_sum`, in one launch each. Importing this module imports Triton.
+"""`encode` and `decode_sum`, in one launch each. Importing this module imports Triton.
 
 A program handles one tile of one part, which it finds in a table. A row of the tile is one block.
 """
@@ -14,13 +14,13 @@ import triton.language as tl
 from torch import Tensor
 
 from fp8dist.kernels import hardware
-from fp8dist.kernels.gradients import Part
 from fp8dist.kernels.grid import ceil_div
-from fp8dist.kernels.launch import Launch, Varying
-from fp8dist.kernels.launchers import device_table
-from fp8dist.kernels.layout import ALIGNMENT
-from fp8dist.kernels.mx_ops import BLOCK, decode, row_scales, to_e4m3
+from fp8dist.kernels.padding import ALIGNMENT
 from fp8dist.kernels.quantized import MX_BLOCK, MXFP8
+from fp8dist.kernels.reduce.reference import Part
+from fp8dist.kernels.tiles.launch import Launch, Varying
+from fp8dist.kernels.tiles.mx import BLOCK, decode, row_scales, to_e4m3
+from fp8dist.kernels.tiles.table import device_table
 
 _BLOCKS_IN_TILE = tl.constexpr(128)
 _WARPS = 8
@@ -60,14 +60,14 @@ class _Plan(NamedTuple):
     encode: Launch
 
 
-def encode(rows: Tensor, parts: tuple[Part, ...]) -> Tensor:
+def launch_encode(rows: Tensor, parts: tuple[Part, ...]) -> Tensor:
     plan = _plan(parts, len(rows), rows.dtype, _converts(rows.device))
     message = rows.new_empty((len(rows), plan.layout.message_width), dtype=torch.uint8)
     plan.encode(rows, message, device_table(plan.entries, rows.device))
     return message
 
 
-def decode_sum(message: Tensor, parts: tuple[Part, ...], factor: float, out: Tensor) -> None:
+def launch_decode_sum(message: Tensor, parts: tuple[Part, ...], factor: float, out: Tensor) -> None:
     plan = _plan(parts, len(message), out.dtype, _converts(out.device))
     _decode_launch(plan.layout, float(factor))(message, out, device_table(plan.entries, out.device))
 

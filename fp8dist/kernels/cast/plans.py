@@ -13,28 +13,26 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
-from fp8dist.kernels import cast_kernels as kernels
-from fp8dist.kernels import hardware, tile_ops, tiling, zeros
-from fp8dist.kernels.cast_kernels import Stack
+from fp8dist.kernels import hardware
+from fp8dist.kernels.cast import kernels
 from fp8dist.kernels.grid import Block, block_offset, grid_shape, round_up
-from fp8dist.kernels.launch import Launch, Varying
-from fp8dist.kernels.layout import ALIGNMENT
+from fp8dist.kernels.padding import ALIGNMENT
 from fp8dist.kernels.quantized import Format
-from fp8dist.kernels.reference import exponent_addend
-from fp8dist.kernels.tile_ops import Grid, Matrix, Output
-from fp8dist.kernels.tiling import SQUARE
+from fp8dist.kernels.tiles import ops, tiling, zeros
+from fp8dist.kernels.tiles.arguments import (
+    MAX_PLANS,
+    Pair,
+    Scales,
+    Source,
+    extents,
+    grid,
+    matrix,
+    stacked,
+)
+from fp8dist.kernels.tiles.launch import Launch, Varying
+from fp8dist.kernels.tiles.ops import Grid, Output
+from fp8dist.kernels.tiles.tiling import SQUARE
 
-MAX_PLANS = 1024
-"""Of each kind. A model needs a few dozen for each token count, and the least recent ones go."""
-
-Pair = tuple[int, ...]
-"""One number for the rows and one for the columns, after one for the matrices of a stack."""
-
-# The keys of the caches are plain tuples, which are several times faster to make than named ones.
-Scales = tuple[Pair, Block, Pair, torch.dtype]
-"""The strides, block and offset of the scales of a float8 source, and the dtype of its data."""
-Source = tuple[Pair, Pair, Scales | None]
-"""The shape and strides of a matrix to read, and its scales if it is float8."""
 Request = tuple[Format, int, tuple[Pair, Pair] | None]
 """A target's format and dim, and the shape and strides of the amaxes that it brings."""
 
@@ -113,9 +111,9 @@ def quantize(
         height = round_up(height, 128)  # so that the padding of those scales is written too
     programs, stack = tile.programs(height, width, shift), None
     if is_stack:
-        casts = [_stacked(cast, whole[0][0]) for cast in casts]
+        casts = [_for_stack(cast, whole[0][0]) for cast in casts]
         steps = [_steps(*pair, found) for pair in zip(casts, whole_requests, strict=True)]
-        programs, stack = _stack(whole, programs, steps)
+        programs, stack = stacked(whole, programs, steps)
     launch = Launch(
         kernels.quantize,
         programs,
@@ -146,27 +144,8 @@ def amax(source: Source, block: Block, offset: Pair, device: torch.device) -> Am
 @functools.lru_cache(MAX_PLANS)
 def amax_many(programs: int, count: int, block: Block, aligned: bool) -> Launch:
     slots, align = 1 << (count - 1).bit_length(), ALIGNMENT if aligned else 1
-    fixed = count, *_extents(block), slots, align, *SQUARE
+    fixed = count, *extents(block), slots, align, *SQUARE
     return Launch(kernels.amax_many, programs, *fixed, warps=SQUARE.warps)
-
-
-@functools.lru_cache(MAX_PLANS)
-def copy(shape: Pair, strides: Pair, rows: int, cols: int, before: int) -> Launch:
-    programs, stack = SQUARE.programs(rows, cols, (0, 0)), None
-    if len(shape) == 3:
-        programs, stack = _stack((shape, strides, None), programs, [(rows * cols,)])
-    x, out = matrix(shape[-2:], strides[-2:]), matrix((rows, cols), (cols, 1))
-    return Launch(kernels.copy, programs, x, out, before, stack, *SQUARE, warps=SQUARE.warps)
-
-
-@functools.lru_cache(MAX_PLANS)
-def take_rows(shape: Pair, strides: Pair, terms: int) -> Launch:
-    """For a result of `shape`, from a source with `strides`."""
-    width = min(1 << (shape[1] - 1).bit_length(), 512)
-    tile = tiling.Tile(2048 // width, width)
-    x, out = (Matrix(Varying(shape[0]), shape[1], *steps) for steps in (strides, (shape[1], 1)))
-    programs = tile.programs(shape[0], shape[1], (0, 0))
-    return Launch(kernels.take_rows, programs, x, out, terms, *tile, warps=4)
 
 
 RECORD = Launch(kernels.record, 1, warps=1)
@@ -204,7 +183,7 @@ def _for_one_matrix(request: Request) -> Request:
     return format._replace(block=format.block[1:]), dim - 1, given and (given[0][1:], given[1][1:])
 
 
-def _stacked(cast: CastPlan, count: int) -> CastPlan:
+def _for_stack(cast: CastPlan, count: int) -> CastPlan:
     return cast._replace(
         format=cast.format._replace(block=(1, *cast.format.block)),
         shape=(count, *cast.shape),
@@ -224,13 +203,6 @@ def _steps(cast: CastPlan, request: Request, found: AmaxPlan | None) -> tuple[in
     return cast.strides[0], Varying(cast.scale_strides[0]), Varying(amax)
 
 
-def _stack(source: Source, programs: int, outputs: list[tuple[int, ...]]) -> tuple[int, Stack]:
-    """The number of programs for all matrices, given that for one, and the kernel's argument."""
-    shape, strides, scales = source
-    steps = strides[0], Varying(0 if scales is None else scales[0][0])
-    return shape[0] * programs, Stack(Varying(programs), steps, tuple(outputs))
-
-
 def _amax(source: Source, blocks: Sequence[Block], shift: Pair) -> AmaxPlan:
     """`blocks` are those of one matrix."""
     shape, strides, scales = _one_matrix(source)
@@ -240,7 +212,7 @@ def _amax(source: Source, blocks: Sequence[Block], shift: Pair) -> AmaxPlan:
     length = zeros.capacity(size * math.prod(source[0][:-2]))
     programs, stack = SQUARE.programs(shape[0], shape[1], shift), None
     if len(source[0]) == 3:
-        programs, stack = _stack(source, programs, [(Varying(size),)])
+        programs, stack = stacked(source, programs, [(Varying(size),)])
     launch = Launch(
         kernels.amax,
         programs,
@@ -288,12 +260,12 @@ def _output(cast: CastPlan, request: Request, found: AmaxPlan | None) -> Output:
     format, _, given = request
     top = torch.finfo(format.dtype).max
     if format.static_scale is not None:
-        rule, constant = tile_ops.STATIC, float(format.static_scale)
+        rule, constant = ops.STATIC, float(format.static_scale)
     elif format.rule == "free":
-        rule, constant = tile_ops.FREE, top * 2.0**-format.margin
+        rule, constant = ops.FREE, top * 2.0**-format.margin
     else:
-        rule = tile_ops.E8M0 if format.rule == "e8m0" else tile_ops.POWER_OF_2
-        constant = exponent_addend(format)
+        rule = ops.E8M0 if format.rule == "e8m0" else ops.POWER_OF_2
+        constant = format.exponent_addend()
     amax = scale = grid(cast.scale_strides, format.block)
     if given is not None:
         amax = grid(_broadcast(*given, cast.scale_shape), format.block)
@@ -323,21 +295,5 @@ def _shift(scales: Scales | None, grids: list[tuple[Block, Pair]]) -> Pair | Non
     return tiling.shift(grids if scales is None else [*grids, scales[1:3]])
 
 
-def matrix(shape: Pair, strides: Pair) -> Matrix:
-    """Only the size of a contiguous dim bears on vector accesses. Tokens are the other one."""
-    rows, cols = (
-        n if stride == 1 else Varying(n) for n, stride in zip(shape, strides, strict=True)
-    )
-    return Matrix(rows, cols, *strides)
-
-
 def _source_grid(scales: Scales | None) -> Grid | None:
     return None if scales is None else grid(scales[0], scales[1])
-
-
-def grid(strides: Pair, block: Block, start: int = 0) -> Grid:
-    return Grid(Varying(start), Varying(strides[0]), Varying(strides[1]), *_extents(block))
-
-
-def _extents(block: Block) -> tuple[tl.constexpr, tl.constexpr]:
-    return tl.constexpr(block[0] or 0), tl.constexpr(block[1] or 0)

@@ -7,15 +7,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8dist.kernels import launchers, plans, tiling, zeros
-from fp8dist.kernels import producer_kernels as kernels
+from fp8dist.kernels.cast import launchers, plans
+from fp8dist.kernels.cast.plans import CastPlan
 from fp8dist.kernels.grid import Block, ceil_div, grid_shape
-from fp8dist.kernels.launch import Launch, Varying
-from fp8dist.kernels.plans import MAX_PLANS, CastPlan, Pair
-from fp8dist.kernels.producers import Activation, Norm, Result, Writes
+from fp8dist.kernels.producers import kernels
+from fp8dist.kernels.producers.reference import Activation, Norm, Result, Writes
 from fp8dist.kernels.quantized import Format, Quantized, Target
-from fp8dist.kernels.tile_ops import Output
-from fp8dist.kernels.tiling import Tile
+from fp8dist.kernels.tiles import tiling, zeros
+from fp8dist.kernels.tiles.arguments import MAX_PLANS, Pair, grid, matrix
+from fp8dist.kernels.tiles.launch import Launch, Varying
+from fp8dist.kernels.tiles.ops import Output
+from fp8dist.kernels.tiles.tiling import Tile
 
 _ACTIVATIONS = {"silu": kernels.SILU, "gelu": kernels.GELU, "gelu_tanh": kernels.GELU_TANH}
 _WHOLE: Block = (None, None)
@@ -42,10 +44,10 @@ class _Plan(NamedTuple):
     kept: CastPlan | None = None
 
 
-def rms_norm(
+def launch_rms_norm(
     x: Tensor, weight: Tensor | None, norm: Norm, writes: Writes, keep: Format | None
 ) -> tuple[Result, Tensor, Quantized | None]:
-    """`producers.rms_norm` in one launch."""
+    """`reference.rms_norm` in one launch."""
     plan = _plan_norm(x.shape, x.stride(), norm, _requests(writes), keep)
     inverse_rms, kept = x.new_empty((len(x), 1), dtype=torch.float32), _new(plan.kept, x)
     tensors = _allocate(plan.results[0], writes, x, norm.dtype)
@@ -54,7 +56,7 @@ def rms_norm(
     return _result(plan.results[0], writes, tensors, found), inverse_rms, kept
 
 
-def rms_norm_backward(
+def launch_rms_norm_backward(
     grad: Tensor,
     x: Quantized,
     inverse_rms: Tensor,
@@ -62,7 +64,7 @@ def rms_norm_backward(
     offset: int,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor | None]:
-    """`producers.rms_norm_backward` in one launch, and a sum for the weight."""
+    """`reference.rms_norm_backward` in one launch, and a sum for the weight."""
     launch = _plan_norm_backward(grad.shape, grad.stride(), _kept_layout(x), offset)
     x_grad = grad.new_empty(grad.shape, dtype=dtype)
     if weight is None:
@@ -73,7 +75,7 @@ def rms_norm_backward(
     return x_grad, sums.sum(0).to(weight.dtype)
 
 
-def gated(
+def launch_gated(
     gate: Tensor,
     up: Tensor,
     activation: Activation,
@@ -82,7 +84,7 @@ def gated(
     *,
     by_rows: bool,
 ) -> tuple[Result, Quantized | None, Quantized | None]:
-    """`producers.gated` in one launch."""
+    """`reference.gated` in one launch."""
     strides = gate.stride(), up.stride()
     plan = _plan_gated(gate.shape, strides, activation, _requests(writes), keep, by_rows)
     kept_gate, kept_up = _new(plan.kept, gate), _new(plan.kept, gate)
@@ -91,10 +93,10 @@ def gated(
     return _result(plan.results[0], writes, tensors, found), kept_gate, kept_up
 
 
-def gated_backward(
-    grad: Tensor, gate: Quantized, up: Quantized, activation: Activation, writes: Sequence[Writes]
+def launch_gated_backward(
+    grad: Tensor, gate: Quantized, up: Quantized, activation: Activation, writes: list[Writes]
 ) -> list[Result]:
-    """`producers.gated_backward` in one launch. `gate` and `up` are as `gated` has kept them."""
+    """`reference.gated_backward` in one launch. `gate` and `up` are as `gated` has kept them."""
     requests = tuple([_requests(each) for each in writes])
     plan = _plan_gated_backward(grad.shape, grad.stride(), _kept_layout(gate), activation, requests)
     pairs = list(zip(plan.results, writes, strict=True))
@@ -168,7 +170,7 @@ def _plan_norm(
 ) -> _Plan:
     result, (kept, kept_output) = _plan_result(shape, requests), _plan_kept(shape, keep)
     tile = tiling.whole_rows(shape[1])
-    fixed = plans.matrix(shape, strides), kept_output, result.written, _length(result)
+    fixed = matrix(shape, strides), kept_output, result.written, _length(result)
     programs = ceil_div(_padded([result], kept)[0], tile.rows)
     launch = Launch(
         kernels.rms_norm, programs, *fixed, float(norm.eps), norm.offset, *tile, warps=_warps(tile)
@@ -184,10 +186,10 @@ def _plan_norm_backward(
     return Launch(
         kernels.rms_norm_backward,
         min(ceil_div(shape[0], tile.rows), _NORM_PROGRAMS),
-        plans.matrix(shape, strides),
-        plans.matrix(shape, data_strides),
-        plans.grid(scale_strides, block),
-        plans.matrix(shape, (shape[1], 1)),
+        matrix(shape, strides),
+        matrix(shape, data_strides),
+        grid(scale_strides, block),
+        matrix(shape, (shape[1], 1)),
         offset,
         *tile,
         warps=_warps(tile),
@@ -209,7 +211,7 @@ def _plan_gated(
     launch = Launch(
         kernels.gated,
         tile.programs(height, width, (0, 0)),
-        *[plans.matrix(shape, each) for each in strides],
+        *[matrix(shape, each) for each in strides],
         kept_output,
         result.written,
         _length(result),
@@ -243,9 +245,9 @@ def _plan_gated_backward(
     launch = Launch(
         kernels.gated_backward,
         tile.programs(height, width, (0, 0)),
-        plans.matrix(shape, strides),
-        plans.matrix(shape, data_strides),
-        plans.grid(scale_strides, block),
+        matrix(shape, strides),
+        matrix(shape, data_strides),
+        grid(scale_strides, block),
         of_gate,
         results[-1].written,
         up_left,
@@ -269,9 +271,9 @@ def _plan_result(shape: Pair, requests: _Requests, start: int = 0) -> _ResultPla
         start += down * across
     casts = [plans.lone_cast(request, shape) for request in wanted]
     written = kernels.Written(
-        matrix=plans.matrix(shape, (shape[1], 1)),
+        matrix=matrix(shape, (shape[1], 1)),
         casts=tuple(output for _, output in casts),
-        amaxes=tuple(plans.grid((size[1], 1), block, at) for block, (size, at) in grids.items()),
+        amaxes=tuple(grid((size[1], 1), block, at) for block, (size, at) in grids.items()),
     )
     return _ResultPlan(tuple(shape), tuple(cast for cast, _ in casts), dict(grids), start, written)
 

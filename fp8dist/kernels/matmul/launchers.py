@@ -10,13 +10,13 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from fp8dist.kernels import hardware, plans
-from fp8dist.kernels import matmul_kernels as kernels
+from fp8dist.kernels import hardware
 from fp8dist.kernels.grid import ceil_div
-from fp8dist.kernels.groups import TILE, Groups
-from fp8dist.kernels.launch import Launch, Varying
-from fp8dist.kernels.launchers import describe
+from fp8dist.kernels.matmul import kernels
 from fp8dist.kernels.quantized import Quantized
+from fp8dist.kernels.rows import TILE, Groups
+from fp8dist.kernels.tiles.arguments import MAX_PLANS, Pair, Source, describe, grid, matrix
+from fp8dist.kernels.tiles.launch import Launch, Varying
 
 _STEP_BYTES = 128
 """Of each row, in a step along K. Triton's usual stages then fit every GPU's shared memory."""
@@ -57,10 +57,10 @@ def clear_unowned(out: Tensor, groups: Groups) -> None:
     _clearing(out.shape, out.stride(), len(groups.ends))(out, groups.owners.contiguous())
 
 
-@functools.lru_cache(plans.MAX_PLANS)
+@functools.lru_cache(MAX_PLANS)
 def _plan(
-    a: plans.Source,
-    b: plans.Source,
+    a: Source,
+    b: Source,
     shape: tuple[int, ...],
     count: int,
     step: int,
@@ -70,7 +70,7 @@ def _plan(
     left, right = _operand(a, scales_span_groups), _operand(b, scales_span_groups)
     step = math.gcd(step, *(x.scale.COLS.value for x in (left, right) if x.SCALES_STEPS))
     programs = math.prod(shape[:-2]) * ceil_div(shape[-2], TILE) * ceil_div(shape[-1], TILE)
-    out = plans.matrix(shape[-2:], (shape[-1], 1))
+    out = matrix(shape[-2:], (shape[-1], 1))
     # Dense rowwise operands are not padded to whole steps. One build serves all counts of tokens.
     is_rowwise = len(shape) == len(b[0]) == 2 and not (left.SCALES_STEPS or right.SCALES_STEPS)
     ragged = is_rowwise or a[0][1] % step != 0
@@ -78,23 +78,23 @@ def _plan(
     return Launch(kernels.matmul, programs, *fixed, warps=_WARPS)
 
 
-@functools.lru_cache(plans.MAX_PLANS)
-def _clearing(shape: plans.Pair, strides: plans.Pair, count: int) -> Launch:
+@functools.lru_cache(MAX_PLANS)
+def _clearing(shape: Pair, strides: Pair, count: int) -> Launch:
     programs = ceil_div(shape[0], TILE) * ceil_div(shape[1], TILE)
-    out = plans.matrix(shape, strides)
+    out = matrix(shape, strides)
     return Launch(kernels.clear_unowned, programs, out, Varying(count), warps=_WARPS)
 
 
-def _operand(source: plans.Source, scales_span_groups: bool) -> kernels.Operand:
+def _operand(source: Source, scales_span_groups: bool) -> kernels.Operand:
     shape, strides, scales = source
     scale_strides, block, offset = ((0, 0), (None, None), (0, 0)) if scales is None else scales[:3]
     (rows, along_k), shift, is_stack = block[-2:], offset[-2], len(shape) == 3
-    grid = plans.grid(scale_strides[-2:], block[-2:])
+    scale = grid(scale_strides[-2:], block[-2:])
     if rows == 1 and scale_strides[-2] == 1:
-        grid = grid._replace(row_stride=1)
+        scale = scale._replace(row_stride=1)
     return kernels.Operand(
-        data=plans.matrix(shape[-2:], strides[-2:]),
-        scale=grid,
+        data=matrix(shape[-2:], strides[-2:]),
+        scale=scale,
         shift=Varying(shift),
         data_step=strides[0] if is_stack else 0,
         scale_step=Varying(scale_strides[0] if is_stack else 0),

@@ -5,8 +5,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp8dist import compat
-from fp8dist.kernels import hardware, reference
-from fp8dist.kernels.custom_ops import as_one_op
+from fp8dist.kernels import hardware
+from fp8dist.kernels.cast import reference
+from fp8dist.kernels.grid import spread
+from fp8dist.kernels.matmul.custom_ops import as_one_op
 from fp8dist.kernels.quantized import Quantized
 
 
@@ -64,7 +66,7 @@ def _in_bfloat16(a: Quantized, b: Quantized, out_dtype: torch.dtype, bias: Tenso
 
 def _row_scales(q: Quantized) -> Tensor:
     scale = reference.float_scale(q.scale)
-    return reference.spread(scale, q.data.shape, (q.block[0], None), q.offset)
+    return spread(scale, q.data.shape, (q.block[0], None), q.offset)
 
 
 def _decode(q: Quantized) -> Tensor:
@@ -73,7 +75,7 @@ def _decode(q: Quantized) -> Tensor:
     (rows, cols), (down, across) = values.shape, scale.shape
     height, width = q.block[0] or rows, q.block[1] or cols
     if (down * height, across * width) != (rows, cols):
-        return values.mul_(reference.spread(scale, values.shape, q.block, q.offset))
+        return values.mul_(spread(scale, values.shape, q.block, q.offset))
     # Whole blocks need no copy of the scales that is as large as the matrix.
     values.view(down, height, across, width).mul_(scale[:, None, :, None])
     return values

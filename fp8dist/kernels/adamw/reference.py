@@ -1,24 +1,13 @@
-"""AdamW's step on float8 moments, and the reference that defines its bits.
+"""AdamW's step in plain PyTorch, which defines its bits, and what a step is given."""
 
-A moment is MXFP8: e4m3 codes, and an e8m0 scale for every 32 of them along a row. Three things
-keep it close to float32:
-
-- The second moment is stored as its root, which spans half as many binades.
-- A root that is not zero never becomes zero, which would give a huge step.
-- Rounding is stochastic, since a slow moment moves far less in a step than the distance between
-  two codes. The noise is a hash of the step and the global index, so every layout rounds alike.
-"""
-
-import functools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fp8dist.kernels import backend, lazy, reference
-from fp8dist.kernels.grid import count_blocks
+from fp8dist.kernels.cast import reference as cast
+from fp8dist.kernels.grid import count_blocks, spread
 from fp8dist.kernels.quantized import MX_BLOCK, MXFP8, Quantized
 
 MIXERS = (0x7FEB352D, 0x846CA68B)
@@ -88,39 +77,7 @@ class Coefficients(NamedTuple):
         )
 
 
-def step(
-    weight: Tensor,
-    grad: Tensor,
-    moments: Moments,
-    shard: ShardBounds,
-    coefficients: Coefficients,
-    agree: Callable[[Tensor], Tensor],
-    *,
-    by_reference: bool = False,
-) -> None:
-    """Updates a float32 weight and its moments in place.
-
-    If blocks straddle ranks, a first pass finds the new scales, and `agree` takes their maximum.
-    """
-    on_triton = not by_reference and weight.is_contiguous() and backend.uses_triton(weight)
-    run = lazy.adamw_kernels.triton_pass if on_triton else reference_pass
-    agreed = None
-    if shard.straddles:
-        agreed = moments.exp_avg_scales.new_zeros(2, *moments.exp_avg_scales.shape)
-        if weight.numel():
-            run(weight, grad, moments, shard, coefficients, agreed, measure=True)
-        agreed = agree(agreed)
-    if weight.numel():
-        run(weight, grad, moments, shard, coefficients, agreed, measure=False)
-    if agreed is not None:
-        moments.exp_avg_scales.copy_(agreed[0])
-        moments.exp_avg_root_scales.copy_(agreed[1])
-
-
-reference_step = functools.partial(step, by_reference=True)
-
-
-def reference_pass(
+def run_pass(
     weight: Tensor,
     grad: Tensor,
     moments: Moments,
@@ -136,7 +93,7 @@ def reference_pass(
     block = (1,) * (weight.ndim - 1) + (MX_BLOCK,)
     offset = (0,) * (weight.ndim - 1) + (shard.offset,)
     mean, root = (
-        reference.dequantize(Quantized(data.view(MXFP8.dtype), scale, block, offset))
+        cast.dequantize(Quantized(data.view(MXFP8.dtype), scale, block, offset))
         for data, scale in zip(codes, scales, strict=True)
     )
     # Each op rounds once, as in the kernel. A CPU's float32 root may be an ulp off.
@@ -145,7 +102,7 @@ def reference_pass(
     root = (root * root * c.beta2 + grad * grad * c.rest2).double().sqrt().float()
 
     if agreed is None or measure:
-        new = [reference.scales(reference.amax(x, block, offset), MXFP8)[1] for x in (mean, root)]
+        new = [cast.scales(cast.amax(x, block, offset), MXFP8)[1] for x in (mean, root)]
     else:
         new = list(agreed[..., shard.blocks])
     if measure:
@@ -156,8 +113,7 @@ def reference_pass(
 
     noise = _noise(shard, c.key, weight.device).view(weight.shape)
     mean_up, root_up = (
-        reference.spread(reference.float_scale(_inverse(scale)), weight.shape, block, offset)
-        for scale in new
+        spread(cast.float_scale(_inverse(scale)), weight.shape, block, offset) for scale in new
     )
     codes[0].copy_(_round(mean * mean_up, noise & 0xFFFF))
     codes[1].copy_(torch.maximum(_round(root * root_up, _high_half(noise)), (root > 0).int()))

@@ -1,38 +1,23 @@
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
-"""One family of Triton kernels that casts, finds amaxes and copies, for every block shape.
+"""One family of Triton kernels that casts and finds amaxes, for every block shape.
 
-A kernel takes its tensors first, and then what describes them, as `launch.Launch` requires.
+A kernel takes its tensors first, and then what describes them, as `Launch` requires.
 """
-
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from fp8dist.kernels.tile_ops import (
+from fp8dist.kernels.tiles.ops import (
     Grid,
     Matrix,
     as_bits,
     clear_spare,
-    element_pointers,
-    indexed_pointers,
     load_values,
     magnitude_bits,
     raise_amaxes,
     tile_corner,
     write_cast,
 )
-
-
-class Stack(NamedTuple):
-    """Matrices of one shape, which one launch works through."""
-
-    programs: int
-    """For each matrix."""
-    source: tuple[int, int]
-    """The strides from one matrix to the next, of the source and of its scales."""
-    outputs: tuple[tuple[int, ...], ...]
-    """The same for the tensors of each output."""
 
 
 @triton.jit
@@ -173,38 +158,6 @@ def record(largest_0, amax_0, largest_1, amax_1, largest_2, amax_2):
         _raise_to_finite(largest_1, amax_1)
     if largest_2 is not None:
         _raise_to_finite(largest_2, amax_2)
-
-
-@triton.jit
-def copy(source, target, x, out, before, stack, ROWS: tl.constexpr, COLS: tl.constexpr):
-    """Copies bytes to other strides, `before` columns to the right, with zeros around them."""
-    program = tl.program_id(0)
-    if stack is not None:
-        matrix, program = (program // stack.programs).to(tl.int64), program % stack.programs
-        source += matrix * stack.source[0]
-        target += matrix * stack.outputs[0][0]
-    top, left = tile_corner(program, out.cols, (0, 0), ROWS, COLS)
-    reads, present = element_pointers(source, x, top, left - before, ROWS, COLS)
-    writes, inside = element_pointers(target, out, top, left, ROWS, COLS)
-    tl.store(writes, tl.load(reads, present, other=0), inside)
-
-
-@triton.jit
-def take_rows(
-    source, index, target, x, out, TERMS: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr
-):
-    """Each row of `target` is the sum of the `TERMS` rows of `source` that `index` names for it."""
-    top, left = tile_corner(tl.program_id(0), out.cols, (0, 0), ROWS, COLS)
-    reads, present = indexed_pointers(source, index, TERMS, x, top, left, ROWS, COLS)
-    values = tl.load(reads, present, other=0)
-    if TERMS > 1:
-        if values.dtype != tl.float64:
-            values = values.to(tl.float32)
-        for term in tl.static_range(1, TERMS):
-            reads, present = indexed_pointers(source, index + term, TERMS, x, top, left, ROWS, COLS)
-            values += tl.load(reads, present, other=0).to(values.dtype)
-    writes, inside = element_pointers(target, out, top, left, ROWS, COLS)
-    tl.store(writes, values, inside)
 
 
 @triton.jit

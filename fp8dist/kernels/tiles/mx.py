@@ -9,11 +9,10 @@ import triton
 import triton.language as tl
 
 from fp8dist.kernels.quantized import MX_BLOCK, MXFP8
-from fp8dist.kernels.reference import exponent_addend
-from fp8dist.kernels.tile_ops import E8M0, float_scale, magnitude_bits, scales_of, to_float8
+from fp8dist.kernels.tiles.ops import E8M0, float_scale, magnitude_bits, scales_of, to_float8
 
 BLOCK = tl.constexpr(MX_BLOCK)
-_ADDEND = tl.constexpr(exponent_addend(MXFP8))
+_ADDEND = tl.constexpr(MXFP8.exponent_addend())
 
 
 @triton.jit

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from fp8dist import compat
-from fp8dist.kernels import backend, emulation, hardware, lazy, matmul, native_grouped
-from fp8dist.kernels.custom_ops import grid_of, unflatten
-from fp8dist.kernels.groups import Groups
+from fp8dist.kernels import backend, copy, hardware
 from fp8dist.kernels.hardware import GroupedKind
+from fp8dist.kernels.matmul import dense, emulation, native_grouped
+from fp8dist.kernels.matmul.custom_ops import grid_of, unflatten
 from fp8dist.kernels.quantized import Operand, Quantized, data_of
+from fp8dist.kernels.rows import Groups
 
 _LEAST_STEP = 32
 """The shortest run along K that tensor cores multiply in float8."""
@@ -49,7 +50,7 @@ def grouped_mm(
     x = data_of(a)
     if not compat.is_intercepted(x):
         return _multiply(a, b, groups, out_dtype, fast_accum, emulate, scales_span_groups)
-    if compat.is_tracing() and not emulate and matmul.is_accelerator(x.device):
+    if compat.is_tracing() and not emulate and dense.is_accelerator(x.device):
         a, b = _row_major(a), _row_major(b)  # here a compiler can fuse the copy with the cast
     options = out_dtype, fast_accum, emulate, scales_span_groups
     out: Tensor = _grouped_op(*_flatten(a), *_flatten(b), groups.ends, groups.owners, *options)
@@ -78,7 +79,7 @@ def _multiply(
             return native_grouped.grouped_mm(_row_major(a), _row_major(b), groups, kind, fast_accum)
         if suits_triton(a, b, out_dtype, scales_span_groups):
             return _by_triton(a, b, groups, out_dtype, fast_accum, scales_span_groups)
-        if matmul.is_accelerator(x.device):
+        if dense.is_accelerator(x.device):
             _warn_once(x.device, _LOOPS)
     out = x.new_zeros(shape, dtype=out_dtype)
     if not x.is_meta:
@@ -121,13 +122,15 @@ def _by_triton(
     scales_span_groups: bool,
 ) -> Tensor:
     a, b, device = _row_major(a), _row_major(b), data_of(a).device
-    if isinstance(a, Quantized) and isinstance(b, Quantized) and matmul.is_accelerator(device):
+    if isinstance(a, Quantized) and isinstance(b, Quantized) and dense.is_accelerator(device):
         if not hardware.support(device).multiplies("tensorwise", a.data.dtype, b.data.dtype):
             _warn_once(device, _IN_BF16)
             a, b = (q._replace(data=q.data.bfloat16()) for q in (a, b))  # which is exact
         elif not scales_span_groups and min(_extents_along_k(a, b), default=128) < 128:
             _warn_once(device, _SHORT_STEPS)
-    return lazy.matmul_launchers.multiply(
+    from fp8dist.kernels.matmul.launchers import multiply
+
+    return multiply(
         a, b, out_dtype, groups, fast_accum=fast_accum, scales_span_groups=scales_span_groups
     )
 
@@ -148,12 +151,10 @@ _LOOPS = (
 )
 _IN_BF16 = "takes a bfloat16 matmul's time, plus the time to cast and decode its operands"
 _SHORT_STEPS = "scales its sums after every short block, outside the tensor cores"
-_warned: set[tuple[torch.device, str]] = set()
 
 
 def _warn_once(device: torch.device, cost: str) -> None:
-    if device.type != "meta" and (device, cost) not in _warned:
-        _warned.add((device, cost))
+    if backend.is_first_warning(device, cost):
         warnings.warn(
             f"On {device}, this recipe's grouped matmul will not be faster than 16-bit training. "
             f"It {cost}. `fp8dist doctor` lists the recipes that are native here.",
@@ -208,7 +209,7 @@ def _turned(x: Operand) -> Operand:
 
 def _row_major(x: Operand) -> Operand:
     """Tensor cores read float8 only along K, but wider dtypes either way."""
-    return x._replace(data=backend.row_major(x.data)) if isinstance(x, Quantized) else x
+    return x._replace(data=copy.row_major(x.data)) if isinstance(x, Quantized) else x
 
 
 def _extents_along_k(a: Operand, b: Operand) -> list[int]:

@@ -1,10 +1,4 @@
-"""The messages of the float8 gradient reduction, and the reference that writes and sums them.
-
-A rank's gradients are a matrix with a row for each rank, in which the parts lie side by side. Its
-message is a matrix of bytes with the same rows and parts. A float8 part is e4m3 values, then an
-e8m0 scale for every 32 of them. Any other part keeps the gradients' dtype. Zeros pad each part, so
-that all values and scales start at an aligned address. The bytes are the same on every device.
-"""
+"""The messages in plain PyTorch, which defines their bytes."""
 
 from typing import NamedTuple
 
@@ -12,9 +6,9 @@ import torch
 from torch import Tensor
 
 from fp8dist import compat
-from fp8dist.kernels import backend, lazy, reference
+from fp8dist.kernels.cast.reference import dequantize, quantize
 from fp8dist.kernels.grid import round_up
-from fp8dist.kernels.layout import ALIGNMENT
+from fp8dist.kernels.padding import ALIGNMENT, pad
 from fp8dist.kernels.quantized import MX_BLOCK, MXFP8, Quantized, Target
 
 
@@ -36,40 +30,20 @@ class Part(NamedTuple):
 
 
 def encode(gradients: Tensor, parts: tuple[Part, ...]) -> Tensor:
-    """The message for a contiguous matrix of gradients."""
-    if not _uses_triton(gradients):
-        return reference_encode(gradients, parts)
-    return lazy.gradient_kernels.encode(gradients, parts)
-
-
-def decode_sum(message: Tensor, parts: tuple[Part, ...], factor: float, out: Tensor) -> None:
-    """Adds up a message's rows in order and in float32, and writes `factor` times that to `out`."""
-    if not _uses_triton(out):
-        return reference_decode_sum(message, parts, factor, out)
-    return lazy.gradient_kernels.decode_sum(message, parts, factor, out)
-
-
-def _uses_triton(gradients: Tensor) -> bool:
-    return gradients.dtype != torch.float64 and backend.uses_triton(gradients)
-
-
-def reference_encode(gradients: Tensor, parts: tuple[Part, ...]) -> Tensor:
     ranks, pieces = len(gradients), []
     for part, rows in zip(parts, gradients.split([p.length for p in parts], dim=1), strict=True):
-        rows = reference.pad(rows, 1, 0, part.padded_length - part.length)
+        rows = pad(rows, 1, 0, part.padded_length - part.length)
         if part.in_float8:
             # With a block to each row, its scale is a plain broadcast.
             by_row = Target(MXFP8._replace(block=(1, None)))
-            (q,) = reference.quantize(rows.reshape(-1, MX_BLOCK), [by_row], (0, 0))
+            (q,) = quantize(rows.reshape(-1, MX_BLOCK), [by_row], (0, 0))
             pieces += [q.data.view(torch.uint8).view(ranks, -1), q.scale.view(ranks, -1)]
         else:
             pieces.append(rows.view(torch.uint8))
     return torch.cat(pieces, dim=1)
 
 
-def reference_decode_sum(
-    message: Tensor, parts: tuple[Part, ...], factor: float, out: Tensor
-) -> None:
+def decode_sum(message: Tensor, parts: tuple[Part, ...], factor: float, out: Tensor) -> None:
     pieces = message.split([part.message_bytes(out.dtype) for part in parts], dim=1)
     shards = out.split([part.length for part in parts])
     for part, rows, shard in zip(parts, pieces, shards, strict=True):
@@ -91,4 +65,4 @@ def _dequantize(rows: Tensor, part: Part) -> Tensor:
     data, scale = rows.tensor_split([part.padded_length], dim=1)
     blocks = data.view(MXFP8.dtype).unflatten(1, (-1, MX_BLOCK))
     q = Quantized(blocks, scale[..., None], (1, 1, None), (0, 0, 0))
-    return reference.dequantize(q).flatten(1)
+    return dequantize(q).flatten(1)

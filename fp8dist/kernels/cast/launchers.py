@@ -3,30 +3,32 @@
 This runs for every cast of every step. Whatever follows from shapes alone belongs in `plans`.
 """
 
-import functools
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fp8dist import compat
-from fp8dist.kernels import layout, plans, zeros
+from fp8dist.kernels import padding
+from fp8dist.kernels.cast import plans
 from fp8dist.kernels.grid import Block, grid_shape
-from fp8dist.kernels.groups import Rows
-from fp8dist.kernels.layout import ALIGNMENT
-from fp8dist.kernels.plans import Pair
+from fp8dist.kernels.padding import ALIGNMENT
 from fp8dist.kernels.quantized import Operand, Quantized, Swizzled, Target
-from fp8dist.kernels.tiling import SQUARE
+from fp8dist.kernels.rows import Rows
+from fp8dist.kernels.tiles import zeros
+from fp8dist.kernels.tiles.arguments import Pair, describe
+from fp8dist.kernels.tiles.table import device_table
+from fp8dist.kernels.tiles.tiling import SQUARE
 
 _Tensors = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
 """The data, scales, amaxes and swizzled scales of a cast, as the kernel takes them."""
 _NO_OUTPUT: Any = (None,) * 4
 
 
-def quantize(x: Operand | Rows, targets: Sequence[Target], start: Pair) -> list[Quantized] | None:
+def launch_quantize(
+    x: Operand | Rows, targets: Sequence[Target], start: Pair
+) -> list[Quantized] | None:
     """One launch for up to two targets, after one for the amax of blocks that outgrow a tile.
 
     `None` if the kernels cannot make these casts.
@@ -64,7 +66,7 @@ def allocate(
 ) -> _Tensors:
     data = torch.empty_strided(cast.padded, cast.strides, dtype=cast.format.dtype, device=device)
     if cast.shape != cast.padded:
-        data = layout.corner(data, cast.shape)
+        data = padding.corner(data, cast.shape)
     if scale is None:
         scale = torch.empty_strided(
             cast.scale_shape, cast.scale_strides, dtype=cast.scale_dtype, device=device
@@ -82,7 +84,7 @@ def _result(cast: plans.CastPlan, tensors: _Tensors, seen: Tensor | None) -> Qua
     return Quantized(data, scale, format.block, cast.offset, False, amax, swizzled)
 
 
-def amax(x: Operand | Rows, block: Block, offset: Pair) -> Tensor | None:
+def launch_amax(x: Operand | Rows, block: Block, offset: Pair) -> Tensor | None:
     """The amax of each block, or `None` if the kernels cannot find it."""
     data, scale, index, source = describe(x)
     plan = plans.amax(source, block, offset, data.device)
@@ -95,7 +97,7 @@ def amax(x: Operand | Rows, block: Block, offset: Pair) -> Tensor | None:
     return found.as_strided(shape, (shape[1], 1), start)
 
 
-def amax_many(matrices: Sequence[tuple[Tensor, Pair]], block: Block) -> list[Tensor]:
+def launch_amax_many(matrices: Sequence[tuple[Tensor, Pair]], block: Block) -> list[Tensor]:
     """The amaxes of row-major matrices of one dtype, each with its offset, from one launch."""
     first = matrices[0][0]
     shapes = [grid_shape(x.shape, block, offset) for x, offset in matrices]
@@ -114,44 +116,11 @@ def amax_many(matrices: Sequence[tuple[Tensor, Pair]], block: Block) -> list[Ten
     return [found.as_strided(shape, (shape[1], 1), start) for shape, start in places]
 
 
-def record(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
-    """`backend.record`, in one launch for every three pairs."""
+def launch_record(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+    """`record`, in one launch for every three pairs."""
     tensors: list[Tensor | None] = [*itertools.chain(*pairs), None, None, None, None]
     for start in range(0, 2 * len(pairs), 6):
         plans.RECORD(*tensors[start : start + 6])
-
-
-def dense(data: Tensor, rows: int, cols: int, before: int) -> Tensor:
-    """`reference.dense` in one launch, which reads and writes whole lines of memory."""
-    out = data.new_empty((*data.shape[:-2], rows, cols))
-    launch = plans.copy(data.shape, data.stride(), rows, cols, before)
-    # As bytes, since a GPU can move float8 dtypes that Triton does not know on it.
-    launch(data.view(torch.uint8), out.view(torch.uint8))
-    return out
-
-
-def take_rows(source: Tensor, index: Tensor) -> Tensor:
-    """`reference.take_rows` in one launch, for a result that has elements."""
-    out = source.new_empty((index.shape[0], source.shape[1]))
-    launch = plans.take_rows(out.shape, source.stride(), index.numel() // index.shape[0])
-    if source.element_size() == 1:
-        launch(source.view(torch.uint8), index.contiguous(), out.view(torch.uint8))
-    else:
-        launch(source, index.contiguous(), out)
-    return out
-
-
-def describe(
-    x: Operand | Rows,
-) -> tuple[Tensor, Tensor | None, Tensor | None, plans.Source]:
-    """The data, its scales, the index of its rows, and what a plan needs to know of them."""
-    if not isinstance(x, tuple):
-        return x, None, None, (x.shape, x.stride(), None)
-    if isinstance(x, Quantized):
-        scales = x.scale.stride(), x.block, x.offset, x.data.dtype
-        return x.data, x.scale, None, (x.data.shape, x.data.stride(), scales)
-    data, index = x
-    return data, None, index.contiguous(), ((len(index), data.shape[1]), data.stride(), None)
 
 
 def requests_of(targets: Sequence[Target]) -> tuple[plans.Request, ...]:
@@ -160,31 +129,3 @@ def requests_of(targets: Sequence[Target]) -> tuple[plans.Request, ...]:
     for format, dim, given, _, _ in targets:
         requests += ((format, dim, None if given is None else (given.shape, given.stride())),)
     return requests
-
-
-def device_table(entries: tuple[tuple[int, ...], ...], device: torch.device) -> Tensor:
-    """An int64 matrix for a kernel to read, with a column for each entry."""
-    table = _table(entries, device)
-    if not compat.is_capturing():
-        if table.on_device is None:
-            table.on_device = table.on_host.to(device)
-        return table.on_device
-    if table.on_device is not None:
-        compat.keep_for_graphs(table.on_device)  # the cache may drop it
-        return table.on_device
-    # Each replay repeats this upload. Until the first, the copy is empty and can serve nobody else.
-    pinned = table.on_host.pin_memory()
-    compat.keep_for_graphs(pinned)
-    return pinned.to(device, non_blocking=True)
-
-
-@dataclass
-class _Table:
-    on_host: Tensor
-    on_device: Tensor | None = None
-
-
-@functools.lru_cache(maxsize=256)
-def _table(entries: tuple[tuple[int, ...], ...], device: torch.device) -> _Table:
-    """Weights stay where they are, so only the first step waits for the copy to the device."""
-    return _Table(torch.tensor(list(zip(*entries, strict=True)), dtype=torch.int64, device="cpu"))

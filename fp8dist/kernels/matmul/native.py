@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from fp8dist import compat
-from fp8dist.kernels import backend, hardware
-from fp8dist.kernels.grid import ceil_div, round_up
+from fp8dist.kernels import copy, hardware
+from fp8dist.kernels.cast.reference import float_scale
+from fp8dist.kernels.grid import ceil_div, round_up, spread
 from fp8dist.kernels.hardware import E4M3_DTYPES, Kind
-from fp8dist.kernels.layout import ALIGNMENT
+from fp8dist.kernels.padding import ALIGNMENT, pad
 from fp8dist.kernels.quantized import Quantized
-from fp8dist.kernels.reference import float_scale, pad, spread
 
 _K_EXTENT = {"blockwise": 128, "mx": 32}
 _HALF = (torch.bfloat16, torch.float16)
@@ -61,8 +61,8 @@ def scaled_mm(
     else:
         # If one block covers K, its cast has padded it to the block's end already.
         padded_k = round_up(k, a.block[1] if a.block[1] in (32, 128) else ALIGNMENT)
-    data_a = backend.dense(a.data, padded_m, padded_k, before)
-    data_b = backend.dense(b.data, padded_n, padded_k, before)
+    data_a = copy.dense(a.data, padded_m, padded_k, before)
+    data_b = copy.dense(b.data, padded_n, padded_k, before)
 
     # The rowwise kernel takes only an e4m3 `b`, writes few dtypes, and may have a flaw. Other cases
     # multiply bare bytes and scale a float32 product, since rounding it first would lose bits.

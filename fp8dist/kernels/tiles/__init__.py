@@ -1,0 +1,1 @@
+"""What the Triton kernels of all operations share. Only `tiling` and `zeros` do without Triton."""
