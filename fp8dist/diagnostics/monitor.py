@@ -111,7 +111,7 @@ class _Watch:
             dim = -2 if key[1].startswith("weight") else -1
             is_padded = numerics.module_of(key[0]) != key[0] and dim == -1
             if key not in self.tallies:
-                channels = spans[dim].size if spans[dim].axes else q.data.shape[dim]
+                channels = spans[dim].size if spans[dim].axes else q.shape[dim]
                 self.tallies[key] = Tally(channels or 1, q.data.device)
             self.events.append((key, self.tallies[key].add(source, q, spans, dim, is_padded)))
 

@@ -1,8 +1,8 @@
 """Float8 bytes with their scales, and the description of a cast."""
 
 import struct
-from collections.abc import Callable
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -48,12 +48,35 @@ class Quantized(NamedTuple):
     amax: Tensor | None = None
     swizzled: Swizzled | None = None
 
+    @property
+    def shape(self) -> torch.Size:
+        """That of the values, which is all that code outside the kernels should count in."""
+        return self.data.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.block)
+
+    @property
+    def parts(self) -> tuple[Tensor, ...]:
+        """The tensors that hold the values."""
+        return self.data, self.scale
+
+    @property
+    def grid(self) -> tuple[Any, ...]:
+        """The rest of what defines the values, which is no tensor."""
+        return self.block, self.offset, self.straddles
+
+    def map(self, function: Callable[[Tensor], Tensor], *grid: Any) -> "Quantized":
+        """`function` of each part. It must keep the blocks, or else `grid` gives the new ones."""
+        parts = [function(part) for part in self.parts]
+        return from_parts(parts, grid + self.grid[len(grid) :], self.amax)
+
     def t(self) -> "Quantized":
         """The transpose of a matrix, or of each in a stack, as a view."""
         if len(self.block) == 3:
             (one, *extents), (zero, *starts) = self.block, self.offset
-            grid = (one, *extents[::-1]), (zero, *starts[::-1])
-            return Quantized(self.data.mT, self.scale.mT, *grid, self.straddles, self.amax)
+            return self.map(lambda part: part.mT, (one, *extents[::-1]), (zero, *starts[::-1]))
         data, scale, block, offset, straddles, amax, swizzled = self
         scale = scale if block == (None, None) else scale.t()
         return Quantized(data.t(), scale, block[::-1], offset[::-1], straddles, amax, swizzled)
@@ -68,6 +91,14 @@ class Quantized(NamedTuple):
             return tiles
         is_transpose = source.data_ptr() == scale.data_ptr() and source.numel() == scale.numel()
         return tiles if is_transpose else None
+
+
+def from_parts(
+    parts: Sequence[Tensor], grid: Sequence[Any], amax: Tensor | None = None
+) -> Quantized:
+    """Puts together what `Quantized.parts` and `Quantized.grid` have taken apart."""
+    fields: list[Any] = [*parts, *grid, amax]
+    return Quantized(*fields)
 
 
 Operand = Tensor | Quantized

@@ -13,14 +13,14 @@ def show_flattening(x: Operand, shape: torch.Size) -> Operand:
     if not torch.compiler.is_compiling() or not isinstance(x, Quantized) or len(shape) == 2:
         return x
     unflattened = x.data.view(torch.uint8).reshape(shape).view(x.data.dtype)
-    return x._replace(data=unflattened.reshape(x.data.shape))
+    return x._replace(data=unflattened.reshape(x.shape))
 
 
 def written_once(x: Operand) -> Operand:
     """A new cast of a layer's input. Inductor would write it again for each layer that reads it."""
     if not torch.compiler.is_compiling() or compat.is_exporting() or not isinstance(x, Quantized):
         return x
-    return x._replace(data=x.data.as_strided(x.data.shape, x.data.stride()))
+    return x._replace(data=x.data.as_strided(x.shape, x.data.stride()))
 
 
 def not_before(weight: Operand, g: Operand) -> Operand:

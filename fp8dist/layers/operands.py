@@ -114,7 +114,7 @@ def _could_come_from(q: Quantized, target: Target) -> bool:
         return False
     if q.block == format.block:
         return True
-    for size, given, wanted in zip(q.data.shape, q.block, format.block, strict=True):
+    for size, given, wanted in zip(q.shape, q.block, format.block, strict=True):
         # A gather splits a block that straddles shards into smaller ones with its scale.
         is_refined = given is not None and wanted is not None and wanted % given == 0
         if given != wanted and not is_refined and not compat.known_true(size <= 1):

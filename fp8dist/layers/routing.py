@@ -17,6 +17,7 @@ from torch import Tensor
 from fp8dist import compat, kernels
 from fp8dist.kernels import Groups, Operand, Quantized, Rows, Target
 from fp8dist.kernels.grid import ceil_div
+from fp8dist.kernels.quantized import from_parts
 from fp8dist.kernels.rows import TILE
 from fp8dist.scaling.dynamic import CastRequest, cast_together
 from fp8dist.scaling.grouped import TokenGroups
@@ -108,11 +109,13 @@ class Route(NamedTuple):
         groups = TokenGroups(exchange.experts, 1, self.total, (exchange.axis, *batch_axes))
         ((q,),) = cast_together(CastRequest(Rows(x, index), (cast,), groups=groups))
         assert isinstance(q, Quantized)
-        parts = collectives.all_to_all([q.data, q.scale], *counts)
-        data, scale = (kernels.take_rows(part, items) for part in parts)
+        parts = [
+            kernels.take_rows(part, items) for part in collectives.all_to_all(q.parts, *counts)
+        ]
+        q = from_parts(parts, q.grid, q.amax)
         if cast.format.block[0] is None:  # all rows of an expert have the same scale
-            return Quantized(data, scale[::TILE], (TILE, q.block[1]), q.offset, amax=q.amax)
-        return Quantized(data, scale, q.block, q.offset, amax=q.amax)
+            return q._replace(scale=q.scale[::TILE], block=(TILE, q.block[1]))
+        return q
 
     def leave(self, grouped: Tensor, order: Order) -> Tensor:
         """Grouped rows in `order`, in high precision. A token gets the sum of its choices."""

@@ -17,15 +17,15 @@ def is_tensorwise(q: Quantized) -> bool:
 
 def to_matrix(q: Quantized) -> Quantized:
     """Flattens all dims but the last into rows."""
-    if q.data.ndim == 2:
+    if q.ndim == 2:
         return q
-    shape = (math.prod(q.data.shape[:-1]), q.data.shape[-1])
+    shape = (math.prod(q.shape[:-1]), q.shape[-1])
     outer = 1 if q.block[0] == 1 else None
-    if q.data.ndim < 2 or any(extent != outer for extent in q.block[:-1]):
+    if q.ndim < 2 or any(extent != outer for extent in q.block[:-1]):
         return reshape(q, shape)
     scale = q.scale.reshape(shape[0] if outer else 1, q.scale.shape[-1])
     block, offset = (outer, q.block[-1]), (0, q.offset[-1])
-    return Quantized(q.data.reshape(shape), scale, block, offset, q.straddles, q.amax)
+    return q._replace(data=q.data.reshape(shape), scale=scale, block=block, offset=offset)
 
 
 def from_matrix(q: Quantized, shape: Sequence[int]) -> Quantized:
@@ -37,14 +37,12 @@ def from_matrix(q: Quantized, shape: Sequence[int]) -> Quantized:
         return reshape(q, shape)
     scale = q.scale.reshape(*(shape[:-1] if outer else [1] * leading), q.scale.shape[1])
     block, offset = (outer,) * leading + q.block[1:], (0,) * leading + q.offset[1:]
-    return Quantized(q.data.reshape(shape), scale, block, offset, q.straddles, q.amax)
+    return q._replace(data=q.data.reshape(shape), scale=scale, block=block, offset=offset)
 
 
 def permute(q: Quantized, dims: Sequence[int]) -> Quantized:
     block, offset = tuple(q.block[d] for d in dims), tuple(q.offset[d] for d in dims)
-    return q._replace(
-        data=q.data.permute(*dims), scale=q.scale.permute(*dims), block=block, offset=offset
-    )
+    return q.map(lambda part: part.permute(*dims), block, offset)
 
 
 def reshape(q: Quantized, shape: Sequence[int]) -> Quantized:
@@ -56,14 +54,14 @@ def reshape(q: Quantized, shape: Sequence[int]) -> Quantized:
     if data.numel() == 0 and not is_tensorwise(q):
         block[-1], offset[-1] = q.block[-1], q.offset[-1]
     elif not is_tensorwise(q):
-        if rank and shape[-1] == q.data.shape[-1] == 1:
+        if rank and shape[-1] == q.shape[-1] == 1:
             block[-1] = q.block[-1]
-        for old, new in _matching_dims(q.data.shape, shape):
+        for old, new in _matching_dims(q.shape, shape):
             if len(old) == len(new) == 1:
                 block[new[0]], offset[new[0]] = q.block[old[0]], q.offset[old[0]]
             elif not _regroup(q, old, new, shape, block, offset):
                 raise RuntimeError(
-                    f"Reshaping {tuple(q.data.shape)} to {tuple(shape)} would break up the float8 "
+                    f"Reshaping {tuple(q.shape)} to {tuple(shape)} would break up the float8 "
                     f"blocks {q.block}. Reshape before the cast, or call dequantize() first."
                 )
     grid = grid_shape(shape, block, offset)
@@ -97,7 +95,7 @@ def _regroup(
     """Sets the blocks of the `new` dims, if each block is one run of the flattened `old` dims."""
     run, skip, total = 1, 0, 1
     for dim in reversed(old):
-        size, extent, at = q.data.shape[dim], q.block[dim], q.offset[dim]
+        size, extent, at = q.shape[dim], q.block[dim], q.offset[dim]
         if q.scale.shape[dim] == 1:
             extent, at = size, 0
         assert extent is not None
@@ -135,14 +133,14 @@ def split(q: Quantized, sizes: Sequence[int], dim: int) -> list[Quantized]:
 
 def pad(q: Quantized, dim: int, after: int) -> Quantized:
     """Appends zeros."""
-    blocks = count_blocks(q.data.shape[dim] + after, q.block[dim], q.offset[dim])
+    blocks = count_blocks(q.shape[dim] + after, q.block[dim], q.offset[dim])
     scale = padding.pad(q.scale, dim, 0, blocks - q.scale.shape[dim], 1)
     return q._replace(data=padding.pad(q.data, dim, 0, after), scale=scale)
 
 
 def refine(q: Quantized, dim: int, extent: int) -> Quantized:
     """The same values with smaller blocks along `dim`, whose scales repeat."""
-    old, count = q.block[dim], count_blocks(q.data.shape[dim], extent)
+    old, count = q.block[dim], count_blocks(q.shape[dim], extent)
     if old == extent and q.offset[dim] == 0:
         return q
     starts = torch.arange(count, device=q.scale.device) * extent + q.offset[dim]
@@ -164,8 +162,8 @@ def cat(pieces: Sequence[Quantized], dim: int) -> Quantized:
     extent = first.block[dim]
     if extent is None:
         return first._replace(data=data, scale=one_scale([p.scale for p in pieces]), amax=None)
-    pieces = [piece for piece in pieces if piece.data.shape[dim] > 0] or [first]
-    ends = [piece.offset[dim] + piece.data.shape[dim] for piece in pieces[:-1]]
+    pieces = [piece for piece in pieces if piece.shape[dim] > 0] or [first]
+    ends = [piece.offset[dim] + piece.shape[dim] for piece in pieces[:-1]]
     seams = ends + [piece.offset[dim] for piece in pieces[1:]]
     if any(seam % extent != 0 for seam in seams):
         extent = math.gcd(extent, pieces[0].offset[dim], *map(int, seams))

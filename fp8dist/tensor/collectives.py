@@ -20,7 +20,7 @@ def gather(q: Quantized, dim: int, size: int, axis: MeshAxis) -> Quantized:
     extent, chunk = q.block[dim], ceil_div(size, axis.ranks)
     if extent is None:
         return q._replace(data=gather_tensor(q.data, dim, size, axis))
-    q = blocks.pad(q, dim, chunk - q.data.shape[dim])
+    q = blocks.pad(q, dim, chunk - q.shape[dim])
     if extent != 1 and chunk % extent != 0:
         extent = math.gcd(extent, int(chunk))
         q = blocks.refine(q, dim, extent)
@@ -95,7 +95,7 @@ def stack_ranks(q: Quantized, ranks: int, group: str) -> Quantized:
     The result is valid as it stands, and also once it is split and joined along another dim.
     """
     for dim, extent in enumerate(q.block):
-        size = q.data.shape[dim]
+        size = q.shape[dim]
         if extent is None and dim == 0 and not blocks.is_tensorwise(q):
             q = blocks.refine(q, 0, max(size, 1))
         elif extent not in (None, 1) and (q.straddles or dim == 0):
@@ -106,13 +106,13 @@ def stack_ranks(q: Quantized, ranks: int, group: str) -> Quantized:
     if blocks.is_tensorwise(q):
         scale = blocks.one_scale(scale.split(1))
     data = compat.ALL_GATHER_OP(_for_the_wire(q.data.contiguous()), ranks, group)
-    return Quantized(data.view(q.data.dtype), scale, q.block, q.offset)
+    return q._replace(data=data.view(q.data.dtype), scale=scale, straddles=False, amax=None)
 
 
 def _with_whole_blocks(q: Quantized, dim: int) -> Quantized:
     """Refines blocks until none crosses the ends of `dim`, of which all ranks have equal parts."""
     # Ranks differ in their offsets, and so in their number of scales, but not in this.
-    extent = math.gcd(q.block[dim] or 0, int(q.data.shape[dim]), q.offset[dim])
+    extent = math.gcd(q.block[dim] or 0, int(q.shape[dim]), q.offset[dim])
     return blocks.refine(q, dim, extent)
 
 
@@ -185,7 +185,7 @@ def reshard(q: Quantized, gather_dim: int, shard_dim: int, axis: MeshAxis) -> Qu
     if q.block[gather_dim] is not None and q.straddles:
         q = _with_whole_blocks(q, gather_dim)
     q = _on_a_common_grid(q, axis.group)
-    share = q.data.shape[shard_dim] // axis.ranks
+    share = q.shape[shard_dim] // axis.ranks
     pieces = blocks.split(q, [share] * axis.ranks, shard_dim)
     # Equal pieces touch unequal numbers of blocks if they start inside one.
     counts = [piece.scale.shape[shard_dim] for piece in pieces]

@@ -1,19 +1,22 @@
 """The tensor subclass."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from fp8dist import compat, kernels
 from fp8dist.config import DTYPE_NAMES
-from fp8dist.kernels import Block, Operand, Quantized
+from fp8dist.kernels import Operand, Quantized
+
+T = TypeVar("T", bound="Float8Tensor")
 
 OPS: dict[object, Callable[..., Any]] = {}
 """The ATen ops that a Float8Tensor supports. Each takes the op, then its arguments."""
 
-_Layout = tuple[Block, tuple[int, ...], bool, torch.dtype]
+# A Float8Tensor has the fields of a `Quantized` as attributes, less the one that may be dropped.
+_FIELDS = tuple(f"_{name}" for name in Quantized._fields if name != "swizzled")
 
 
 class Float8Tensor(Tensor):
@@ -24,40 +27,20 @@ class Float8Tensor(Tensor):
     float8 unnoticed. Make one with `to_float8`.
     """
 
-    # The fields of `Quantized`, which states their invariants.
     _data: Tensor
     _scale: Tensor
-    _amax: Tensor | None
-    _block: Block
-    _offset: tuple[int, ...]
-    _straddles: bool
 
     __torch_function__ = compat.no_torch_function
 
-    def __new__(
-        cls,
-        data: Tensor,
-        scale: Tensor,
-        block: Block,
-        offset: tuple[int, ...],
-        straddles: bool,
-        amax: Tensor | None,
-        dtype: torch.dtype,
-    ) -> "Float8Tensor":
+    def __new__(cls, dtype: torch.dtype, data: Tensor, *others: Any) -> "Float8Tensor":
         return compat.wrapper_subclass(cls, data, dtype)
 
-    def __init__(
-        self,
-        data: Tensor,
-        scale: Tensor,
-        block: Block,
-        offset: tuple[int, ...],
-        straddles: bool,
-        amax: Tensor | None,
-        dtype: torch.dtype,
-    ) -> None:
-        self._data, self._scale, self._amax = data, scale, amax
-        self._block, self._offset, self._straddles = tuple(block), tuple(offset), straddles
+    def __init__(self, dtype: torch.dtype, *fields: Any) -> None:
+        self._hold(fields)
+
+    def _hold(self, fields: Sequence[Any]) -> None:
+        for at, name in enumerate(_FIELDS):
+            setattr(self, name, fields[at])
 
     def dequantize(self) -> Tensor:
         """The values in high precision. The gradient passes straight through."""
@@ -77,20 +60,20 @@ class Float8Tensor(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return (
             f"Float8Tensor({DTYPE_NAMES[self._data.dtype]}, shape={tuple(self.shape)}, "
-            f"block={self._block}, dtype={self.dtype})"
+            f"block={quantized(self).block}, dtype={self.dtype})"
         )
 
-    def __tensor_flatten__(self) -> tuple[list[str], _Layout]:
-        names = ["_data", "_scale"] if self._amax is None else ["_data", "_scale", "_amax"]
-        return names, (self._block, self._offset, self._straddles, self.dtype)
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        names = [name for name in _FIELDS if isinstance(getattr(self, name), Tensor)]
+        others = [None if name in names else getattr(self, name) for name in _FIELDS]
+        return names, (self.dtype, *others)
 
-    @staticmethod
+    @classmethod
     def __tensor_unflatten__(
-        inner: dict[str, Tensor], layout: _Layout, size: torch.Size, stride: tuple[int, ...]
+        cls, inner: dict[str, Tensor], layout: tuple[Any, ...], *_: Any
     ) -> "Float8Tensor":
-        block, offset, straddles, dtype = layout
-        data, scale, amax = inner["_data"], inner["_scale"], inner.get("_amax")
-        return Float8Tensor(data, scale, block, offset, straddles, amax, dtype)
+        dtype, *others = layout
+        return cls(dtype, *[inner.get(name, others[at]) for at, name in enumerate(_FIELDS)])
 
     # The compiler assumes that a gradient has the type of its tensor. Ours are high precision.
 
@@ -133,15 +116,13 @@ def unsupported(op: object, detail: str = "") -> NotImplementedError:
     )
 
 
-def wrap(q: Quantized, dtype: torch.dtype) -> Float8Tensor:
-    return Float8Tensor(q.data, q.scale, q.block, q.offset, q.straddles, q.amax, dtype)
+def wrap(q: Quantized, dtype: torch.dtype, kind: type[T] = Float8Tensor) -> T:  # type: ignore[assignment]
+    return kind(dtype, *q.parts, *q.grid, q.amax)
 
 
-def parts(tensor: Float8Tensor) -> Quantized:
+def quantized(tensor: Float8Tensor) -> Quantized:
     """What a Float8Tensor holds, whether or not its collective has finished."""
-    return Quantized(
-        tensor._data, tensor._scale, tensor._block, tensor._offset, tensor._straddles, tensor._amax
-    )
+    return Quantized(*[getattr(tensor, name) for name in _FIELDS])
 
 
 def unwrap(tensor: Tensor) -> Operand:
@@ -150,10 +131,7 @@ def unwrap(tensor: Tensor) -> Operand:
     Kernels read raw memory, so nothing would wait for them implicitly.
     """
     tensor = compat.wait(tensor)
-    if not isinstance(tensor, Float8Tensor):
-        return tensor
-    data, scale = compat.wait(tensor._data), compat.wait(tensor._scale)
-    return Quantized(data, scale, tensor._block, tensor._offset, tensor._straddles, tensor._amax)
+    return quantized(tensor).map(compat.wait) if isinstance(tensor, Float8Tensor) else tensor
 
 
 def high_precision(operand: Operand, dtype: torch.dtype) -> Tensor:

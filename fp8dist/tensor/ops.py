@@ -14,7 +14,7 @@ from fp8dist.tensor.float8_tensor import (
     OPS,
     Float8Tensor,
     high_precision,
-    parts,
+    quantized,
     unsupported,
     unwrap,
     wrap,
@@ -33,8 +33,7 @@ def implements(*ops: object) -> Callable[[F], F]:
 
 
 def _map(x: Float8Tensor, function: Callable[[Tensor], Tensor]) -> Float8Tensor:
-    q = parts(x)
-    return wrap(q._replace(data=function(q.data), scale=function(q.scale)), x.dtype)
+    return wrap(quantized(x).map(function), x.dtype)
 
 
 # Views
@@ -49,7 +48,7 @@ def _alias(op: Any, x: Float8Tensor) -> Tensor:
 def _view(op: Any, x: Float8Tensor, shape: Sequence[int], *_: Any) -> Tensor:
     if tuple(shape) == tuple(x.shape):
         return _map(x, aten.alias.default)
-    return wrap(blocks.reshape(parts(x), shape), x.dtype)
+    return wrap(blocks.reshape(quantized(x), shape), x.dtype)
 
 
 @implements(aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
@@ -60,7 +59,7 @@ def _squeeze(op: Any, x: Float8Tensor, *args: Any) -> Tensor:
 @implements(aten.as_strided.default)
 def _as_strided(op: Any, x: Float8Tensor, size: Any, stride: Any, offset: Any = None) -> Tensor:
     # FSDP does this to every gathered weight.
-    q = parts(x)
+    q = quantized(x)
     contiguous = q.data.is_contiguous() and op(q.data, size, stride).is_contiguous()
     if offset or tuple(size) != tuple(x.shape) or not (contiguous or tuple(stride) == x.stride()):
         raise unsupported(op, " with another shape or order")
@@ -69,7 +68,9 @@ def _as_strided(op: Any, x: Float8Tensor, size: Any, stride: Any, offset: Any = 
 
 @implements(aten.permute.default)
 def _permute(op: Any, x: Float8Tensor, dims: Sequence[int]) -> Tensor:
-    return wrap(blocks.permute(parts(x), dims), x.dtype) if x.ndim else _map(x, aten.alias.default)
+    return (
+        wrap(blocks.permute(quantized(x), dims), x.dtype) if x.ndim else _map(x, aten.alias.default)
+    )
 
 
 @implements(aten.t.default, aten.transpose.int)
@@ -82,9 +83,9 @@ def _transpose(op: Any, x: Float8Tensor, a: int = 0, b: int = -1) -> Tensor:
 
 @implements(aten.expand.default)
 def _expand(op: Any, x: Float8Tensor, shape: Sequence[int], **kwargs: Any) -> Tensor:
-    q = blocks.reshape(parts(x), [1] * (len(shape) - x.ndim) + list(x.shape))
+    q = blocks.reshape(quantized(x), [1] * (len(shape) - x.ndim) + list(x.shape))
     data = op(q.data, shape)
-    grown = [old != new for old, new in zip(q.data.shape, data.shape, strict=True)]
+    grown = [old != new for old, new in zip(q.shape, data.shape, strict=True)]
     block = tuple(None if grown[dim] else extent for dim, extent in enumerate(q.block))
     offset = tuple(0 if grown[dim] else at for dim, at in enumerate(q.offset))
     return wrap(q._replace(data=data, block=block, offset=offset), x.dtype)
@@ -98,13 +99,13 @@ def _slice(
         raise unsupported(op, " with a step")
     length = op(x._data, dim, start, end).shape[dim]
     start = x.shape[dim] - op(x._data, dim, start).shape[dim]
-    return wrap(blocks.narrow(parts(x), dim % x.ndim, start, length), x.dtype)
+    return wrap(blocks.narrow(quantized(x), dim % x.ndim, start, length), x.dtype)
 
 
 @implements(aten.select.int)
 def _select(op: Any, x: Float8Tensor, dim: int, index: int) -> Tensor:
     dim, data = dim % x.ndim, op(x._data, dim, index)
-    q = blocks.narrow(parts(x), dim, index % x.shape[dim], 1)
+    q = blocks.narrow(quantized(x), dim, index % x.shape[dim], 1)
     block, offset = q.block[:dim] + q.block[dim + 1 :], q.offset[:dim] + q.offset[dim + 1 :]
     scale = q.scale.squeeze(dim)
     return wrap(q._replace(data=data, scale=scale, block=block, offset=offset), x.dtype)
@@ -118,7 +119,7 @@ def _unbind(op: Any, x: Float8Tensor, dim: int = 0) -> list[Tensor]:
 @implements(aten.split.Tensor, aten.split_with_sizes.default)
 def _split(op: Any, x: Float8Tensor, split: Any, dim: int = 0) -> list[Tensor]:
     sizes = [piece.shape[dim] for piece in op(x._data, split, dim)]
-    return [wrap(piece, x.dtype) for piece in blocks.split(parts(x), sizes, dim % x.ndim)]
+    return [wrap(piece, x.dtype) for piece in blocks.split(quantized(x), sizes, dim % x.ndim)]
 
 
 # Copies
@@ -133,10 +134,9 @@ def _clone(op: Any, x: Float8Tensor, **kwargs: Any) -> Tensor:
 def _to_copy(op: Any, x: Float8Tensor, *, dtype: Any = None, **kwargs: Any) -> Tensor:
     if dtype is not None and not (dtype.is_floating_point and dtype.itemsize > 1):
         raise unsupported(op, f" to {dtype}")
-    q = parts(x)
+    q = quantized(x)
     amax = None if q.amax is None else q.amax.to(kwargs.get("device") or q.amax.device)
-    q = q._replace(data=op(q.data, **kwargs), scale=op(q.scale, **kwargs), amax=amax)
-    return wrap(q, dtype or x.dtype)
+    return wrap(q.map(lambda part: op(part, **kwargs))._replace(amax=amax), dtype or x.dtype)
 
 
 @implements(aten.copy_.default)
@@ -158,7 +158,7 @@ def _cat(op: Any, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 def _pad(op: Any, x: Float8Tensor, widths: Sequence[int], value: float = 0) -> Tensor:
     if value != 0 or any(widths[::2]) or any(width < 0 for width in widths):
         raise unsupported(op, " other than with zeros at the end")
-    q = parts(x)
+    q = quantized(x)
     for index, after in enumerate(widths[1::2]):
         q = blocks.pad(q, x.ndim - 1 - index, after)
     return wrap(q, x.dtype)
@@ -174,10 +174,10 @@ def _new_plain(op: Any, x: Float8Tensor, *args: Any, dtype: Any = None, **kwargs
 def _new(op: Any, x: Float8Tensor, shape: Sequence[int], **kwargs: Any) -> Tensor:
     # DTensor makes empty shards this way, and they must take part in gathers as float8.
     if len(shape) == x.ndim and 0 in shape:
-        empty = parts(x)
+        empty = quantized(x)
         for dim in (dim for dim, size in enumerate(shape) if size == 0):
             empty = blocks.narrow(empty, dim, 0, 0)
-        if tuple(empty.data.shape) == tuple(shape):
+        if tuple(empty.shape) == tuple(shape):
             return wrap(empty, x.dtype)
     return _new_plain(op, x, shape, **kwargs)
 

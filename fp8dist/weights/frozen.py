@@ -19,7 +19,7 @@ from fp8dist.kernels.cast import reference
 from fp8dist.kernels.grid import first_blocks, grid_shape
 from fp8dist.scaling import dynamic
 from fp8dist.scaling.spans import Spans, spans_of
-from fp8dist.tensor.float8_tensor import Float8Tensor, parts
+from fp8dist.tensor.float8_tensor import Float8Tensor, quantized, wrap
 from fp8dist.weights import amax, fsdp
 from fp8dist.weights.readable import ReadableWeight, values_of
 from fp8dist.weights.rounding import MOST_LOST, lost_share
@@ -79,11 +79,6 @@ class FrozenWeight(ReadableWeight):
     _is_data = False
     """Whether it came from `.data`, through which PEFT merges adapters."""
 
-    @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], *layout: Any) -> "FrozenWeight":
-        tensor = Float8Tensor.__tensor_unflatten__(inner, *layout)
-        return _wrap(parts(tensor), tensor.dtype, None, "copy")
-
     @classmethod
     def _without_reading(cls, op: Any, args: Any, kwargs: Any) -> Any:
         this = args[0]
@@ -137,7 +132,7 @@ class FrozenWeight(ReadableWeight):
 
     def _derive(self, part: Float8Tensor, op: Any) -> "FrozenWeight":
         role = "copy" if op in _COPIES and self._role == "stored" else self._role
-        derived, table = _wrap(parts(part), part.dtype, self.table, role), self.table
+        derived, table = _wrap(quantized(part), part.dtype, self.table, role), self.table
         is_cut = op is aten.slice.Tensor and role == "blank"
         if (
             is_cut
@@ -153,9 +148,8 @@ class FrozenWeight(ReadableWeight):
         return _wrap(q, self.dtype, self.table, "blank")
 
     def _store_with(self, table: ScaleTable) -> None:
-        q = table.quantized(self._data, table.spans)
-        self._scale, self._block, self._offset = q.scale, q.block, q.offset
-        self._straddles, self.table, self._role = q.straddles, table, "stored"
+        self._hold(table.quantized(self._data, table.spans))
+        self.table, self._role = table, "stored"
 
     def _take(self, source: Tensor) -> "FrozenWeight":
         table = self.table
@@ -196,7 +190,7 @@ class FrozenWeight(ReadableWeight):
         data = fsdp.pad_shard(self._data.view(torch.uint8), mesh, whole)
         gathered = torch.empty(whole, dtype=self._data.dtype, device="meta")
         if table.travels:
-            q = parts(self)._replace(data=gathered)
+            q = quantized(self)._replace(data=gathered)
             return (data, q.scale.contiguous()), fsdp.Gathering(table.state, q)
         q = table.quantized(gathered, fsdp.spans_after_gather(table.spans, mesh))
         return (data,), fsdp.Gathering(table.state, q._replace(scale=q.scale.to(self.device)))
@@ -250,7 +244,8 @@ def attach(weight: Tensor, shard: FrozenWeight) -> None:
 
 
 def _layout(weight: FrozenWeight) -> tuple[object, ...]:
-    return weight._data.dtype, weight._scale.dtype, weight._block, weight._offset
+    q = quantized(weight)
+    return *[part.dtype for part in q.parts], q.block, q.offset
 
 
 def _check_change_survives(old: Tensor, new: Tensor, stored: Tensor) -> None:
@@ -265,8 +260,7 @@ def _check_change_survives(old: Tensor, new: Tensor, stored: Tensor) -> None:
 
 
 def _wrap(q: Quantized, dtype: torch.dtype, table: ScaleTable | None, role: Any) -> FrozenWeight:
-    weight = FrozenWeight(q.data, q.scale, q.block, q.offset, q.straddles, None, dtype)
-    assert isinstance(weight, FrozenWeight)
+    weight = wrap(q, dtype, FrozenWeight)
     weight.table, weight._role = table, role
     return weight
 

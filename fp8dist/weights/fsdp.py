@@ -69,7 +69,7 @@ def before_gather(
         after = spans_after_gather(spans, mesh)
         _, scale = reference.scales(amax.shard_amax(table, after, block), target.format)
         offset, straddles = dynamic.offset(after, block), dynamic.straddles(after, block)
-        gathered = Quantized(q.data, scale, block, offset, straddles, q.amax)
+        gathered = q._replace(scale=scale, offset=offset, straddles=straddles)
     probe = state.probes.get("weight")
     if probe and state.transposed:
         probe(shard.mT, q.t(), (*spans[:-2], spans[-1], spans[-2]))
@@ -103,7 +103,7 @@ def _after_first_gather(
     with torch.inference_mode(False):  # later gathers write to these, in any mode
         scale = outputs[1] if len(outputs) > 1 else q.scale.clone()
         seen = None if q.amax is None else q.amax.clone()
-    data = outputs[0].view(q.data.dtype).as_strided(q.data.shape, q.data.stride())
+    data = outputs[0].view(q.data.dtype).as_strided(q.shape, q.data.stride())
     return GatheredWeight.of(q._replace(data=data, scale=scale, amax=seen), dtype, gathering.state)
 
 

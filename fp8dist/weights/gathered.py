@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fp8dist.kernels import Quantized
-from fp8dist.tensor.float8_tensor import Float8Tensor, parts
+from fp8dist.tensor.float8_tensor import Float8Tensor, quantized, wrap
 from fp8dist.weights.readable import ReadableWeight
 from fp8dist.weights.state import WeightState
 
@@ -25,13 +25,13 @@ _READ_ONLY_THE_SHAPE = (
 class GatheredWeight(ReadableWeight):
     """The first read of its values warns, since they are rounded."""
 
+    _amax: Tensor | None
     _state: WeightState | None = None
     """Unknown in a graph. Were it part of the tensor there, each layer would be compiled anew."""
 
     @staticmethod
     def of(q: Quantized, dtype: torch.dtype, state: WeightState | None) -> "GatheredWeight":
-        weight = GatheredWeight(q.data, q.scale, q.block, q.offset, q.straddles, q.amax, dtype)
-        assert isinstance(weight, GatheredWeight)
+        weight = wrap(q, dtype, GatheredWeight)
         weight._state = state
         return weight
 
@@ -42,11 +42,6 @@ class GatheredWeight(ReadableWeight):
         if self._amax is not None and amax is not None:
             self._amax.data.copy_(amax)
 
-    @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], *layout: Any) -> "GatheredWeight":
-        tensor = Float8Tensor.__tensor_unflatten__(inner, *layout)
-        return GatheredWeight.of(parts(tensor), tensor.dtype, None)
-
     @classmethod
     def _without_reading(cls, op: Any, args: Any, kwargs: Any) -> Any:
         if op in _READ_ONLY_THE_SHAPE:
@@ -55,7 +50,7 @@ class GatheredWeight(ReadableWeight):
         return super()._without_reading(op, args, kwargs)
 
     def _derive(self, result: Float8Tensor, op: Any) -> "GatheredWeight":
-        return GatheredWeight.of(parts(result), result.dtype, self._state)
+        return GatheredWeight.of(quantized(result), result.dtype, self._state)
 
     def _cannot_change(self, how: object) -> RuntimeError:
         return RuntimeError(

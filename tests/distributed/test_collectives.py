@@ -11,7 +11,7 @@ from torch.distributed.tensor import Shard, distribute_tensor, placement_types
 from fp8dist import CastConfig, ScalingGranularity, compat, to_float8
 from fp8dist.scaling.spans import mesh_axis
 from fp8dist.tensor import collectives
-from fp8dist.tensor.float8_tensor import parts, wrap
+from fp8dist.tensor.float8_tensor import quantized, wrap
 from tests import ranks
 from tests.helpers import Wire, assert_identical
 from tests.ranks import on_ranks
@@ -125,7 +125,7 @@ def test_a_single_sequence_is_gathered_and_scattered_in_place(cast):
     axis = mesh_axis(ranks.mesh(), 0)
     for shape, dim in [((6, 8), 0), ((1, 6, 8), 1), ((1, 7, 8), 1)]:
         x = torch.randn(shape)
-        shard = parts(to_float8(spread(x, dim), cast).to_local())
+        shard = quantized(to_float8(spread(x, dim), cast).to_local())
         with Buffers() as buffers:
             whole = collectives.gather(shard, dim, shape[dim], axis)
             summed = collectives.scatter_sum(x, dim, axis)

@@ -23,7 +23,7 @@ from fp8dist import (
     kernels,
     to_float8,
 )
-from fp8dist.tensor.float8_tensor import parts, wrap
+from fp8dist.tensor.float8_tensor import quantized, wrap
 from tests import ranks
 from tests.helpers import Wire, assert_identical, assert_same_but_for_summation
 from tests.ranks import on_ranks
@@ -201,7 +201,7 @@ def in_flight(tensor):
 
 
 def pending_parts(x, outside):
-    q = parts(x)
+    q = quantized(x)
     q = q._replace(data=in_flight(q.data), scale=in_flight(q.scale))
     if outside:
         return AsyncCollectiveTensor(wrap(q, x.dtype))

@@ -20,7 +20,7 @@ from fp8dist import (
 )
 from fp8dist.kernels import Format, Target
 from fp8dist.kernels.cast import reference
-from fp8dist.tensor.float8_tensor import parts, wrap
+from fp8dist.tensor.float8_tensor import quantized, wrap
 from tests.helpers import assert_identical, assert_same_but_for_summation, relative_error
 
 ROWWISE = CastConfig(scaling_granularity=ScalingGranularity.AXISWISE)
@@ -56,7 +56,7 @@ def test_grad_to_float8_is_the_identity_with_an_e5m2_gradient():
     y = grad_to_float8(hidden)
     assert_identical(y, x)
     y.backward(grad)
-    assert parts(seen[0]).data.dtype == torch.float8_e5m2
+    assert quantized(seen[0]).data.dtype == torch.float8_e5m2
     expected = to_float8(grad, CastConfig(target_dtype=torch.float8_e5m2))
     assert_identical(seen[0].dequantize(), expected.dequantize())
 
@@ -179,7 +179,7 @@ def test_a_reshape_is_right_or_refused(x, data):
         assert_identical(x.reshape(*shape, left).dequantize(), x.dequantize().reshape(*shape, left))
     except RuntimeError as error:
         refusal = str(error)
-    uniform = set(parts(x).block) in ({None}, {1})
+    uniform = set(quantized(x).block) in ({None}, {1})
     assert refusal is None or ("break up" in refusal and not uniform)
 
 
@@ -187,7 +187,7 @@ def test_a_reshape_is_right_or_refused(x, data):
 def test_token_dims_merge_and_split_freely(cast):
     x = to_float8(torch.randn(2, 6, 200), cast)
     for shape in [(12, 200), (1, 12, 200), (3, 2, 2, 200)]:
-        assert parts(x.view(shape)).block == (1,) * (len(shape) - 1) + parts(x).block[-1:]
+        assert quantized(x.view(shape)).block == (1,) * (len(shape) - 1) + quantized(x).block[-1:]
         assert_identical(x.view(shape).dequantize(), x.dequantize().view(shape))
 
 

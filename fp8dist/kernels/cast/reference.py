@@ -155,7 +155,7 @@ def _with_spare_block(x: Tensor, block: Block) -> Tensor:
 
 def dequantize(q: Quantized) -> Tensor:
     """The values of `q` in float32."""
-    scale = spread(float_scale(q.scale), q.data.shape, q.block, q.offset)
+    scale = spread(float_scale(q.scale), q.shape, q.block, q.offset)
     if (
         compat.known_true(q.data.numel() >= _LOOKUP_FROM)
         and q.data.is_cpu

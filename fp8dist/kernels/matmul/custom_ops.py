@@ -1,49 +1,64 @@
-"""Hides a matmul of `Quantized` operands from a compiler, as one custom op."""
+"""Hides a matmul of float8 operands from a compiler, as one custom op."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from fp8dist.kernels.quantized import Quantized
-
-Matmul = Callable[[Quantized, Quantized, torch.dtype, Tensor | None], Tensor]
-"""Takes `a`, `b`, the result's dtype and a bias, and gives `a @ b.T + bias`."""
+from fp8dist.kernels.quantized import Operand, Quantized, from_parts
 
 
-def as_one_op(name: str, multiply: Matmul) -> Matmul:
-    """`multiply`, by way of the op `fp8dist::name`."""
+def as_one_op(
+    name: str,
+    multiply: Callable[..., Tensor],
+    shape: Callable[..., Sequence[int]] = lambda a, b, bias: (a.shape[0], b.shape[0]),
+) -> Callable[..., Tensor]:
+    """`multiply(a, b, out_dtype, *tensors, *flags)`, by way of the op `fp8dist::name`.
+
+    `shape(a, b, *tensors)` is that of the result.
+    """
 
     @torch.library.custom_op(f"fp8dist::{name}", mutates_args=())
     def op(
         a: Tensor,
         b: Tensor,
-        a_scale: Tensor,
+        a_scales: list[Tensor],
         a_grid: list[int],
-        b_scale: Tensor,
+        b_scales: list[Tensor],
         b_grid: list[int],
-        bias: Tensor | None,
         out_dtype: torch.dtype,
+        tensors: list[Tensor | None],
+        flags: list[bool],
     ) -> Tensor:
         # A back end may run the graph under the autocast that the traced code had turned off.
         with torch.autocast(a.device.type, enabled=False):
-            left, right = unflatten(a, a_scale, a_grid), unflatten(b, b_scale, b_grid)
-            return multiply(left, right, out_dtype, bias)
+            left, right = _join(a, a_scales, a_grid), _join(b, b_scales, b_grid)
+            return multiply(left, right, out_dtype, *tensors, *flags)
 
-    op.register_fake(lambda a, b, *rest: a.new_empty((a.shape[0], b.shape[0]), dtype=rest[-1]))
+    op.register_fake(lambda a, b, *rest: a.new_empty(shape(a, b, *rest[-2]), dtype=rest[-3]))
 
-    def call(a: Quantized, b: Quantized, out_dtype: torch.dtype, bias: Tensor | None) -> Tensor:
-        out: Tensor = op(a.data, b.data, a.scale, grid_of(a), b.scale, grid_of(b), bias, out_dtype)
+    def call(
+        a: Operand,
+        b: Operand,
+        out_dtype: torch.dtype,
+        *tensors: Tensor | None,
+        flags: Sequence[bool] = (),
+    ) -> Tensor:
+        (x, *left), (y, *right) = _split(a), _split(b)
+        out: Tensor = op(x, y, *left, *right, out_dtype, [*tensors], [*flags])
         return out
 
     return call
 
 
-def grid_of(q: Quantized) -> list[int]:
-    """The block and the offset of `q`, in a form that an op takes."""
-    return [extent or 0 for extent in q.block] + list(q.offset)
+def _split(x: Operand) -> tuple[Tensor, list[Tensor], list[int]]:
+    """The data, the other parts, and the block and offset, in forms that an op takes."""
+    if not isinstance(x, Quantized):
+        return x, [], []
+    data, *scales = x.parts
+    return data, scales, [extent or 0 for extent in x.block] + list(x.offset)
 
 
-def unflatten(data: Tensor, scale: Tensor, grid: list[int]) -> Quantized:
-    block = tuple(extent or None for extent in grid[: data.ndim])
-    return Quantized(data, scale, block, tuple(grid[data.ndim :]))
+def _join(data: Tensor, scales: list[Tensor], grid: list[int]) -> Operand:
+    block, offset = tuple(extent or None for extent in grid[: data.ndim]), tuple(grid[data.ndim :])
+    return from_parts([data, *scales], (block, offset, False)) if scales else data

@@ -39,11 +39,10 @@ def scaled_mm(
         if out is not None:
             return out
     a, b = a if dims[0] == 1 else a.t(), b if dims[1] == 1 else b.t()
-    (m, k), (n, k_of_b) = a.data.shape, b.data.shape
+    (m, k), (n, k_of_b) = a.shape, b.shape
     if k != k_of_b:
         raise RuntimeError(
-            f"Matrices of shapes {tuple(a.data.shape)} and {tuple(b.data.shape[::-1])} "
-            "cannot be multiplied."
+            f"Matrices of shapes {tuple(a.shape)} and {tuple(b.shape[::-1])} cannot be multiplied."
         )
     device = a.data.device
     if emulate or not is_accelerator(device) or m == 0 or n == 0 or k == 0:
@@ -103,7 +102,7 @@ def _by_triton(a: Quantized, b: Quantized, out_dtype: torch.dtype, bias: Tensor 
         return _on_an_accelerator(a, b, out_dtype, bias, fast_accum=False, has_triton=False)
     before = (a if a.scale.shape[1] != 1 else b).offset[1]
     # As far as a cast pads, so that its bytes need no copy.
-    cols = round_up(before + a.data.shape[1], 128 if a.block[1] or b.block[1] else ALIGNMENT)
+    cols = round_up(before + a.shape[1], 128 if a.block[1] or b.block[1] else ALIGNMENT)
     a, b = _padded(a, before, cols), _padded(b, before, cols)
     bias = None if bias is None else bias.contiguous()
     from fp8dist.kernels.matmul.launchers import multiply
@@ -113,7 +112,7 @@ def _by_triton(a: Quantized, b: Quantized, out_dtype: torch.dtype, bias: Tensor 
 
 def _padded(q: Quantized, before: int, cols: int) -> Quantized:
     """Row-major, with zeros at both ends of K, since a shard can start inside a block."""
-    data = copy.dense(q.data, q.data.shape[0], cols, before)
+    data = copy.dense(q.data, q.shape[0], cols, before)
     is_split = q.block[1] == 128 and q.scale.shape[1] * 128 >= cols
     return Quantized(data, q.scale, (q.block[0], 128 if is_split else None), (q.offset[0], 0))
 

@@ -66,7 +66,7 @@ def _in_bfloat16(a: Quantized, b: Quantized, out_dtype: torch.dtype, bias: Tenso
 
 def _row_scales(q: Quantized) -> Tensor:
     scale = reference.float_scale(q.scale)
-    return spread(scale, q.data.shape, (q.block[0], None), q.offset)
+    return spread(scale, q.shape, (q.block[0], None), q.offset)
 
 
 def _decode(q: Quantized) -> Tensor:

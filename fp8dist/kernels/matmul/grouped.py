@@ -14,7 +14,7 @@ from fp8dist import compat
 from fp8dist.kernels import backend, copy, hardware
 from fp8dist.kernels.hardware import GroupedKind
 from fp8dist.kernels.matmul import dense, emulation, native_grouped
-from fp8dist.kernels.matmul.custom_ops import grid_of, unflatten
+from fp8dist.kernels.matmul.custom_ops import as_one_op
 from fp8dist.kernels.quantized import Operand, Quantized, data_of
 from fp8dist.kernels.rows import Groups
 
@@ -48,26 +48,26 @@ def grouped_mm(
     """
     a, b = a if dims[0] == 1 else _turned(a), b if dims[1] == 1 else _turned(b)
     x = data_of(a)
+    flags = fast_accum, emulate, scales_span_groups
     if not compat.is_intercepted(x):
-        return _multiply(a, b, groups, out_dtype, fast_accum, emulate, scales_span_groups)
+        return _multiply(a, b, out_dtype, groups.ends, groups.owners, *flags)
     if compat.is_tracing() and not emulate and dense.is_accelerator(x.device):
         a, b = _row_major(a), _row_major(b)  # here a compiler can fuse the copy with the cast
-    options = out_dtype, fast_accum, emulate, scales_span_groups
-    out: Tensor = _grouped_op(*_flatten(a), *_flatten(b), groups.ends, groups.owners, *options)
-    return out
+    return _grouped_op(a, b, out_dtype, groups.ends, groups.owners, flags=flags)
 
 
 def _multiply(
     a: Operand,
     b: Operand,
-    groups: Groups,
     out_dtype: torch.dtype,
+    ends: Tensor,
+    owners: Tensor,
     fast_accum: bool,
     emulate: bool,
     scales_span_groups: bool,
 ) -> Tensor:
-    x, y = data_of(a), data_of(b)
-    shape = _result_shape(x, y, groups.ends)
+    x, y, groups = data_of(a), data_of(b), Groups(ends, owners)
+    shape = _result_shape(x, y, ends)
     if x.shape[-1] != y.shape[-1]:
         raise RuntimeError(f"Groups cannot contract {x.shape[-1]} columns with {y.shape[-1]}.")
     if x.numel() == 0 or y.numel() == 0:
@@ -162,45 +162,11 @@ def _warn_once(device: torch.device, cost: str) -> None:
         )
 
 
-@torch.library.custom_op("fp8dist::grouped_mm", mutates_args=())
-def _grouped_op(
-    a: Tensor,
-    a_scale: Tensor | None,
-    a_grid: list[int],
-    b: Tensor,
-    b_scale: Tensor | None,
-    b_grid: list[int],
-    ends: Tensor,
-    owners: Tensor,
-    out_dtype: torch.dtype,
-    fast_accum: bool,
-    emulate: bool,
-    scales_span_groups: bool,
-) -> Tensor:
-    left = a if a_scale is None else unflatten(a, a_scale, a_grid)
-    right = b if b_scale is None else unflatten(b, b_scale, b_grid)
-    groups = Groups(ends, owners)
-    return _multiply(left, right, groups, out_dtype, fast_accum, emulate, scales_span_groups)
-
-
-@_grouped_op.register_fake
-def _(
-    a: Tensor,
-    a_scale: Tensor | None,
-    a_grid: list[int],
-    b: Tensor,
-    b_scale: Tensor | None,
-    b_grid: list[int],
-    ends: Tensor,
-    owners: Tensor,
-    out_dtype: torch.dtype,
-    *options: bool,
-) -> Tensor:
-    return a.new_empty(_result_shape(a, b, ends), dtype=out_dtype)
-
-
-def _result_shape(a: Tensor, b: Tensor, ends: Tensor) -> tuple[int, ...]:
+def _result_shape(a: Tensor, b: Tensor, ends: Tensor, *_: Tensor) -> tuple[int, ...]:
     return (a.shape[0], b.shape[1]) if b.ndim == 3 else (ends.shape[0], a.shape[0], b.shape[0])
+
+
+_grouped_op = as_one_op("grouped_mm", _multiply, _result_shape)
 
 
 def _turned(x: Operand) -> Operand:
@@ -234,8 +200,4 @@ def _rows(x: Operand, start: int, end: int) -> Operand:
 def _matrix(stack: Operand, index: int) -> Operand:
     if isinstance(stack, Tensor):
         return stack[index]
-    return Quantized(stack.data[index], stack.scale[index], stack.block[1:], stack.offset[1:])
-
-
-def _flatten(x: Operand) -> tuple[Tensor, Tensor | None, list[int]]:
-    return (x.data, x.scale, grid_of(x)) if isinstance(x, Quantized) else (x, None, [0])
+    return stack.map(lambda part: part[index], stack.block[1:], stack.offset[1:])

@@ -48,7 +48,7 @@ def scaled_mm(
     fast_accum: bool,
 ) -> Tensor:
     """`a @ b.T + bias` by one native matmul. No dim is empty, and `bias` has `out_dtype`."""
-    (m, k), n, device = a.data.shape, b.data.shape[0], a.data.device
+    (m, k), n, device = a.shape, b.shape[0], a.data.device
     blocked = kind in _K_EXTENT
     padded_m, padded_n, blocks, before = m, round_up(n, ALIGNMENT), 1, 0
     if blocked:
@@ -135,7 +135,7 @@ def _column_major(q: Quantized, rows: int, blocks: int) -> Tensor:
         if dense and scale.shape == (rows, blocks):  # as the Triton kernels write them
             return float_scale(scale)
     scale = float_scale(_per_row(q, blocks)).t()
-    scale = pad(scale, 1, 0, rows - q.data.shape[0], value=1).contiguous()
+    scale = pad(scale, 1, 0, rows - q.shape[0], value=1).contiguous()
     if not compat.known_true(scale.stride(1) == 1):  # even one row's stride is checked
         scale = scale.clone(memory_format=torch.contiguous_format)
     return scale.t()
@@ -155,10 +155,10 @@ def _mx_scales(q: Quantized, blocks: int) -> Tensor:
 
 def _per_row(q: Quantized, blocks: int = 1) -> Tensor:
     """The scales of `q`, with a row for each row of its data and a column for each block."""
-    scale = spread(q.scale, q.data.shape, (q.block[0], None), q.offset)
+    scale = spread(q.scale, q.shape, (q.block[0], None), q.offset)
     if scale.shape[1] != 1:
         scale = pad(scale, 1, 0, blocks - scale.shape[1])
-    return scale.expand(q.data.shape[0], blocks)
+    return scale.expand(q.shape[0], blocks)
 
 
 def swizzle(scale: Tensor) -> Tensor:

@@ -66,7 +66,7 @@ def grouped_mm(
     fast_accum: bool,
 ) -> Tensor:
     """`a @ b.mT` in bfloat16, group by group."""
-    along_k = data_of(b).ndim == 2
+    along_k = b.ndim == 2
     if isinstance(a, Quantized) and isinstance(b, Quantized):
         scales = _mx_scales if kind == "mx" else _row_scales
         scale_a, scale_b = scales(a, groups, along_k), scales(b, groups, along_k)
@@ -105,7 +105,7 @@ def _dense(data: Tensor) -> Tensor:
 
 def _row_scales(q: Quantized, groups: Groups, along_k: bool) -> Tensor:
     """A scale for each row: of the matrix, of each in the stack, or of each group along K."""
-    rows, scale = q.data.shape[-2], q.scale
+    rows, scale = q.shape[-2], q.scale
     if along_k:
         assert q.block[1] is not None
         scale = scale.t().index_select(0, (groups.ends - 1) // q.block[1])
@@ -118,8 +118,8 @@ def _row_scales(q: Quantized, groups: Groups, along_k: bool) -> Tensor:
 
 def _mx_scales(q: Quantized, groups: Groups, along_k: bool) -> Tensor:
     """Each group's scales, swizzled as a matrix of their own, one group after the other."""
-    rows, blocks = round_up(q.data.shape[-2], 128), q.data.shape[-1] // 32
-    if q.data.ndim == 3:
+    rows, blocks = round_up(q.shape[-2], 128), q.shape[-1] // 32
+    if q.ndim == 3:
         scale = pad(q.scale, 1, 0, rows - q.scale.shape[1])
         return native.swizzle(scale.flatten(0, 1)).view(len(scale), -1)
     swizzled = q.swizzled_scale()

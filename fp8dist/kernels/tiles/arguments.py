@@ -34,7 +34,7 @@ def describe(
         return x, None, None, (x.shape, x.stride(), None)
     if isinstance(x, Quantized):
         scales = x.scale.stride(), x.block, x.offset, x.data.dtype
-        return x.data, x.scale, None, (x.data.shape, x.data.stride(), scales)
+        return x.data, x.scale, None, (x.shape, x.data.stride(), scales)
     data, index = x
     return data, None, index.contiguous(), ((len(index), data.shape[1]), data.stride(), None)
 
