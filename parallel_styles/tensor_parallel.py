@@ -152,7 +152,8 @@ def _prepare(x: DTensor, layers: list[nn.Linear], placement: Placement) -> DTens
     """Moves an input to `placement`, as float8 if the layers that read it allow that."""
     if layers and not is_float8(x) and readers.why_high_precision(layers) is None:
         batches = readers.batch_axes(layers[0], mesh_axis(x.device_mesh, 0))
-        return cast_and_redistribute(x, readers.wanted_cast(layers), batches, placement)
+        cast, known = readers.wanted_cast(layers), readers.made_ahead(x, layers)
+        return cast_and_redistribute(x, cast, batches, placement, known)
     if x.placements[0] == placement:
         return x
     x = x.redistribute(placements=(placement,), async_op=True)

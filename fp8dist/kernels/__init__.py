@@ -5,12 +5,11 @@ result, and its Triton kernels. It imports those only where it has chosen them, 
 slow to import and may be missing.
 """
 
-from fp8dist.kernels.cast import amax_many, record
+from fp8dist.kernels.cast import amax, amax_many, quantize, record
 from fp8dist.kernels.cast.reference import dequantize
 from fp8dist.kernels.copy import gathered, take_rows
 from fp8dist.kernels.grid import Block
 from fp8dist.kernels.matmul.dense import scaled_mm
 from fp8dist.kernels.matmul.grouped import grouped_mm
-from fp8dist.kernels.premade import amax, quantize
 from fp8dist.kernels.quantized import Format, Operand, Quantized, Target, all_span_rows, needs_amax
 from fp8dist.kernels.rows import Groups, Rows

@@ -67,6 +67,11 @@ class Quantized(NamedTuple):
         """The rest of what defines the values, which is no tensor."""
         return self.block, self.offset, self.straddles
 
+    @property
+    def fields(self) -> tuple[Any, ...]:
+        """All but the one that may be dropped."""
+        return *self.parts, *self.grid, self.amax
+
     def map(self, function: Callable[[Tensor], Tensor], *grid: Any) -> "Quantized":
         """`function` of each part. It must keep the blocks, or else `grid` gives the new ones."""
         parts = [function(part) for part in self.parts]

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial, Placement
 
 from fp8dist import compat
-from fp8dist.kernels import premade
-from fp8dist.kernels.producers import ACTIVATIONS, Activation, Norm, Wanted
+from fp8dist.kernels.producers import ACTIVATIONS, Activation, Norm
 from fp8dist.layers import producers, readers
 from fp8dist.layers.linear import Float8Linear
+from fp8dist.layers.producers import Ahead
 from fp8dist.names import class_before
 from fp8dist.runtime import ModuleState
 from fp8dist.runtime.model import ensure_state
@@ -76,16 +76,13 @@ class FusedNorm(Fused):
             dtype = torch.promote_types(dtype, weight.dtype)
         norm = Norm(compat.specialized(eps_of(self, form.eps)), form.offset, dtype)
         layers = () if _casts_later() or _is_watched(self, form) else form.readers
-        wanted = readers.wanted_of_input(layers)
+        ahead = readers.ahead_of_readers(layers)
         if not isinstance(x, DTensor):
-            y = producers.rms_norm(x, weight, norm, wanted)
-            if (forward := self._float8.current_forward()) is not None:
-                forward.note_equal_histories(y, readers.with_equal_histories(layers))
-            return y
+            return producers.rms_norm(x, weight, norm, ahead)
         if isinstance(weight, DTensor):
             grads = [Partial() if at.is_shard() else at for at in x.placements]
             weight = weight.to_local(grad_placements=grads)
-        return _like(x, producers.rms_norm(x.to_local(), weight, norm, wanted))
+        return _like(x, producers.rms_norm(x.to_local(), weight, norm, ahead), ahead)
 
 
 class FusedGatedMLP(Fused):
@@ -104,20 +101,20 @@ class FusedGatedMLP(Fused):
         if not self._takes_the_kernel(form):
             return None
         layers, down = [getattr(self, name) for name in form.inputs], getattr(self, form.down)
-        is_eager, gradients = not torch.compiler.is_compiling(), (Wanted(),) * len(layers)
+        is_eager, gradients = not torch.compiler.is_compiling(), (Ahead(),) * len(layers)
         if is_eager:  # before the calls, in which a hook may remove itself
-            gradients = tuple([readers.wanted_by(layer, "grad_output") for layer in layers])
+            gradients = tuple([readers.ahead_of(layer, "grad_output") for layer in layers])
         order = -1 if form.up_first else 1
         outputs = [layer(x) for layer in layers[::order]][::order]
         gate, up = outputs[0], outputs[1] if len(outputs) == 2 else None
         if not _fits_gate(gate, up):
             gate, up = gate.chunk(2, dim=-1) if up is None else (gate, up)
             return down(ACTIVATIONS[form.activation](gate) * up)  # type: ignore[no-any-return]
-        output = readers.wanted_by(down, "input") if is_eager else Wanted()
+        output = readers.ahead_of(down, "input") if is_eager else Ahead()
         call = producers.Gate(form.activation, output, gradients)
         if not isinstance(gate, DTensor) or not isinstance(up, DTensor):
             return down(producers.gated(gate, up, call))  # type: ignore[no-any-return]
-        return down(_like(gate, producers.gated(gate.to_local(), up.to_local(), call)))  # type: ignore[no-any-return]
+        return down(_like(gate, producers.gated(gate.to_local(), up.to_local(), call), output))  # type: ignore[no-any-return]
 
 
 def gate_of_experts(experts: nn.Module, both: Tensor) -> Tensor | None:
@@ -127,11 +124,11 @@ def gate_of_experts(experts: nn.Module, both: Tensor) -> Tensor | None:
         return None
     if not _fits_gate(both, None):
         return None
-    call = producers.Gate(form.activation, Wanted(), (Wanted(),))
+    call = producers.Gate(form.activation, Ahead(), (Ahead(),))
     # A bias fills the rows of padding, which the layer must clear before it casts.
     if not torch.compiler.is_compiling() and not experts.has_bias:
-        output = readers.wanted_by_experts(experts, form.down, "input")
-        gradient = readers.wanted_by_experts(experts, form.inputs[0], "grad_output")
+        output = readers.ahead_of_experts(experts, form.down, "input")
+        gradient = readers.ahead_of_experts(experts, form.inputs[0], "grad_output")
         call = producers.Gate(form.activation, output, (gradient,))
     return producers.gated(both, None, call)
 
@@ -232,7 +229,8 @@ def _fits_gate(gate: Tensor, up: Tensor | None) -> bool:
     return is_summed and gate.placements == up.placements
 
 
-def _like(x: DTensor, local: Tensor) -> DTensor:
+def _like(x: DTensor, local: Tensor, ahead: Ahead) -> DTensor:
     y = compat.wrap_local(local, x.device_mesh, x.placements, x.shape)
-    premade.note_wrapper(local, y)
+    if ahead.cache is not None:
+        ahead.cache.note_wrapper(local, y)
     return y

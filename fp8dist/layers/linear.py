@@ -83,8 +83,10 @@ def _linear(
             f"shape {tuple(weight.shape)}: its last dim must be {weight.shape[1]}."
         )
     spec = prepare.spec(layer, state, weight_state, parameter, local, dtype)
-    shared, forward = None, state.current_forward()
-    if forward is not None and forward.may_share(input, weight_state):
-        shared = forward.shared_input(input, (spec.tokens.axes, spec.ins.axes))
-    y = matmul.matmul(local.x, local.weight, local.bias, spec, shared)
+    known = None
+    if spec.cache is not None:
+        known = spec.cache.of(input, local.x, (spec.tokens.axes, spec.ins.axes), owner=input)
+    if known is not None and weight_state.histories:
+        known = known if known.serves([weight_state.histories.get("input")]) else None
+    y = matmul.matmul(local.x, local.weight, local.bias, spec, known)
     return layout.from_local(y if zero is None else y - zero, local, input, weight)

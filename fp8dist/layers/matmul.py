@@ -15,9 +15,9 @@ from fp8dist.layers.modes import refuse_double_backward, without_autocast
 from fp8dist.layers.operands import Saved, observed_amax, schedule, warn_if_cast_otherwise
 from fp8dist.layers.routing import Order
 from fp8dist.layers.spec import MatmulSpec, Scatter
-from fp8dist.runtime.forward import BackwardCasts, SharedInput
 from fp8dist.scaling import delayed
-from fp8dist.scaling.dynamic import CastCache, CastRequest, cast_together
+from fp8dist.scaling.cache import KnownCasts
+from fp8dist.scaling.dynamic import CastRequest, cast_together
 from fp8dist.scaling.spans import Span, Spans
 from fp8dist.tensor import blocks, collectives
 from fp8dist.tensor.casts import as_matrix, cast_local, is_float8
@@ -38,21 +38,21 @@ class _ForwardCasts(NamedTuple):
 
 
 def matmul(
-    x: Tensor, weight: Tensor, bias: Tensor | None, spec: MatmulSpec, shared: SharedInput | None
+    x: Tensor, weight: Tensor, bias: Tensor | None, spec: MatmulSpec, known: KnownCasts | None
 ) -> Tensor:
-    """`x @ weight.T + bias`. `shared` holds the casts of `x` that other layers have made."""
+    """`x @ weight.T + bias`. `known` holds the casts of `x` that others have made."""
     needs_db = bias is not None and bias.requires_grad and torch.is_grad_enabled()
     if not (spec.needs_dx or spec.needs_dw or needs_db):
-        casts = _cast_for_forward(x, weight, spec, shared)
+        casts = _cast_for_forward(x, weight, spec, known)
         if spec.trains and spec.weight.histories:
             _record(spec, [("input", casts.x_amax), ("weight", casts.weight_amax)])
         return _output(casts.x, casts.weight, bias, x.shape, spec)
     if not compat.may_be_checkpointed():
-        return _Matmul.apply(x, weight, bias, spec, shared, None)  # type: ignore[no-any-return]
+        return _Matmul.apply(x, weight, bias, spec, known, None)  # type: ignore[no-any-return]
     # Recomputation stops once a region's last tensor is saved, and a function saves as it returns.
     # Returning before the matmul spares a region's last layer that matmul and its scatter.
     later: list[Callable[[], Tensor]] = []
-    stand_in = _Matmul.apply(x, weight, bias, spec, shared, later)
+    stand_in = _Matmul.apply(x, weight, bias, spec, known, later)
     return _Finish.apply(stand_in, later[0])  # type: ignore[no-any-return]
 
 
@@ -74,18 +74,17 @@ class _Matmul(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         spec: MatmulSpec,
-        shared: SharedInput | None,
+        known: KnownCasts | None,
         later: list[Callable[[], Tensor]] | None,
     ) -> Tensor:
-        casts = _cast_for_forward(x, weight, spec, shared)
+        casts = _cast_for_forward(x, weight, spec, known)
         x_tensors, ctx.x_layout = casts.saved_x.split()
         w_tensors, ctx.w_layout = casts.saved_weight.split()
-        ctx.save_for_backward(*x_tensors, *w_tensors, casts.x_amax, casts.weight_amax)
-        ctx.spec, ctx.x_shape, ctx.x_shared = spec, x.shape, None
-        if shared is not None and casts.saved_x.later:
+        ctx.save_for_backward(casts.x_amax, casts.weight_amax, *x_tensors, *w_tensors)
+        ctx.spec, ctx.x_shape, ctx.x_parts, ctx.x_known = spec, x.shape, len(x_tensors), None
+        if known is not None and casts.saved_x.later:
             source = None if is_float8(x) else spec.casts.input
-            ctx.x_shared = shared.backward.setdefault(source, BackwardCasts())
-            ctx.x_shared.readers += 1
+            ctx.x_known = known.for_backward.setdefault(source, KnownCasts())
         if later is None:
             return _output(casts.x, casts.weight, bias, x.shape, spec)
         later.append(functools.partial(_output, casts.x, casts.weight, bias, x.shape, spec))
@@ -103,15 +102,16 @@ class _Matmul(torch.autograd.Function):
             "Float8Linear",
             "Leave the layers that need it out of the conversion, with module_filter_fn.",
         )
-        x_data, x_scale, w_data, w_scale, x_amax, w_amax = ctx.saved_tensors
+        x_amax, w_amax, *parts = ctx.saved_tensors
         spec: MatmulSpec = ctx.spec
         wants_dx, wants_dw, wants_db = compat.wanted_gradients(ctx, 3)
         x = weight = None
         if wants_dw:
-            cache = None if ctx.x_shared is None else ctx.x_shared.take()
-            x = ctx.x_layout.join(x_data, x_scale, cache)
+            x = ctx.x_layout.join(parts[: ctx.x_parts], ctx.x_known)
+            if ctx.x_known is not None:
+                ctx.x_known = None  # so that the last layer to read them frees the casts
         if wants_dx:
-            weight = ctx.w_layout.join(w_data, w_scale, spec.weight_cache)
+            weight = ctx.w_layout.join(parts[ctx.x_parts :], spec.weight_casts)
         with without_autocast(grad):
             g = unwrap(grad)
             db = _bias_gradient(g, spec) if wants_db else None
@@ -121,14 +121,14 @@ class _Matmul(torch.autograd.Function):
             _record(spec, [("input", x_amax), ("weight", w_amax), *seen])
         if not torch.compiler.is_compiling() and not compat.graph_is_retained():
             # Autograd frees only saved tensors. A loss that is kept would hold casts and amaxes.
-            ctx.spec = ctx.x_layout = ctx.w_layout = ctx.x_shared = None
+            ctx.spec = ctx.x_layout = ctx.w_layout = ctx.x_known = None
         return dx, dw, db, None, None, None
 
 
 def _cast_for_forward(
-    x: Tensor, weight: Tensor, spec: MatmulSpec, shared: SharedInput | None
+    x: Tensor, weight: Tensor, spec: MatmulSpec, known: KnownCasts | None
 ) -> _ForwardCasts:
-    casts, requantize = spec.casts, spec.weight.config.requantize_for_backward
+    casts = spec.casts
     x_in, w_in = as_matrix(unwrap(x)), unwrap(weight)
     routing = spec.routing
     if isinstance(x_in, Quantized) and routing is None:
@@ -136,20 +136,12 @@ def _cast_for_forward(
     if isinstance(w_in, Quantized):
         warn_if_cast_otherwise(w_in, casts.weight, "weight", spec.weight)
     rows = x_in if routing is None else _to_experts(x_in, "input", routing.inputs, spec)
-    second, grouped = casts.input_for_grad_weight, routing is not None
-    x_plan = schedule(rows, casts.input, second, requantize=requantize, grouped=grouped)
-    w_plan = schedule(
-        w_in,
-        casts.weight,
-        casts.weight_for_grad_input,
-        requantize=requantize,
-        saves_cast=spec.keeps_weight_cast,
-    )
-    x_cache = None if shared is None else shared.forward
+    x_plan = schedule(spec.weight, casts, "input", rows, grouped=routing is not None)
+    w_plan = schedule(spec.weight, casts, "weight", w_in, saves_cast=spec.keeps_weight_cast)
     w_targets = w_plan.targets(saves=spec.needs_dx)
     xs, ws = cast_together(
-        _of_tokens(rows, x_plan.targets(saves=spec.needs_dw), spec.ins, spec, x_cache),
-        CastRequest(w_in, w_targets, _weight_spans(spec), spec.weight_cache),
+        _of_tokens(rows, x_plan.targets(saves=spec.needs_dw), spec.ins, spec, known),
+        CastRequest(w_in, w_targets, _weight_spans(spec), spec.weight_casts),
     )
     is_delayed = len(spec.weight.histories) > 0
     return _ForwardCasts(
@@ -201,22 +193,22 @@ def _gradients(
         g = _gather_gradient(g, x_shape[spec.scatter.dim], spec.scatter, spec)
     g = as_matrix(g)
     rows = g if routing is None else _to_experts(g, "grad_output", routing.outputs, spec)
-    # A gradient is never requantized where it is at hand: small rows would lose all precision.
-    for_dx, for_dw = first, second
-    if isinstance(rows, Quantized):
-        later = schedule(rows, first, second, requantize=True, grouped=routing is not None).later
-        for_dx, for_dw = None, later[0] if later else None
-    g_targets = (None if weight is None else for_dx, None if x is None else for_dw)
-    requests = [_of_tokens(rows, g_targets, spec.outs, spec)]
+    plan = schedule(spec.weight, spec.casts, "grad_output", rows, grouped=routing is not None)
+    for_dw = plan.later[0] if plan.later else plan.saved
+    g_targets = (None if weight is None else plan.first, None if x is None else for_dw)
+    known = None if spec.cache is None else spec.cache.take(rows)
+    if known is not None and not known.serves([spec.weight.histories.get("grad_output")]):
+        known = None
+    requests = [_of_tokens(rows, g_targets, spec.outs, spec, known)]
     if weight is not None:
         assert weight.operand is not None
         w, spans = compiling.not_before(weight.operand, g), _weight_spans(spec)
         if len(weight.later) == 2:
             ((w,),) = cast_together(CastRequest(w, weight.later[:1], spans))
-        requests.append(CastRequest(w, weight.later[-1:] or (None,), spans, weight.cache))
+        requests.append(CastRequest(w, weight.later[-1:] or (None,), spans, weight.known))
     if x is not None:
         assert x.operand is not None
-        requests.append(_of_tokens(x.operand, x.later or (None,), spec.ins, spec, x.cache))
+        requests.append(_of_tokens(x.operand, x.later or (None,), spec.ins, spec, x.known))
     results = cast_together(*requests)
     (g_dx, g_dw), dx, dw = results[0], None, None
     if weight is not None:
@@ -271,12 +263,13 @@ def _of_tokens(
     targets: tuple[Target | None, ...],
     features: Span,
     spec: MatmulSpec,
-    cache: CastCache | None = None,
+    known: KnownCasts | None = None,
 ) -> CastRequest:
     """The request for casts of `x` or `g`."""
     if spec.routing is None:
-        return CastRequest(rows, targets, (spec.tokens, features), cache)
-    return CastRequest(rows, targets, groups=spec.routing.route.token_groups(spec.tokens.axes))
+        return CastRequest(rows, targets, (spec.tokens, features), known)
+    groups = spec.routing.route.token_groups(spec.tokens.axes)
+    return CastRequest(rows, targets, known=known, groups=groups)
 
 
 def _weight_spans(spec: MatmulSpec) -> Spans:

@@ -1,16 +1,18 @@
 """When each of a tensor's two casts is made, and what is saved in between."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fp8dist import compat
-from fp8dist.config import DTYPE_NAMES
+from fp8dist.config import DTYPE_NAMES, SECOND_CASTS, Casts
 from fp8dist.kernels import Block, Operand, Quantized, Rows, Target
+from fp8dist.kernels.quantized import from_parts
 from fp8dist.kernels.rows import TILE
-from fp8dist.scaling.dynamic import CastCache
+from fp8dist.scaling.cache import KnownCasts
 from fp8dist.weights import WeightState
 
 
@@ -30,19 +32,21 @@ class Schedule(NamedTuple):
 
 
 def schedule(
-    operand: Operand | Rows,
-    first: Target | None,
-    second: Target | None,
+    weight: WeightState,
+    casts: Casts,
+    tensor: str,
+    operand: Operand | Rows | None = None,
     *,
-    requantize: bool,
     saves_cast: bool = True,
     grouped: bool = False,
 ) -> Schedule:
-    """Plans the way from `operand` to its two casts.
+    """Which casts a layer wants of its `input`, `weight` or `grad_output`, and when.
 
-    With `requantize`, the second derives from the first. Without `saves_cast`, the operand itself
-    is saved, and cast again later. `grouped` says that the rows are the tokens of several experts.
+    `operand` is that tensor, and may be left out if it will arrive in high precision. Without
+    `saves_cast`, it is saved itself, and cast again later. `grouped` says that its rows are the
+    tokens of several experts.
     """
+    first, second = getattr(casts, tensor), getattr(casts, SECOND_CASTS[tensor])
     if second is None:
         return Schedule(None if isinstance(operand, Quantized) else first, None)
     if isinstance(operand, Quantized):
@@ -51,7 +55,9 @@ def schedule(
         block = (second.format.block[0] or TILE, second.format.block[1]) if grouped else None
         fits = fits and operand.block == (block or second.format.block)
         return Schedule(None, None, later=() if fits else (second,))
-    if first is not None and requantize and first.format != second.format:
+    # A gradient is never requantized where it is at hand: small rows would lose all precision.
+    requantizes = weight.config.requantize_for_backward and tensor != "grad_output"
+    if first is not None and requantizes and first.format != second.format:
         if saves_cast:
             return Schedule(first, saved=first, later=(second,))
         return Schedule(first, saved=None, later=(first, second))
@@ -63,29 +69,25 @@ class Saved(NamedTuple):
 
     operand: Operand | None = None
     later: tuple[Target, ...] = ()
-    cache: CastCache | None = None
+    known: KnownCasts | None = None
 
-    def split(self) -> tuple[tuple[Tensor | None, Tensor | None], "SavedLayout"]:
+    def split(self) -> tuple[tuple[Tensor | None, ...], "SavedLayout"]:
         """The tensors for autograd to save, and the rest."""
         q = self.operand
         if isinstance(q, Quantized):
-            return (q.data, q.scale), SavedLayout(self.later, q.block, q.offset, q.straddles)
-        return (q, None), SavedLayout(self.later, None, (), False)
+            return q.parts, SavedLayout(self.later, q.grid)
+        return (q,), SavedLayout(self.later, None)
 
 
 class SavedLayout(NamedTuple):
-    """A `Saved` without its tensors. `block` is `None` for high precision."""
+    """A `Saved` without its tensors. `grid` is `None` for high precision."""
 
     later: tuple[Target, ...]
-    block: Block | None
-    offset: tuple[int, ...]
-    straddles: bool
+    grid: tuple[Any, ...] | None
 
-    def join(self, data: Any, scale: Any, cache: CastCache | None) -> Saved:
-        if self.block is None:
-            return Saved(data, self.later, cache)
-        q = Quantized(data, scale, self.block, self.offset, self.straddles)
-        return Saved(q, self.later, cache)
+    def join(self, parts: Sequence[Tensor], known: KnownCasts | None) -> Saved:
+        operand = parts[0] if self.grid is None else from_parts(parts, self.grid)
+        return Saved(operand, self.later, known)
 
 
 def observed_amax(*operands: Operand) -> Tensor | None:

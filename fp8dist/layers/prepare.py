@@ -35,8 +35,9 @@ def spec(
             history.move(local.x.device)
     elif weight.histories and trains:
         compat.set_even_in_checkpoint(state.model, "expects_backward", True)
+    forward = state.current_forward()
     keeps_state = len(weight.histories) > 0 or config.reuse_weight_cast
-    if keeps_state and compat.is_capturing() and state.current_forward() is None:
+    if keeps_state and compat.is_capturing() and forward is None:
         state.model.capture([weight])
     tokens = local.tokens
     if config.reduce_amax_over_data_parallel or state.model.context_parallel is not None:
@@ -46,8 +47,8 @@ def spec(
             dispatched=bool(local.experts.axes),
         )
     casts, under_fsdp = weight.casts(), compat.is_fsdp_managed(layer)
-    forward = None if under_fsdp else state.current_forward()
-    if forward is not None and (table := forward.amaxes_of(weight, parameter)) is not None:
+    table = None if forward is None or under_fsdp else forward.amaxes_of(weight, parameter)
+    if table is not None:
         casts = _with_weight_amax(casts, table.mT if weight.transposed else table, local)
     # A cast of a weight that FSDP has gathered would outlive the reshard.
     keeps_weight_cast = not config.force_recompute_fp8_weight_in_bwd and not under_fsdp
@@ -68,7 +69,8 @@ def spec(
         needs_dw=grad and local.weight.requires_grad,
         trains=trains and layer.training,
         keeps_weight_cast=keeps_weight_cast,
-        weight_cache=weight.cached_casts(parameter) if reuses else None,
+        weight_casts=weight.cached_casts(parameter) if reuses else None,
+        cache=None if forward is None else forward.casts,
     )
 
 

@@ -1,8 +1,8 @@
 """RMSNorm and the gated activation as autograd functions that keep float8 for their backward.
 
 A result is an ordinary tensor, which any code may read. The casts that its kernel made go to
-`premade`, where the float8 layers find them. Only a result that no other code can see leaves out
-its high-precision values, and is a `Float8Tensor`.
+the forward pass's cache, where the float8 layers find them. Only a result that no other code can
+see leaves out its high-precision values, and is a `Float8Tensor`.
 """
 
 from collections.abc import Sequence
@@ -13,27 +13,39 @@ from torch import Tensor
 
 from fp8dist import compat
 from fp8dist.config.casts import native_dtype
-from fp8dist.kernels import Format, Quantized, premade, producers
+from fp8dist.kernels import Format, Quantized, producers
 from fp8dist.kernels.producers import Activation, Norm, Result, Wanted
+from fp8dist.kernels.quantized import from_parts
 from fp8dist.layers.modes import refuse_double_backward
+from fp8dist.scaling.cache import CastCache, KnownCasts
+from fp8dist.scaling.delayed import AmaxHistory
 from fp8dist.tensor import blocks
 from fp8dist.tensor.float8_tensor import high_precision, unwrap, wrap
 
 _NO_DOUBLE_BACKWARD = "a fused norm or activation", "Convert the model without fuse=True."
 
 
+class Ahead(NamedTuple):
+    """What to make of a result for the layers that read it, and where they will look."""
+
+    wanted: Wanted = Wanted()
+    cache: CastCache | None = None
+    histories: tuple[AmaxHistory, ...] = ()
+    """Those for which its delayed casts hold."""
+
+
 class Gate(NamedTuple):
     """One call of a gated activation."""
 
     activation: Activation
-    output: Wanted
-    gradients: tuple[Wanted, ...]
-    """By the layers that made gate and up, or by the one that made both."""
+    output: Ahead
+    gradients: tuple[Ahead, ...]
+    """For the layers that made gate and up, or for the one that made both."""
 
 
-def rms_norm(x: Tensor, weight: Tensor | None, norm: Norm, wanted: Wanted) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor | None, norm: Norm, ahead: Ahead) -> Tensor:
     """Normalizes a local tensor along its last dim."""
-    return _RMSNorm.apply(x, weight, norm, wanted, _has_backward(x, weight))  # type: ignore[no-any-return]
+    return _RMSNorm.apply(x, weight, norm, ahead, _has_backward(x, weight))  # type: ignore[no-any-return]
 
 
 def gated(gate: Tensor, up: Tensor | None, call: Gate) -> Tensor:
@@ -44,21 +56,21 @@ def gated(gate: Tensor, up: Tensor | None, call: Gate) -> Tensor:
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor | None, norm: Norm, wanted: Wanted, keeps: bool
+        ctx: Any, x: Tensor, weight: Tensor | None, norm: Norm, ahead: Ahead, keeps: bool
     ) -> Tensor:
         keep = _kept_format() if keeps else None
-        result, inverse_rms, kept = producers.rms_norm(_matrix(x), weight, norm, wanted, keep)
+        result, inverse_rms, kept = producers.rms_norm(_matrix(x), weight, norm, ahead.wanted, keep)
         if kept is not None:
-            ctx.save_for_backward(*_to_save(kept), inverse_rms, weight)
-            ctx.offset, ctx.dtype = norm.offset, x.dtype
-        return _deliver(result, x.shape, norm.dtype)
+            ctx.save_for_backward(inverse_rms, weight, *_to_save(kept))
+            ctx.offset, ctx.dtype, ctx.grid = norm.offset, x.dtype, kept.grid
+        return _deliver(result, ahead, x.shape, norm.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward(*_NO_DOUBLE_BACKWARD)
-        data, scale, inverse_rms, weight = ctx.saved_tensors
+        inverse_rms, weight, *parts = ctx.saved_tensors
         x_grad, weight_grad = producers.rms_norm_backward(
-            _matrix(grad), _kept(data, scale), inverse_rms, weight, ctx.offset, ctx.dtype
+            _matrix(grad), from_parts(parts, ctx.grid), inverse_rms, weight, ctx.offset, ctx.dtype
         )
         return compat.reshape_new(x_grad, grad.shape), weight_grad, None, None, None
 
@@ -68,39 +80,43 @@ class _Gated(torch.autograd.Function):
     def forward(ctx: Any, gate: Tensor, up: Tensor | None, call: Gate, keeps: bool) -> Tensor:
         z, u = _matrix(gate).chunk(2, dim=1) if up is None else (_matrix(gate), _matrix(up))
         keep = _kept_format() if keeps else None
-        result, kept_z, kept_u = producers.gated(z, u, call.activation, call.output, keep)
+        result, kept_z, kept_u = producers.gated(z, u, call.activation, call.output.wanted, keep)
         if kept_z is not None and kept_u is not None:
             ctx.save_for_backward(*_to_save(kept_z), *_to_save(kept_u))
-            ctx.activation, ctx.wanted = call.activation, call.gradients
-        return _deliver(result, (*gate.shape[:-1], z.shape[1]), gate.dtype)
+            ctx.activation, ctx.ahead, ctx.grid = call.activation, call.gradients, kept_z.grid
+        return _deliver(result, call.output, (*gate.shape[:-1], z.shape[1]), gate.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward(*_NO_DOUBLE_BACKWARD)
-        z_data, z_scale, u_data, u_scale = ctx.saved_tensors
-        wanted = ctx.wanted
+        parts, ahead = ctx.saved_tensors, ctx.ahead
+        half = len(parts) // 2
+        z, u = from_parts(parts[:half], ctx.grid), from_parts(parts[half:], ctx.grid)
         # Anomaly detection reads every gradient.
         if torch.compiler.is_compiling() or torch.is_anomaly_enabled():
-            wanted = (Wanted(),) * len(wanted)
-        results = producers.gated_backward(
-            _matrix(grad), _kept(z_data, z_scale), _kept(u_data, u_scale), ctx.activation, wanted
-        )
+            ahead = (Ahead(),) * len(ahead)
+        wanted = tuple([each.wanted for each in ahead])
+        results = producers.gated_backward(_matrix(grad), z, u, ctx.activation, wanted)
         if len(results) == 1:
             shape = (*grad.shape[:-1], 2 * grad.shape[-1])
-            return _deliver(results[0], shape, grad.dtype), None, None, None
-        gate_grad, up_grad = (_deliver(result, grad.shape, grad.dtype) for result in results)
+            return _deliver(results[0], ahead[0], shape, grad.dtype), None, None, None
+        gate_grad, up_grad = (
+            _deliver(results[at], ahead[at], grad.shape, grad.dtype) for at in (0, 1)
+        )
         return gate_grad, up_grad, None, None
 
 
-def _deliver(result: Result, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def _deliver(result: Result, ahead: Ahead, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    casts = result.casts
     if result.values is not None:
-        values = compat.reshape_new(result.values, shape)
-        premade.offer(values, result.casts, result.amaxes)
-        return values
-    (_, first), *others = result.casts
-    first = blocks.from_matrix(first, shape)
-    premade.offer(first.data, others, {})  # so that they are not derived from the first's bytes
-    return wrap(first, dtype)
+        y = memory = compat.reshape_new(result.values, shape)
+    else:  # the other cast is offered, so that it is not derived from the first's bytes
+        first, casts = blocks.from_matrix(casts[0][1], shape), casts[1:]
+        y, memory = wrap(first, dtype), first.data
+    if ahead.cache is not None:
+        made = {target[:2]: cast for target, cast in casts}
+        ahead.cache.offer(memory, KnownCasts(made, result.amaxes, ahead.histories, is_local=True))
+    return y
 
 
 def _matrix(x: Tensor) -> Tensor:
@@ -111,13 +127,9 @@ def _kept_format() -> Format:
     return producers.kept_format(native_dtype("e4m3"))
 
 
-def _to_save(kept: Quantized) -> tuple[Tensor, Tensor]:
+def _to_save(kept: Quantized) -> list[Tensor]:
     """A compiler would rather save the high-precision input, and cast it in backward."""
-    return compat.not_recomputed(kept.data), compat.not_recomputed(kept.scale)
-
-
-def _kept(data: Tensor, scale: Tensor) -> Quantized:
-    return Quantized(data, scale, _kept_format().block, (0, 0))
+    return [compat.not_recomputed(part) for part in kept.parts]
 
 
 def _has_backward(first: Tensor, second: Tensor | None) -> bool:

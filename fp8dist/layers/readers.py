@@ -1,4 +1,4 @@
-"""The layers that read one input, and the one cast that would serve them all."""
+"""The layers that read one input, and the casts that others can make ahead for them."""
 
 from collections.abc import Sequence
 
@@ -7,11 +7,14 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from fp8dist import compat
-from fp8dist.config import SECOND_CASTS, travels_as_float8
-from fp8dist.kernels import Target, needs_amax
+from fp8dist.config import travels_as_float8
+from fp8dist.kernels import Target
 from fp8dist.kernels.producers import Wanted
 from fp8dist.layers.linear import Float8Linear
-from fp8dist.runtime import weights_of
+from fp8dist.layers.operands import schedule
+from fp8dist.layers.producers import Ahead
+from fp8dist.runtime.model import ensure_state
+from fp8dist.scaling.cache import KnownCasts
 from fp8dist.scaling.spans import MeshAxis
 from fp8dist.weights import WeightState
 
@@ -50,67 +53,71 @@ def wanted_cast(readers: list[nn.Linear]) -> Target:
     return delayed[0]._replace(amax=torch.stack(amaxes).amax(0), probes=probes)
 
 
-def wanted_of_input(readers: Sequence[Float8Linear]) -> Wanted:
-    """What a producer should make of an input that these layers read, and other code may too.
+def made_ahead(x: DTensor, readers: list[nn.Linear]) -> KnownCasts | None:
+    """What a producer has made of this rank's part of an input of these float8 layers."""
+    assert isinstance(readers[0], Float8Linear)
+    cache = readers[0]._float8.cast_cache()
+    known = None if cache is None else cache.take(compat.local_tensor(x))
+    histories = [_state(layer).histories.get("input") for layer in readers]
+    return known if known is not None and known.serves(histories) else None
+
+
+def ahead_of_readers(readers: Sequence[Float8Linear]) -> Ahead:
+    """For an input that these layers always read, and other code may too.
 
     Layers share the casts of one input, so the first reader's serve all that cast it alike.
     """
-    if not readers or not isinstance(readers[0], Float8Linear):  # it was converted back
-        return Wanted()
-    return _wanted(_state(readers[0]), "input", trains=_trains(readers[0]))
+    if not readers or not isinstance(first := readers[0], Float8Linear):  # it was converted back
+        return Ahead()
+    ahead = _ahead(first, "weight", "input")
+    if not is_delayed(first) or not _trains(first):
+        return ahead
+    # Layers that train on one input under one recipe keep equal histories of it.
+    alike = [r for r in readers if is_delayed(r) and r.config == first.config and _trains(r)]
+    return ahead._replace(histories=tuple([_state(r).histories["input"] for r in alike]))
 
 
-def with_equal_histories(readers: Sequence[Float8Linear]) -> list[WeightState]:
-    """Of layers that always read the same input, those that keep one and the same history of it."""
-    delayed = [layer for layer in readers if is_delayed(layer) and _trains(layer)]
-    return [_state(layer) for layer in delayed if layer.config == delayed[0].config]
-
-
-def wanted_by(layer: nn.Module, tensor: str) -> Wanted:
-    """What a producer should make of an `input` or `grad_output` that goes to this module alone."""
+def ahead_of(layer: nn.Module, tensor: str) -> Ahead:
+    """For an `input` or `grad_output` that goes to this module alone."""
     # A hook's write through `.data` would miss a cast that was made ahead.
     if not isinstance(layer, Float8Linear) or compat.runs_foreign_hooks(layer):
-        return Wanted()
+        return Ahead()
     # A style, an adapter or a bias's gradient needs the values.
     is_alone = type(layer).forward is Float8Linear.forward and "forward" not in vars(layer)
     is_alone = is_alone and not compat.runs_hooks(layer) and not compat.is_compiled(layer)
     is_alone = is_alone and (tensor == "input" or layer.bias is None)
     is_alone = is_alone and not isinstance(layer.weight, DTensor)
-    wanted = _wanted(_state(layer), tensor, trains=_trains(layer), is_alone=is_alone)
-    return wanted._replace(is_split=True) if _is_row_parallel(layer) else wanted
+    return _ahead(layer, "weight", tensor, is_alone=is_alone, is_split=_is_row_parallel(layer))
 
 
-def wanted_by_experts(experts: nn.Module, name: str, tensor: str) -> Wanted:
-    """`wanted_by` for one weight of experts. A scale that spans tokens is left to them."""
-    trains = getattr(experts, name).requires_grad and torch.is_grad_enabled()
-    wanted = _wanted(weights_of(experts)[name], tensor, trains=trains, is_alone=True)
-    spans_tokens = any(target.format.block[0] is None for target in wanted.targets)
-    return wanted if wanted.float8_only and not spans_tokens else Wanted()
+def ahead_of_experts(experts: nn.Module, name: str, tensor: str) -> Ahead:
+    """`ahead_of` for one weight of experts. A scale that spans tokens is left to them."""
+    ahead = _ahead(experts, name, tensor, is_alone=True)
+    spans_tokens = any(target.format.block[0] is None for target in ahead.wanted.targets)
+    return ahead if ahead.wanted.float8_only and not spans_tokens else Ahead()
 
 
-def _wanted(weight: WeightState, tensor: str, *, trains: bool, is_alone: bool = False) -> Wanted:
-    """The casts that the matmuls of `weight` make of their `input` or `grad_output` on arrival.
+def _ahead(
+    layer: nn.Module, name: str, tensor: str, *, is_alone: bool = False, is_split: bool = False
+) -> Ahead:
+    """The casts that the matmuls of one weight make of their `input` or `grad_output` on arrival.
 
     `is_alone` says that nothing else sees the tensor, so that it may arrive as float8.
     """
-    config, casts = weight.config, weight.casts()
-    first, second = getattr(casts, tensor), getattr(casts, SECOND_CASTS[tensor])
-    if first is None:
-        return Wanted()
-    is_alone = is_alone and not weight.probes and first.format.block[0] in (1, None)
-    if not trains:
-        return Wanted((first,), float8_only=is_alone)
-    if second is None:
-        return Wanted((first,))
-    if first.format == second.format:  # the layer transposes what arrives in float8
-        is_known = not needs_amax(first)
-        return (
-            Wanted((first,), float8_only=True) if is_alone and is_known else Wanted((first, second))
-        )
-    if tensor == "input" and config.requantize_for_backward:
-        return Wanted((first,), float8_only=is_alone)
-    # A layer saves a float8 input as it is, and would find its second cast gone in backward.
-    return Wanted((first, second), float8_only=is_alone and tensor != "input")
+    state = ensure_state(layer)
+    weight, cache = state.weights[name], state.cast_cache()
+    planned = schedule(weight, weight.casts(), tensor).targets(saves=_trains(layer, name))
+    targets = tuple([target for target in planned if target is not None])
+    is_alone = is_alone and len(targets) == len(planned) and not weight.probes
+    is_alone = is_alone and targets[0].format.block[0] in (1, None)
+    if is_alone and targets[0].format == targets[-1].format:
+        targets = targets[:1]  # the layer transposes what arrives in float8
+    elif cache is None:
+        return Ahead()
+    elif tensor == "input":  # it would be saved as it arrives, and its second cast be gone by then
+        is_alone = False
+    history = weight.histories.get(tensor)
+    return Ahead(Wanted(targets, is_split, is_alone), cache, () if history is None else (history,))
 
 
 def batch_axes(reader: nn.Linear, tensor_parallel: MeshAxis) -> tuple[MeshAxis, ...]:
@@ -140,8 +147,8 @@ def _state(layer: nn.Linear) -> WeightState:
     return layer._float8.weights["weight"]
 
 
-def _trains(layer: nn.Linear) -> bool:
-    return layer.weight.requires_grad and torch.is_grad_enabled()
+def _trains(layer: nn.Module, weight: str = "weight") -> bool:
+    return getattr(layer, weight).requires_grad and torch.is_grad_enabled()
 
 
 def _is_row_parallel(layer: nn.Linear) -> bool:

@@ -7,7 +7,7 @@ import torch
 from fp8dist.config import Casts
 from fp8dist.layers.routing import Order, Route
 from fp8dist.runtime import ModelState
-from fp8dist.scaling.dynamic import CastCache
+from fp8dist.scaling.cache import CastCache, KnownCasts
 from fp8dist.scaling.spans import MeshAxis, Span
 from fp8dist.weights import WeightState
 
@@ -49,4 +49,7 @@ class MatmulSpec(NamedTuple):
     """Whether a call that has no backward still feeds the amax histories."""
     keeps_weight_cast: bool
     """Whether backward gets the weight's cast, or the weight to cast again."""
-    weight_cache: CastCache | None
+    weight_casts: KnownCasts | None
+    """Those of earlier calls, if the recipe reuses them."""
+    cache: CastCache | None
+    """The forward pass's, in which a producer leaves its casts of the gradient."""

@@ -17,6 +17,7 @@ from fp8dist.runtime import checks
 from fp8dist.runtime.forward import ForwardPass
 from fp8dist.runtime.histories import HistoryUpdate
 from fp8dist.scaling import delayed
+from fp8dist.scaling.cache import CastCache
 from fp8dist.scaling.spans import MeshAxis
 from fp8dist.weights import WeightState, amax
 
@@ -100,6 +101,11 @@ class ModuleState:
         if self.forward is None or self.forward.is_captured != compat.is_capturing():
             return None
         return self.forward
+
+    def cast_cache(self) -> CastCache | None:
+        """That of the current forward."""
+        forward = self.current_forward()
+        return None if forward is None else forward.casts
 
 
 class ModelState:

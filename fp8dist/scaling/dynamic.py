@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 
 from fp8dist import compat, kernels
-from fp8dist.kernels import Block, Format, Operand, Quantized, Target, needs_amax
+from fp8dist.kernels import Block, Operand, Quantized, Target, needs_amax
 from fp8dist.kernels.grid import block_offset, count_blocks, first_blocks
 from fp8dist.kernels.padding import pad
 from fp8dist.kernels.rows import Rows
 from fp8dist.scaling import grouped
+from fp8dist.scaling.cache import KnownCasts
 from fp8dist.scaling.spans import UNSPLIT, Spans
-
-CastCache = dict[tuple[Format, int], Quantized]
 
 
 class CastRequest(NamedTuple):
@@ -26,8 +25,7 @@ class CastRequest(NamedTuple):
     source: Operand | Rows
     targets: tuple[Target | None, ...]
     spans: Spans = UNSPLIT
-    cache: CastCache | None = None
-    """Earlier casts of this matrix, by format and dim. New ones are added."""
+    known: KnownCasts | None = None
     groups: grouped.TokenGroups | None = None
     """If the rows are the tokens of several experts. They then take the place of `spans`."""
 
@@ -39,14 +37,16 @@ def cast_together(*requests: CastRequest) -> list[list[Operand]]:
     for request in requests:
         for span in request.spans:
             is_split = is_split or bool(span.axes)
-    agreed = _agree(requests) if is_split else {}
+    agreed = _agree(requests) if is_split else [{}] * len(requests)
     results = []
     for index, request in enumerate(requests):
-        made = {} if request.cache is None else request.cache
+        known = request.known
+        made = {} if known is None else known.casts
         if targets := _missing(request):
-            if agreed:
+            if agreed[index] or (known is not None and known.amaxes):
+                found = agreed[index] if known is None else known.amaxes | agreed[index]
                 targets = [
-                    t._replace(amax=agreed.get((index, t.format.block))) if needs_amax(t) else t
+                    t._replace(amax=found.get(t.format.block)) if needs_amax(t) else t
                     for t in targets
                 ]
             if targets[0].earlier is not None or targets[-1].earlier is not None:
@@ -75,7 +75,7 @@ def cast_together(*requests: CastRequest) -> list[list[Operand]]:
 def _missing(request: CastRequest) -> list[Target]:
     missing = []
     for target in request.targets:
-        if target is not None and not (request.cache and target[:2] in request.cache):
+        if target is not None and (request.known is None or target[:2] not in request.known.casts):
             missing.append(target)
     return missing
 
@@ -100,27 +100,39 @@ def cast_shard(source: Operand | Rows, targets: Sequence[Target], spans: Spans) 
     return [cast._replace(straddles=straddles(spans, cast.block)) for cast in casts]
 
 
-def _agree(requests: Sequence[CastRequest]) -> dict[tuple[int, Block], Tensor]:
+def _agree(requests: Sequence[CastRequest]) -> list[dict[Block, Tensor]]:
+    """For each request, the amaxes of the blocks that other ranks hold a part of."""
     calls: dict[tuple[str, ...], list[tuple[int, Block]]] = {}
     for index, request in enumerate(requests):
+        if request.known is not None and request.known.is_local:
+            _discard_split_casts(request.known, request.spans)
         for target in _missing(request):
             groups = splitting_groups(request.spans, target.format.block)
             if groups and needs_amax(target):
                 keys = calls.setdefault(groups, [])
                 if (index, target.format.block) not in keys:
                     keys.append((index, target.format.block))
-    agreed = {}
+    agreed: list[dict[Block, Tensor]] = [{} for _ in requests]
     for groups, keys in calls.items():
         local, tables = [], []
         for index, block in keys:
-            source, spans = requests[index].source, requests[index].spans
-            local.append(kernels.amax(source, block, offset(spans, block)))
+            source, _, spans, known, _ = requests[index]
+            own = None if known is None else known.amaxes.get(block)
+            local.append(kernels.amax(source, block, offset(spans, block)) if own is None else own)
             tables.append(to_table(local[-1], spans, block, everywhere=False))
         for at, table in enumerate(all_reduce_amax(tables, groups)):
             index, block = keys[at]
             first = first_blocks(start(requests[index].spans, block), block)
-            agreed[index, block] = window(table, first, local[at].shape)
+            agreed[index][block] = window(table, first, local[at].shape)
     return agreed
+
+
+def _discard_split_casts(known: KnownCasts, spans: Spans) -> None:
+    known.is_local = False
+    for format, dim in list(known.casts):
+        is_dynamic = not format.observe and format.static_scale is None
+        if is_dynamic and splitting_groups(spans, format.block):
+            del known.casts[format, dim]
 
 
 def all_reduce_amax(amaxes: Sequence[Tensor], groups: Sequence[str]) -> list[Tensor]:

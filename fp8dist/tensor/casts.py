@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from fp8dist import compat
 from fp8dist.config import CastConfig, ScalingType, cast_format
 from fp8dist.kernels import Operand, Quantized, Target
+from fp8dist.scaling.cache import KnownCasts
 from fp8dist.scaling.dynamic import CastRequest, cast_together
 from fp8dist.scaling.spans import UNSPLIT, MeshAxis, Span, Spans, matrix_spans, mesh_axis, spans_of
 from fp8dist.tensor import blocks, collectives
@@ -30,7 +31,7 @@ def to_float8(tensor: Tensor, cast: CastConfig = CastConfig()) -> Tensor:  # noq
     target = _target(tensor, cast, "e4m3")
     if target is None or is_float8(tensor):
         return tensor
-    return _Cast.apply(summed(tensor), target, (), None)  # type: ignore[no-any-return]
+    return _Cast.apply(summed(tensor), target, (), None, None)  # type: ignore[no-any-return]
 
 
 def grad_to_float8(tensor: Tensor, cast: CastConfig = CastConfig()) -> Tensor:  # noqa: B008
@@ -43,17 +44,21 @@ def grad_to_float8(tensor: Tensor, cast: CastConfig = CastConfig()) -> Tensor:  
 
 
 def cast_and_redistribute(
-    tensor: DTensor, target: Target, batch_axes: tuple[MeshAxis, ...], placement: Placement
+    tensor: DTensor,
+    target: Target,
+    batch_axes: tuple[MeshAxis, ...],
+    placement: Placement,
+    known: KnownCasts | None,
 ) -> DTensor:
     """Casts a DTensor on a 1-D mesh, before a gather and after any other move."""
     (current,) = tensor.placements
     if isinstance(current, Shard) and placement.is_replicate():
-        return _Cast.apply(tensor, target, batch_axes, current.dim)  # type: ignore[no-any-return]
+        return _Cast.apply(tensor, target, batch_axes, current.dim, known)  # type: ignore[no-any-return]
     if current != placement:
-        tensor = tensor.redistribute(placements=(placement,))
+        tensor, known = tensor.redistribute(placements=(placement,)), None
     if placement.is_partial():
         return tensor
-    return _Cast.apply(tensor, target, batch_axes, None)  # type: ignore[no-any-return]
+    return _Cast.apply(tensor, target, batch_axes, None, known)  # type: ignore[no-any-return]
 
 
 def is_float8(tensor: Tensor) -> bool:
@@ -80,9 +85,11 @@ def as_matrix(operand: Operand) -> Operand:
     return operand.reshape(math.prod(operand.shape[:-1]), operand.shape[-1] if operand.ndim else 1)
 
 
-def cast_local(local: Tensor, target: Target, spans: Spans) -> Quantized:
+def cast_local(
+    local: Tensor, target: Target, spans: Spans, known: KnownCasts | None = None
+) -> Quantized:
     """Casts a shard of any rank."""
-    ((q,),) = cast_together(CastRequest(as_matrix(local), (target,), spans))
+    ((q,),) = cast_together(CastRequest(as_matrix(local), (target,), spans, known))
     assert isinstance(q, Quantized)
     return blocks.from_matrix(q._replace(data=q.data.contiguous()), local.shape)
 
@@ -111,7 +118,11 @@ def _target(tensor: Tensor, cast: CastConfig, dtype: str) -> Target | None:
 
 
 def _cast(
-    tensor: Tensor, target: Target, batch_axes: tuple[MeshAxis, ...], gather_dim: int | None
+    tensor: Tensor,
+    target: Target,
+    batch_axes: tuple[MeshAxis, ...] = (),
+    gather_dim: int | None = None,
+    known: KnownCasts | None = None,
 ) -> Tensor:
     if not isinstance(tensor, DTensor):
         return wrap(cast_local(compat.wait(tensor), target, UNSPLIT), tensor.dtype)
@@ -119,7 +130,7 @@ def _cast(
     rows, columns = matrix_spans(mesh, placements, tensor.shape)
     if batch_axes and target.format.block[0] is None:
         rows = Span(None, rows.axes + batch_axes)
-    q = cast_local(compat.wait(tensor.to_local()), target, (rows, columns))
+    q = cast_local(compat.wait(tensor.to_local()), target, (rows, columns), known)
     if mesh.ndim > 1:
         q = _with_blocks_inside_shards(q, spans_of(tensor))
     if gather_dim is not None:
@@ -144,16 +155,21 @@ def _with_blocks_inside_shards(q: Quantized, spans: Spans) -> Quantized:
 class _Cast(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, tensor: Tensor, target: Target, axes: tuple[MeshAxis, ...], gather_dim: int | None
+        ctx: Any,
+        tensor: Tensor,
+        target: Target,
+        axes: tuple[MeshAxis, ...],
+        gather_dim: int | None,
+        known: KnownCasts | None,
     ) -> Tensor:
         ctx.gather_dim = gather_dim
-        return _cast(tensor, target, axes, gather_dim)
+        return _cast(tensor, target, axes, gather_dim, known)
 
     @staticmethod
-    def backward(ctx: Any, grad: Any) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, grad: Any) -> tuple[Tensor | None, ...]:
         if ctx.gather_dim is not None:
             grad = grad.redistribute(placements=(Shard(ctx.gather_dim),), async_op=True)
-        return grad, None, None, None
+        return grad, None, None, None, None
 
 
 class _CastGradient(torch.autograd.Function):
@@ -164,7 +180,7 @@ class _CastGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return (grad if is_float8(grad) else _cast(summed(grad), ctx.target, (), None)), None
+        return (grad if is_float8(grad) else _cast(summed(grad), ctx.target)), None
 
 
 def dequantize_dtensor(tensor: DTensor) -> Tensor:

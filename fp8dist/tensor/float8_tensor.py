@@ -1,7 +1,7 @@
 """The tensor subclass."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,12 +10,10 @@ from fp8dist import compat, kernels
 from fp8dist.config import DTYPE_NAMES
 from fp8dist.kernels import Operand, Quantized
 
-T = TypeVar("T", bound="Float8Tensor")
-
 OPS: dict[object, Callable[..., Any]] = {}
 """The ATen ops that a Float8Tensor supports. Each takes the op, then its arguments."""
 
-# A Float8Tensor has the fields of a `Quantized` as attributes, less the one that may be dropped.
+# A Float8Tensor has `Quantized.fields` as its attributes.
 _FIELDS = tuple(f"_{name}" for name in Quantized._fields if name != "swizzled")
 
 
@@ -116,8 +114,8 @@ def unsupported(op: object, detail: str = "") -> NotImplementedError:
     )
 
 
-def wrap(q: Quantized, dtype: torch.dtype, kind: type[T] = Float8Tensor) -> T:  # type: ignore[assignment]
-    return kind(dtype, *q.parts, *q.grid, q.amax)
+def wrap(q: Quantized, dtype: torch.dtype) -> Float8Tensor:
+    return Float8Tensor(dtype, *q.fields)
 
 
 def quantized(tensor: Float8Tensor) -> Quantized:

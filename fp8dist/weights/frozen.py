@@ -19,7 +19,7 @@ from fp8dist.kernels.cast import reference
 from fp8dist.kernels.grid import first_blocks, grid_shape
 from fp8dist.scaling import dynamic
 from fp8dist.scaling.spans import Spans, spans_of
-from fp8dist.tensor.float8_tensor import Float8Tensor, quantized, wrap
+from fp8dist.tensor.float8_tensor import Float8Tensor, quantized
 from fp8dist.weights import amax, fsdp
 from fp8dist.weights.readable import ReadableWeight, values_of
 from fp8dist.weights.rounding import MOST_LOST, lost_share
@@ -260,7 +260,7 @@ def _check_change_survives(old: Tensor, new: Tensor, stored: Tensor) -> None:
 
 
 def _wrap(q: Quantized, dtype: torch.dtype, table: ScaleTable | None, role: Any) -> FrozenWeight:
-    weight = wrap(q, dtype, FrozenWeight)
+    weight = FrozenWeight(dtype, *q.fields)
     weight.table, weight._role = table, role
     return weight
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fp8dist.kernels import Quantized
-from fp8dist.tensor.float8_tensor import Float8Tensor, quantized, wrap
+from fp8dist.tensor.float8_tensor import Float8Tensor, quantized
 from fp8dist.weights.readable import ReadableWeight
 from fp8dist.weights.state import WeightState
 
@@ -31,7 +31,7 @@ class GatheredWeight(ReadableWeight):
 
     @staticmethod
     def of(q: Quantized, dtype: torch.dtype, state: WeightState | None) -> "GatheredWeight":
-        weight = wrap(q, dtype, GatheredWeight)
+        weight = GatheredWeight(dtype, *q.fields)
         weight._state = state
         return weight
 

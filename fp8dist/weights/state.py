@@ -1,6 +1,5 @@
 """The state of one weight."""
 
-import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,17 +11,10 @@ from torch.distributed.tensor import DTensor
 from fp8dist import compat
 from fp8dist.config import SECOND_CASTS, Casts, Float8LinearConfig, travels_as_float8
 from fp8dist.kernels import Target
+from fp8dist.scaling.cache import CastCache, KnownCasts
 from fp8dist.scaling.delayed import AmaxHistory
-from fp8dist.scaling.dynamic import CastCache
 from fp8dist.scaling.spans import MeshAxis, Spans, mesh_axis, tensor_spans
 from fp8dist.tensor.float8_tensor import Float8Tensor
-
-
-class _CachedCasts(NamedTuple):
-    memory: "weakref.ref[torch.UntypedStorage]"
-    """Not the weight, which a weak reference would keep `Module.to` from swapping."""
-    conditions: tuple[object, ...]
-    casts: CastCache
 
 
 class _CachedSpans(NamedTuple):
@@ -68,7 +60,7 @@ class WeightState:
         """By operand, while the numerics monitor watches."""
         self.warnings: set[str] = set()
         self._spans: _CachedSpans | None = None
-        self._casts: _CachedCasts | None = None
+        self._casts: CastCache | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "probes": {}, "_spans": None, "_casts": None}
@@ -140,23 +132,16 @@ class WeightState:
         *stack, outs, ins = target.format.block
         return target._replace(format=target.format._replace(block=(*stack, ins, outs)))
 
-    def cached_casts(self, weight: Tensor) -> CastCache | None:
+    def cached_casts(self, weight: Tensor) -> KnownCasts | None:
         """The casts of the weight since the last optimizer step, or write that autograd saw."""
-        if weight.is_inference() or compat.current_dispatch_mode() is not None:
+        if compat.current_dispatch_mode() is not None:
             return None
         local = compat.local_tensor(weight)
         local = local._data if isinstance(local, Float8Tensor) else local
-        cached, memory = self._casts, local.untyped_storage()
-        conditions = (
-            id(weight),
-            compat.version(weight),
-            local.storage_offset(),
-            local.stride(),
-            torch.is_inference_mode_enabled(),  # whose casts cannot be saved for backward
-        )
-        if cached is None or cached.memory() is not memory or cached.conditions != conditions:
-            cached = self._casts = _CachedCasts(weakref.ref(memory), conditions, {})
-        return cached.casts
+        self._casts = self._casts or CastCache()
+        layout = id(weight), local.storage_offset(), local.stride()
+        # Not the weight as the owner, which a weak reference would keep `Module.to` from swapping.
+        return self._casts.of(weight, local, layout, owner=local.untyped_storage())
 
     def drop_cached_casts(self) -> None:
         self._casts = None

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fp8dist import Float8Tensor, compat, kernels
-from fp8dist.tensor.float8_tensor import parts
+from fp8dist.tensor.float8_tensor import quantized
 
 _WRAPPERS = (DTensor, Float8Tensor, compat.AsyncCollectiveTensor)
 _KERNELS = f"{kernels.__name__}."
@@ -125,7 +125,7 @@ class Probe(compat.DispatchMode):
 def local_bytes(tensors: Iterable[Tensor | None]) -> int:
     """The memory behind this rank's part of these tensors."""
     local = (compat.local_tensor(t) for t in tensors if t is not None)
-    inner = (parts(t)[:2] if isinstance(t, Float8Tensor) else [t] for t in local)
+    inner = (quantized(t).parts if isinstance(t, Float8Tensor) else [t] for t in local)
     return _total({tensor.untyped_storage() for tensors in inner for tensor in tensors})
 
 

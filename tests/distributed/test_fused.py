@@ -9,7 +9,6 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
 
 from fp8dist import convert_to_float8_training
-from fp8dist.kernels import premade
 from fp8dist.parallel_styles import (
     Float8ColwiseParallel,
     Float8RowwiseParallel,
@@ -17,6 +16,7 @@ from fp8dist.parallel_styles import (
     fully_shard_float8,
     transformers_plan,
 )
+from fp8dist.scaling.cache import CastCache
 from tests.architectures import tiny
 from tests.fusable import Block, assert_near, fused, gradients, kept_bytes
 from tests.ranks import mesh, on_ranks
@@ -95,9 +95,9 @@ def test_the_gather_takes_the_norms_cast_unless_the_dtensor_was_written_to(write
     one, model = branch("rowwise"), split(branch("rowwise"))
     for each in (one, model) if writes else ():
         each[0].register_forward_hook(lambda _, args, y: y.mul_(3))
-    x, taken, take = torch.randn(2, 9, 64), [], premade._take
+    x, taken, take = torch.randn(2, 9, 64), [], CastCache.take
     with torch.no_grad():
-        with mock.patch.object(premade, "_take", lambda *a: taken.append(take(*a)) or taken[-1]):
+        with mock.patch.object(CastCache, "take", lambda *a: taken.append(take(*a)) or taken[-1]):
             y = model(distribute_tensor(x, mesh(), [Shard(1)]))
         assert_near({"y": y}, {"y": one(x)}, decibels=60)
     assert sum(cast is not None for cast in taken) == (not writes)

@@ -13,11 +13,11 @@ from torch import nn
 from torch.utils import checkpoint
 
 import fp8dist
-from fp8dist import Float8Tensor, conversion_report, convert_to_float8_training
+from fp8dist import Float8Tensor, conversion_report, convert_to_float8_training, kernels
 from fp8dist.config import recipe_names
-from fp8dist.kernels import backend, cast, premade
-from fp8dist.kernels.producers import Wanted
+from fp8dist.kernels import backend
 from fp8dist.layers import readers
+from fp8dist.layers.producers import Ahead
 from tests import architectures
 from tests.fusable import MLP, Block, assert_near, fused, gradients, kept_bytes, saved_bytes, snr
 from tests.kernels.interpreter import on_triton
@@ -29,7 +29,7 @@ def notes(model):
 
 def without_casts():
     """The producers write plain values, and the layers cast them."""
-    return mock.patch.object(readers, "_wanted", return_value=Wanted())
+    return mock.patch.object(readers, "_ahead", return_value=Ahead())
 
 
 def train(model, x, steps=2):
@@ -79,11 +79,12 @@ def test_layers_do_not_repeat_what_a_producer_has_done(recipe, spared):
             done.update(cast=len(targets), amax=sum(t.amax is None for t in targets))
             return quantize(x, targets, start)
 
-        with mock.patch.object(cast, "quantize", count):
+        with mock.patch.object(kernels, "quantize", count):
             gradients(model, torch.randn(8, 64))
+        assert not model._float8.forward.casts._ahead
         return done
 
-    quantize = cast.quantize
+    quantize = kernels.quantize
     with without_casts():
         before = work()
     saved = before - work()
@@ -92,7 +93,6 @@ def test_layers_do_not_repeat_what_a_producer_has_done(recipe, spared):
         "amax": 0,
         **spared,
     }
-    assert not premade._BY_STORAGE
 
 
 @on_triton
