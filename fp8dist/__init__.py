@@ -80,7 +80,7 @@ _ONLY_IN_TORCHAO = {
 def __getattr__(name: str) -> Any:
     # Names load on first use, so that the command line can answer without importing torch.
     if name in __all__:
-        importlib.import_module(f"{__name__}.runtime.hooks")  # which patches DTensor
+        importlib.import_module(f"{__name__}.runtime.patches")  # DTensor needs them at once
         for home in _HOMES:
             module = importlib.import_module(f"{__name__}.{home}")
             if hasattr(module, name):

@@ -3,8 +3,7 @@
 import torch.distributed as dist
 from torch import nn
 
-from fp8dist.runtime import hooks, state_of
-from fp8dist.runtime.histories import HistoryUpdate
+from fp8dist.runtime import hooks, state_of, step
 from fp8dist.runtime.model import weights_under
 
 
@@ -17,12 +16,9 @@ def sync_float8_amax_and_scale_history(
     names data-parallel ranks that no mesh shows, as under DDP; call this before the optimizer's
     step then.
     """
-    weights, update = set(weights_under(model.modules())), HistoryUpdate()
     states = filter(None, map(state_of, model.modules()))
-    for owner in dict.fromkeys(state.model for state in states):
-        owner.allow_for_replays()
-        owner.end_step(update, only=weights)
-    update.run(group)
+    owners = dict.fromkeys(state.model for state in states)
+    step.end_by_hand(owners, set(weights_under(model.modules())), group)
 
 
 def precompute_float8_dynamic_scale_for_fsdp(module: nn.Module) -> None:

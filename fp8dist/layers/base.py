@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fp8dist import compat
 from fp8dist.config import SECOND_CASTS, Float8LinearConfig, recipe_name
 from fp8dist.names import class_before
-from fp8dist.runtime import ModuleState, checks, hooks
+from fp8dist.runtime import ModuleState, checks, gather, step
 from fp8dist.runtime.model import ensure_state
 from fp8dist.scaling.delayed import AmaxHistory
 from fp8dist.weights import WeightState, frozen
@@ -58,7 +58,7 @@ class Float8Layer(nn.Module):
         # A shallow copy shares the state, whose place in the model all ranks must agree on.
         if self._float8 not in self._float8.model.members:
             self._float8.model.add(self)
-        hooks.watch_steps(self)
+        step.watch(self)
 
     # Parameters
 
@@ -100,11 +100,11 @@ class Float8Layer(nn.Module):
             state.drop_cached_casts()
             return
         if state.follow(weight, moved=moved) and replaces is not None and replaces.requires_grad:
-            hooks.refuse_to_train(replaces)
+            checks.refuse_to_train(replaces)
         if (shard := frozen.frozen_shard(weight)) is not None:
             frozen.attach(weight, shard)
         elif state.mesh is not None and state.gathers_float8():
-            hooks.gather_in_float8(weight, name)
+            gather.gather_in_float8(weight, name)
 
     def _freeze(self, name: str) -> None:
         """Stores a weight as its float8 cast."""

@@ -9,7 +9,7 @@ from fp8dist.config import Casts
 from fp8dist.layers.layout import Local
 from fp8dist.layers.modes import autocast_dtype
 from fp8dist.layers.spec import MatmulSpec, Routing
-from fp8dist.runtime import ModuleState, checks, hooks
+from fp8dist.runtime import ModuleState, checks, patches
 from fp8dist.scaling.spans import Span
 from fp8dist.tensor.casts import is_float8
 from fp8dist.weights import WeightState, amax
@@ -30,11 +30,12 @@ def spec(
         checks.compare_new_recipes([weight])
     trains = grad and not compat.is_exporting()
     if weight.histories and not compiling:
-        hooks.watch_pipelines()
+        patches.watch_pipelines()
         for history in weight.histories.values():
             history.move(local.x.device)
     elif weight.histories and trains:
-        compat.set_even_in_checkpoint(state.model, "expects_backward", True)
+        for flag in ("ran_backward", "is_compiled"):  # a compiled backward runs no Python
+            compat.set_even_in_checkpoint(state.model, flag, True)
     forward = state.current_forward()
     keeps_state = len(weight.histories) > 0 or config.reuse_weight_cast
     if keeps_state and compat.is_capturing() and forward is None:
@@ -83,7 +84,7 @@ def for_export(
     op that has no derivative, so a backward raises where it would pass no gradient.
     """
     if not torch.compiler.is_dynamo_compiling():
-        hooks.watch_pipelines()
+        patches.watch_pipelines()
     sources = [t for t in (x, weight, bias) if t is not None and t.requires_grad]
     zero = None
     if sources and torch.is_grad_enabled():

@@ -1,12 +1,17 @@
 """Mistakes in a distributed set-up that would otherwise hang, or train nothing."""
 
+import functools
+import weakref
 import zlib
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fp8dist import compat
 from fp8dist.weights import WeightState
@@ -16,6 +21,8 @@ Ranks = DeviceMesh | dist.ProcessGroup
 NO_PARTIAL_RESHARD = (
     "FSDP cannot combine a float8 gather with an integer reshard_after_forward. Pass True or False."
 )
+_REPLACED = "_float8_replaced"
+_checked_optimizers: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 
 
 def all_agree(value: object, ranks: Ranks) -> bool:
@@ -61,3 +68,27 @@ def compare_new_recipes(weights: Iterable[WeightState]) -> None:
 def check_not_sharded(modules: Iterable[nn.Module], step: str) -> None:
     if any(compat.is_fsdp_managed(module) for module in modules):
         raise ValueError(f"FSDP has sharded this module already. Move {step} before fully_shard.")
+
+
+def refuse_to_train(parameter: Tensor) -> None:
+    """Notes that sharding has replaced a parameter, so that no optimizer steps it in vain."""
+    vars(parameter)[_REPLACED] = True
+    _check_optimizers()
+
+
+@functools.cache
+def _check_optimizers() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+
+
+@compat.never_compiled
+def _before_step(optimizer: Optimizer, *_: Any) -> None:
+    if optimizer in _checked_optimizers:
+        return
+    for group in optimizer.param_groups:
+        if any(_REPLACED in vars(p) and p.grad is None for p in group["params"]):
+            raise ValueError(
+                "This optimizer holds parameters that sharding has since replaced, so it would "
+                "train nothing. Move the optimizer after parallelize_module and fully_shard."
+            )
+    _checked_optimizers.add(optimizer)

@@ -1,21 +1,20 @@
 """The float8 state of a model, and each module's link to it."""
 
-import gc
 import math
 import weakref
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.optim import Optimizer
 
 from fp8dist import compat
 from fp8dist.names import unwrapped
 from fp8dist.runtime import checks
 from fp8dist.runtime.forward import ForwardPass
-from fp8dist.runtime.histories import HistoryUpdate
 from fp8dist.scaling import delayed
 from fp8dist.scaling.cache import CastCache
 from fp8dist.scaling.spans import MeshAxis
@@ -111,8 +110,7 @@ class ModuleState:
 class ModelState:
     """What the float8 layers of one model share, for as long as any of them lives.
 
-    `begin_forward` agrees on the weights' amaxes, and `end_step` moves delayed scales on. The
-    hooks in `hooks.py` call both, so a training loop does not have to.
+    `hooks` begins each forward, and `step` ends each step, so a training loop does not have to.
     """
 
     live: ClassVar["weakref.WeakKeyDictionary[ModelState, None]"] = weakref.WeakKeyDictionary()
@@ -125,23 +123,21 @@ class ModelState:
         self.context_parallel: MeshAxis | None = None
         """The ranks that hold other parts of the same sequences."""
         self.ran_backward = False
-        """Whether any layer has run its backward in this step."""
-        self.expects_backward = False
-        """Set by a compiled forward, since a compiled backward runs no Python."""
+        """Whether a delayed layer has run its backward in this step, or its compiled forward."""
+        self.is_compiled = False
+        """Whether a delayed layer has ever trained in a compiled graph."""
         self.is_captured = False
         """Whether a CUDA graph may run the model, or change its weights, without Python."""
-        self._ran_compiled = False
-        """On a GPU, where a compiled model can be captured without any of our code running."""
         self.members: weakref.WeakKeyDictionary[ModuleState, None] = weakref.WeakKeyDictionary()
         """In the order of joining. Weak, so that a part of the model can be discarded."""
-        self._has_optimizer = False
-        """Whether any optimizer held a parameter of the model when it last met a new one."""
-        self._is_trained_by: weakref.WeakKeyDictionary[torch.optim.Optimizer, bool]
-        self._is_trained_by = weakref.WeakKeyDictionary()
+        self.optimizers: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
+        """Those that it has met, and whether each holds one of its parameters on some rank."""
+        self.has_optimizer = False
+        """Whether any optimizer held one when it last met a new one."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy starts without layers. Those that were copied with it join again.
-        kept = ("data_parallel", "context_parallel", "ran_backward", "expects_backward")
+        kept = ("data_parallel", "context_parallel", "ran_backward")
         return ModelState, (), {name: getattr(self, name) for name in kept}
 
     def add(self, module: nn.Module) -> None:
@@ -151,9 +147,8 @@ class ModelState:
         self.data_parallel = self.data_parallel or previous.data_parallel
         self.context_parallel = self.context_parallel or previous.context_parallel
         self.ran_backward |= previous.ran_backward
-        self.expects_backward |= previous.expects_backward
+        self.is_compiled |= previous.is_compiled
         self.is_captured |= previous.is_captured
-        self._ran_compiled |= previous._ran_compiled
         state.join(self, module)
 
     def add_all(self, root: nn.Module) -> None:
@@ -194,112 +189,18 @@ class ModelState:
         self.is_captured = True
         if not compat.in_backward():  # a recomputation goes by its forward's amaxes
             histories = [history for weight in weights for history in weight.histories.values()]
-            delayed.capture(histories, compiled=self._ran_compiled)
+            delayed.capture(histories, compiled=self.is_compiled)
 
-    def allow_for_replays(self, optimizer: torch.optim.Optimizer | None = None) -> None:
-        """Before `end_step`: takes a backward to have run, if a CUDA graph may have run one.
-
-        If none has, no amax is pending, and the update leaves the histories as they are.
-        """
+    def expire_casts(self) -> None:
+        """After the weights may have changed. If that is being captured, they may at any time."""
         self.is_captured |= compat.is_capturing()
-        self._ran_compiled |= self.expects_backward and torch.cuda.is_initialized()
-        if self.is_captured:
-            self.ran_backward = True
-        elif self._ran_compiled and not self.expects_backward:
-            # Most compiled models are never captured, so another model's step is left alone.
-            self.ran_backward |= optimizer is None or (
-                self._is_trained_by[optimizer]
-                if self.has_met(optimizer)
-                else self.shares_parameters_with(optimizer)
-            )
-
-    def end_step(self, update: HistoryUpdate, only: Container[WeightState] | None = None) -> None:
-        """Drops cached weight casts, and adds the amax histories that are due to `update`.
-
-        If one layer ran, all are due: ranks can differ in which layers ran, as with routed experts,
-        but must reduce the same list. Weights outside `only` stay due until a later call.
-        """
         for member in self.members:
             member.end_forward()
-        ran = self.ran_backward or self.expects_backward
-        self.ran_backward = self.expects_backward = False
-        for weight in self.weights():
-            weight.histories_are_due |= ran
-            if only is None or weight in only:
+            for weight in member.weights.values():
                 weight.drop_cached_casts()
-                if weight.histories_are_due:
-                    update.add(weight, self._named_axes())
-                weight.histories_are_due = False
 
-    def ends_step_with_peers(self) -> bool:
-        """Whether `end_step` would lead to an all-reduce now."""
-        has_peers = self._named_axes() or any(w.mesh_axes for w in self.weights())
-        return bool(has_peers) and self._has_due_histories()
-
-    def _has_due_histories(self) -> bool:
-        ran = self.ran_backward or self.expects_backward
-        return any(w.histories and (ran or w.histories_are_due) for w in self.weights())
-
-    def has_met(self, optimizer: torch.optim.Optimizer) -> bool:
-        return optimizer in self._is_trained_by
-
-    def shares_parameters_with(self, optimizer: torch.optim.Optimizer) -> bool:
-        held = (p for group in optimizer.param_groups for p in group["params"])
-        return not self._parameters().isdisjoint(held)
-
-    def is_trained_by(self, optimizer: torch.optim.Optimizer) -> bool:
-        """Whether `optimizer` holds a parameter of the model on any rank. At first a collective.
-
-        Any optimizer counts for a model that has none, and nothing to train.
-        """
-        if not self.has_met(optimizer):
-            shares = self.shares_parameters_with(optimizer)
-            owned = shares or self._find_optimizer()
-            foreign = not shares and (owned or any(p.requires_grad for p in self._parameters()))
-            peers: list[checks.Ranks] = []
-            if dist.is_initialized():  # a sharded optimizer holds other parameters on each rank
-                peers += dict.fromkeys(w.mesh for w in self.weights() if w.mesh is not None)
-                peers += [compat.group_named(axis.group) for axis in self._named_axes()]
-            for ranks in peers:
-                if not checks.all_agree((foreign, owned), ranks):
-                    foreign, owned = False, True
-            self._is_trained_by[optimizer], self._has_optimizer = not foreign, owned
-        return self._is_trained_by[optimizer]
-
-    def after_step_of(self, optimizer: torch.optim.Optimizer, update: HistoryUpdate) -> None:
-        """`end_step`, unless the model has an optimizer of its own, and this is another.
-
-        If it has none, any may hold copies of its parameters, as master weights are.
-        """
-        asks = self.expects_backward or self._has_due_histories()
-        # The first answer comes from other ranks, and no capture can wait for them.
-        asks = asks and (self.has_met(optimizer) or not compat.is_capturing())
-        is_foreign = asks and not self.is_trained_by(optimizer)
-        if is_foreign and self._has_optimizer:
-            for weight in self.weights():  # a cast is cheap to make again, and must never be stale
-                weight.drop_cached_casts()
-        else:
-            # After another model's step, the backward of a compiled forward may be still to come.
-            still_expects_backward = self.expects_backward and is_foreign
-            self.end_step(update)
-            self.expects_backward = still_expects_backward
-
-    def _find_optimizer(self) -> bool:
-        """Whether any optimizer holds a parameter. Before its first step, no hook tells of one."""
-
-        def search() -> bool:
-            found = (o for o in gc.get_objects() if issubclass(type(o), torch.optim.Optimizer))
-            return any("param_groups" in vars(o) and self.shares_parameters_with(o) for o in found)
-
-        if not search():
-            return False
-        gc.collect()  # what was found may have been discarded
-        return search()
-
-    def _parameters(self) -> set[nn.Parameter]:
-        return {parameter for member in self.members for parameter in member.parameters()}
-
-    def _named_axes(self) -> tuple[MeshAxis, ...]:
+    def named_axes(self) -> tuple[MeshAxis, ...]:
+        """The data- and context-parallel groups that the user has named."""
         return tuple([a for a in (self.data_parallel, self.context_parallel) if a is not None])
 
     def batch_axes(

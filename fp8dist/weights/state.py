@@ -46,8 +46,6 @@ class WeightState:
             if _is_delayed(config, tensor)
         }
         """By tensor: `input`, `weight` or `grad_output`."""
-        self.histories_are_due = False
-        """Whether the histories take part in the next update."""
         self.mesh: DeviceMesh | None = None
         """The widest mesh that the weight has had. FSDP hides its own axes during forward."""
         self.mesh_axes: tuple[MeshAxis, ...] = ()

@@ -129,7 +129,7 @@ def test_ranks_update_histories_together_if_only_one_holds_the_weight():
     compiled(torch.arange(4)).sum().backward()
     with mock.patch.object(delayed, "advance") as advance:  # a lone all-reduce would hang
         optimizer.step()
-    assert advance.call_count == 1
+    assert advance.call_count == 2  # for this optimizer, and for the one inside it
 
 
 def sharded(tensor, placement):

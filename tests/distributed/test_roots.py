@@ -94,6 +94,7 @@ def test_neither_assigning_a_weight_nor_stepping_does_more_than_it_says():
 
     model = fully_shard_float8(converted(mlp(4, 4, 4), "delayed"), mesh=ranks.mesh())
     step(model, torch.randn(2, 4))
+    gc.collect()  # the models of other tests
     with mock.patch.object(gc, "collect") as collect:
         torch.optim.SGD(model.parameters()).step()
     assert not collect.called

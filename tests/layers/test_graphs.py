@@ -23,7 +23,7 @@ from fp8dist import (
 from fp8dist.config import load_recipe
 from tests.experts import Experts
 from tests.fusable import Block
-from tests.graphs import CudaGraph, Graph, Twins, as_if_on_a_gpu
+from tests.graphs import CudaGraph, Graph, Twins
 from tests.helpers import RECIPES, assert_identical, converted, mlp, sampled
 
 pytestmark = pytest.mark.filterwarnings("ignore:A CUDA graph is capturing delayed scaling")
@@ -135,18 +135,16 @@ def test_a_model_that_is_compiled_whole():
     pair = twins("cpu", model=lambda: mlp(64, 16))
     pair.models[0].compile(backend="aot_eager", fullgraph=True)
     captured(pair, steps=0)
-    with as_if_on_a_gpu():
-        pair.compare(3)
+    pair.compare(3)
 
 
 def test_a_compiled_block_is_captured_in_its_second_step_without_a_recompile():
     """As torchtitan does it."""
     pair = twins("cpu", model=lambda: nn.Sequential(mlp(64, 16)))
     pair.models[0][0].compile(backend="aot_eager", fullgraph=True)
-    with as_if_on_a_gpu():
-        for index in range(2):
-            pair.run(index)
-            pair.update(index)
+    for index in range(2):
+        pair.run(index)
+        pair.update(index)
     with torch.compiler.set_stance("fail_on_recompile"):
         pair.capture(lambda: pair.run(0))
     pair.compare(3)

@@ -158,6 +158,7 @@ def test_a_tensor_that_was_cast_otherwise_is_used_and_warned_of_once():
 def test_a_step_of_the_models_own_optimizer_never_runs_the_collector():
     model = converted(mlp(4, 4), "delayed")
     step(model, torch.randn(2, 4))
+    gc.collect()  # the models of other tests
     with mock.patch.object(gc, "collect") as collect:
         torch.optim.SGD(model.parameters()).step()
     assert not collect.called
