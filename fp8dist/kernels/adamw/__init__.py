@@ -34,7 +34,9 @@ def step(
     """
     run = reference.run_pass
     if not by_reference and weight.is_contiguous() and backend.uses_triton(weight):
-        from fp8dist.kernels.adamw.kernels import launch_pass as run
+        from fp8dist.kernels.adamw.kernels import launch_pass
+
+        run = launch_pass
     agreed = None
     if shard.straddles:
         agreed = moments.exp_avg_scales.new_zeros(2, *moments.exp_avg_scales.shape)

@@ -36,10 +36,12 @@ def rms_norm(
     x: Tensor, weight: Tensor | None, norm: Norm, wanted: Wanted, keep: Format | None
 ) -> tuple[Result, Tensor, Quantized | None]:
     """The norm of each row, the reciprocal of its root mean square, and `x` as `keep`."""
-    writes, run = _one_pass(wanted, by_rows=True)._replace(values=True), reference.rms_norm
+    writes = _one_pass(wanted, by_rows=True)._replace(values=True)
     if x.shape[1] <= MAX_ROW and _uses_triton(x, [writes], keep):
-        from fp8dist.kernels.producers.launchers import launch_rms_norm as run
-    return run(x, weight, norm, writes, keep)
+        from fp8dist.kernels.producers.launchers import launch_rms_norm
+
+        return launch_rms_norm(x, weight, norm, writes, keep)
+    return reference.rms_norm(x, weight, norm, writes, keep)
 
 
 def rms_norm_backward(
@@ -51,10 +53,11 @@ def rms_norm_backward(
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor | None]:
     """The gradient of `x`, as `dtype`, and that of the weight."""
-    run = reference.rms_norm_backward
     if grad.shape[1] <= MAX_ROW and _uses_triton(grad, [], kept_format(x.data.dtype)):
-        from fp8dist.kernels.producers.launchers import launch_rms_norm_backward as run
-    return run(grad, x, inverse_rms, weight, offset, dtype)
+        from fp8dist.kernels.producers.launchers import launch_rms_norm_backward
+
+        return launch_rms_norm_backward(grad, x, inverse_rms, weight, offset, dtype)
+    return reference.rms_norm_backward(grad, x, inverse_rms, weight, offset, dtype)
 
 
 def gated(
@@ -77,10 +80,12 @@ def gated_backward(
     """The gradients of gate and up. For a single `wanted` they are one matrix, side by side."""
     if len(wanted) == 1 and wanted[0].targets and grad.shape[1] % MAX_EXTENT:
         wanted = (Wanted(),)  # a tile would straddle the two halves
-    writes, run = [_one_pass(each, by_rows=False) for each in wanted], reference.gated_backward
+    writes = [_one_pass(each, by_rows=False) for each in wanted]
     if _uses_triton(grad, writes, kept_format(gate.data.dtype)):
-        from fp8dist.kernels.producers.launchers import launch_gated_backward as run
-    return run(grad, gate, up, activation, writes)
+        from fp8dist.kernels.producers.launchers import launch_gated_backward
+
+        return launch_gated_backward(grad, gate, up, activation, writes)
+    return reference.gated_backward(grad, gate, up, activation, writes)
 
 
 def _one_pass(wanted: Wanted, *, by_rows: bool) -> Writes:
