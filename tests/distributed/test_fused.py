@@ -96,11 +96,17 @@ def test_the_gather_takes_the_norms_cast_unless_the_dtensor_was_written_to(write
     for each in (one, model) if writes else ():
         each[0].register_forward_hook(lambda _, args, y: y.mul_(3))
     x, taken, take = torch.randn(2, 9, 64), [], CastCache.take
+
+    def spy(cache, matrix):
+        known = take(cache, matrix)
+        taken.extend(known.casts if known and matrix.shape[-1] == 64 else ())
+        return known
+
     with torch.no_grad():
-        with mock.patch.object(CastCache, "take", lambda *a: taken.append(take(*a)) or taken[-1]):
+        with mock.patch.object(CastCache, "take", spy):
             y = model(distribute_tensor(x, mesh(), [Shard(1)]))
         assert_near({"y": y}, {"y": one(x)}, decibels=60)
-    assert sum(cast is not None for cast in taken) == (not writes)
+    assert len(taken) == (not writes)
 
 
 @pytest.mark.parametrize("backend", [None, slow("aot_eager_decomp_partition")])
