@@ -23,6 +23,7 @@ from fp8dist.compat.collectives import (
     broadcast_like,
     collective,
     count_in_store,
+    differentiable_all_to_all,
     finish_cpu_gathers_at_once,
     group_device,
     group_named,

@@ -73,6 +73,11 @@ def all_to_all(rows: Tensor, sends: Sequence[int], receives: Sequence[int], grou
     return _c10d.wait_tensor(pending)  # type: ignore[no-any-return]
 
 
+def differentiable_all_to_all(rows: Tensor, group: str) -> Tensor:
+    """Trades equal parts of dim 0."""
+    return wait(funcol.all_to_all_single_autograd(rows, None, None, group_named(group)))
+
+
 def reduce_scatter(tensor: Tensor, ranks: int, group: str) -> Tensor:
     shard: Tensor = _c10d.wait_tensor(_c10d.reduce_scatter_tensor(tensor, "sum", ranks, group))
     # The wait returns its argument, which on 2.11 has the effect that `as_dtype` describes.

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from fp8dist import compat
 from fp8dist.launch.attention.kernels import repeat_heads
 from fp8dist.launch.job import Job
 from fp8dist.launch.model import attention
 from fp8dist.launch.model.families import decoder_of
 from fp8dist.runtime import state_of
 from fp8dist.scaling.spans import MeshAxis, mesh_axis
-from fp8dist.tensor import collectives
 
 _KEY = "parallel.cp"
 _IMPLEMENTATION = f"{attention.NAME}_across_ranks"
@@ -96,18 +96,5 @@ def _attention(
 def _trade(x: Tensor, axis: MeshAxis, *, split: int, join: int) -> Tensor:
     """Sends each rank its part of the dim `split`, and joins what arrives along the dim `join`."""
     parts = x.unflatten(split, (axis.ranks, -1)).movedim(split, 0)
-    arrived: Tensor = _AllToAll.apply(parts, axis)
+    arrived = compat.differentiable_all_to_all(parts.contiguous(), axis.group)
     return arrived.movedim(0, join).flatten(join, join + 1)
-
-
-class _AllToAll(torch.autograd.Function):
-    """Swaps the first dim with the ranks, which is its own backward."""
-
-    @staticmethod
-    def forward(ctx: Any, parts: Tensor, axis: MeshAxis) -> Tensor:
-        ctx.axis = axis
-        return collectives.swap([parts], axis.group)[0]
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return collectives.swap([grad], ctx.axis.group)[0], None
