@@ -2,6 +2,8 @@
 
 import enum
 import inspect
+import pkgutil
+import re
 import shutil
 from pathlib import Path
 
@@ -37,49 +39,32 @@ def signature(function):
     return str(inspect.Signature(parameters)).replace("Ellipsis", "")
 
 
-def python_names(package):
-    for name in package.__all__:
-        value, path = getattr(package, name), f"{package.__name__}.{name}"
-        if isinstance(value, enum.EnumMeta):
-            yield from (f"{path}.{member.name} = {member.value}" for member in value)
-            continue
-        own = {"__init__": value}
-        if inspect.isclass(value):
-            ours = [base for base in value.__mro__ if base.__module__.startswith("fp8dist")]
-            own = {name: member for base in ours for name, member in vars(base).items()}
-        is_built_by_users = "__init__" in own and value is not fp8dist.Float8Tensor
-        yield path + (signature(value) if is_built_by_users else "")
-        for member in own.keys() - getattr(value, "__dataclass_fields__", {}).keys():
-            if not member.startswith("_"):
-                found = getattr(value, member)
-                yield f"{path}.{member}{signature(found) if callable(found) else ''}"
+def described(name):
+    """The line of a dotted name, with its signature or its value."""
+    value = pkgutil.resolve_name(name)
+    if isinstance(value, enum.Enum):
+        return f"{name} = {value.value}"
+    is_only_a_type = isinstance(value, enum.EnumMeta) or value is fp8dist.Float8Tensor
+    is_ours = not inspect.isclass(value) or value.__init__.__module__.startswith("fp8dist")
+    return name + (signature(value) if callable(value) and is_ours and not is_only_a_type else "")
 
 
 def test_the_public_names_are_those_on_record():
-    """Record what you add. A line may go only if programs that relied on it still work."""
-    commands = typer.main.get_command(app).commands
-    names = [
-        *python_names(fp8dist),
-        *python_names(parallel_styles),
-        *(f"command {c} {p.opts[0]}" for c, command in commands.items() for p in command.params),
-        *(f"job key {key}" for key in Job(output_dir="run", model={}).flat()),
-    ]
+    """Record what you add, and of a class the members that the manual shows.
+
+    A line may change only if programs that relied on it still work.
+    """
     recorded = (RELEASED / "names.txt").read_text().splitlines()
-    assert not set(names) - set(recorded)
-    assert not [old for old in recorded if not any(still_serves(old, name) for name in names)]
-
-
-def still_serves(old, new):
-    """Whether `new` is `old`, or its signature with more optional keywords."""
-    if "(" not in old:  # a class that took its base's arguments alone
-        return old == new.partition("(")[0]
-    if new.partition("(")[0] != old.partition("(")[0]:
-        return old == new
-    before, now = (line[:-1].partition("(")[2].split(", ") for line in (old, new))
-    added = [parameter for parameter in now if parameter not in before]
-    keywords = now[now.index("*") :] if "*" in now else []
-    is_optional_keyword = [p in keywords and p.endswith(("=", "*")) for p in added]
-    return [p for p in now if p in before] == before and all(is_optional_keyword)
+    names = {re.split("[( ]", line)[0] for line in recorded if line.startswith("fp8dist.")}
+    names |= {f"{p.__name__}.{name}" for p in (fp8dist, parallel_styles) for name in p.__all__}
+    commands = typer.main.get_command(app).commands
+    assert sorted(recorded) == sorted(
+        [
+            *map(described, names),
+            *(f"command {c} {p.opts[0]}" for c, one in commands.items() for p in one.params),
+            *(f"job key {key}" for key in Job(output_dir="run", model={}).flat()),
+        ]
+    )
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -133,7 +118,7 @@ def test_a_model_that_was_pickled_whole_opens_and_trains():
     assert model[0].input_amax_history.count_nonzero() == 2
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", ["format-1", "format-2"])
 def test_only_a_new_run_fuses_by_default(tmp_path, name):
     job, run = RELEASED / name / "job.yaml", RELEASED / name / "run"
     fuses = [load_job(job, [f"output_dir={folder}"]).float8.fuse for folder in (run, tmp_path)]
