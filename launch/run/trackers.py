@@ -103,7 +103,8 @@ def _weights_and_biases(job: Job, step: int) -> Service:
             resume="allow",
             dir=job.output_dir,
             config=job.model_dump(mode="json"),
-            settings=wandb.Settings(console="off"),  # it would capture the progress bar
+            # It would capture the progress bar, and send each SLURM_* variable, tokens among them.
+            settings=wandb.Settings(console="off", x_disable_meta=True),
         )
         # Its own counter cannot go back, as a job does when it resumes from a checkpoint.
         run.define_metric("*", step_metric="step")

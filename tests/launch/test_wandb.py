@@ -14,7 +14,7 @@ from tests.launch import jobs
 
 @contextlib.contextmanager
 def _offline(folder):
-    settings = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+    settings = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "SLURM_JWT": "a-token"}
     settings |= {f"WANDB_{kind}_DIR": str(folder) for kind in ("CACHE", "CONFIG", "DATA")}
     with mock.patch.dict(os.environ, settings):
         import wandb
@@ -33,6 +33,7 @@ def test_all_launches_log_their_steps_to_one_run(tmp_path):
     for file, logged in ((first, records[:2]), (second, records[2:])):
         data = file.read_bytes()
         assert b"a-project" in data
+        assert b"a-token" not in data
         assert [r for r in records if repr(r["loss"]).encode() in data] == logged
 
 
