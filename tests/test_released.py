@@ -118,6 +118,20 @@ def test_a_model_that_was_pickled_whole_opens_and_trains():
     assert model[0].input_amax_history.count_nonzero() == 2
 
 
+@pytest.mark.parametrize("name", ["fused", "reusing", "frozen"])
+def test_a_model_that_was_pickled_in_format_2_opens_and_trains(name):
+    """A fused `delayed` block, a layer with `reuse_weight_cast`, and one frozen in float8."""
+    stored = torch.load(RELEASED / "whole-models-2.pt", weights_only=False)
+    model, expected = stored["models"][name]
+    y = model(stored["x"])
+    torch.testing.assert_close(y, expected)
+    y.sum().backward()
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    assert not torch.equal(model(stored["x"]), y)
+    histories = [h for key, h in model.state_dict().items() if key.endswith("amax_history")]
+    assert [history.count_nonzero() for history in histories] == [2] * 10 * (name == "fused")
+
+
 @pytest.mark.parametrize("name", ["format-1", "format-2"])
 def test_only_a_new_run_fuses_by_default(tmp_path, name):
     job, run = RELEASED / name / "job.yaml", RELEASED / name / "run"
