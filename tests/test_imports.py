@@ -14,10 +14,6 @@ ROOT = Path(__file__).resolve().parents[1]
 FOLDERS = ("fp8dist", "parallel_styles", "launch")
 APART = {"fp8dist/linear.py"}
 """It may import anything, and nothing may import it."""
-IN_CIRCLES = {
-    ("fp8dist/kernels/lazy.py", f"fp8dist/kernels/{name}.py")
-    for name in ("adamw_kernels", "gradient_kernels", "producer_launchers")
-}
 
 
 @functools.cache
@@ -97,6 +93,5 @@ def test_each_part_imports_only_parts_below_it():
 def test_no_modules_form_a_circle():
     graph = graphlib.TopologicalSorter()
     for pair in imports():
-        if pair not in IN_CIRCLES:
-            graph.add(*pair)
+        graph.add(*pair)
     graph.prepare()  # its error names the circle
