@@ -85,6 +85,7 @@ def tune(
 
 @app.command()
 def plan(
+    context: typer.Context,
     job: Annotated[str, typer.Argument(metavar="JOB.yaml")],
     world_size: Annotated[int, typer.Option(min=1, help="The number of ranks to plan for.")],
     overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")] = None,
@@ -122,30 +123,29 @@ def plan(
     without_data = [f"{key}=null" for key in (*unread, "validation.files")]
     loaded = load_job(job, [*(overrides or ()), *without_data])
 
-    from fp8dist.launch.plan import planner, summary, timing
-    from fp8dist.launch.plan import search as searching
+    from fp8dist.launch.plan import summary
+    from fp8dist.launch.plan.planner import Plan
+    from fp8dist.launch.plan.search import Search
 
-    speeds = timing.Speeds(device.tflops, device.network_gb_per_s, device.node_gb_per_s)
+    planned = Plan(loaded, world_size, ranks_per_node, every_layer, expert_load)
     if search:
-        fixed = frozenset(override.partition("=")[0] for override in overrides or ())
-        found = searching.search(
-            loaded,
-            world_size,
-            ranks_per_node,
-            speeds,
-            device.memory_gib,
-            fixed=fixed,
-            every_layer=every_layer,
-            expert_load=expert_load,
-        )
-        print(searching.describe(found))
+        layouts = Search(planned, device, {word.partition("=")[0] for word in overrides or ()})
+        command = ["fp8dist", "plan", job, *_flags(context, but="search"), *(overrides or ())]
+        print(summary.describe_search(layouts, layouts.best(), command))
         return
-    planned = planner.plan(
-        loaded, world_size, ranks_per_node, every_layer=every_layer, expert_load=expert_load
-    )
-    print(summary.describe(planned, speeds))
+    print(summary.describe(planned, device))
     if device.memory_gib:
         summary.check_memory(planned, device.memory_gib)
+
+
+def _flags(context: typer.Context, *, but: str) -> list[str]:
+    """The options that a command was given, as one would type them."""
+    return [
+        option.opts[0] if value is True else f"{option.opts[0]}={value}"
+        for option in context.command.params
+        if option.param_type_name == "option" and option.name not in (but, "help")
+        if (value := context.params[str(option.name)]) != option.default
+    ]
 
 
 @app.command()

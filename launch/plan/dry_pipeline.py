@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
@@ -10,7 +9,6 @@ from torch.distributed.fsdp import FSDPModule
 
 from fp8dist.launch.job.schema import Parallel
 from fp8dist.launch.model.microbatch import MicroBatch
-from fp8dist.launch.model.modules import blocks
 from fp8dist.launch.plan.probe import Probe
 from fp8dist.launch.training.pipeline import Pipeline
 from fp8dist.launch.training.stages import BLOCKS, Stage
@@ -19,24 +17,9 @@ from fp8dist.launch.training.stages import BLOCKS, Stage
 class DryPipeline(Pipeline):
     """Its collectives and matmuls are those of a real schedule, in another order."""
 
-    _block_bytes = 0
-
-    def watch(self, probe: Probe) -> None:
-        """Has later steps measure what a block leaves to its backward."""
-        *_, block = blocks(self.model)
-
-        def before(*_: Any) -> None:
-            self._block_bytes = -probe.held()
-
-        def after(*_: Any) -> None:
-            self._block_bytes += probe.held()
-
-        block.register_forward_pre_hook(before, prepend=True)
-        block.register_forward_hook(after)
-
     def peaks(self, probe: Probe, count: int) -> list[int]:
         """The most that a real schedule of `count` micro-batches holds in each phase."""
-        further = self.further_bytes(count)
+        further = self.further_bytes(probe, count)
         if len(self.stages) > 1:
             return [peak + further for peak in probe.peaks]
         # Only the last backward reduces gradients, and by then no other micro-batch is waiting.
@@ -45,13 +28,13 @@ class DryPipeline(Pipeline):
         earlier = (peak + further for peak in probe.earlier_peaks)
         return [max(pair) for pair in itertools.zip_longest(last, earlier, fillvalue=0)]
 
-    def further_bytes(self, count: int) -> int:
+    def further_bytes(self, probe: Probe, count: int) -> int:
         """What a real schedule of `count` micro-batches holds beyond the one of a dry step."""
         message, total = self.stages[0].stream.empty("meta").nbytes, self._message_bytes(count)
         waiting = in_flight(self.job.parallel, self.mesh.pp_rank, count)
         for stage, micro_batches in zip(self.stages, waiting, strict=True):
             depth = sum(name.startswith(BLOCKS) for name in stage.names)
-            total += (micro_batches - 1) * (depth * self._block_bytes + message)
+            total += (micro_batches - 1) * (depth * probe.blocks[-1] + message)
         return total
 
     def _message_bytes(self, count: int) -> int:

@@ -71,16 +71,15 @@ def dry_step(trainer: Trainer, expert_load: float) -> Figures:
         mark_phases(
             model, optimizer, probe, iter(weights), pipeline.stages[0] if pipeline else model
         )
-        if pipeline:
-            pipeline.watch(probe)
         _step(trainer, optimizer, [batch() for _ in weights])
-    further = pipeline.further_bytes(count) if pipeline else 0
+    further = pipeline.further_bytes(probe, count) if pipeline else 0
     memory = {
         "parameters": local_bytes(model.parameters()),
         "gradients": local_bytes(parameter.grad for parameter in model.parameters()),
         "optimizer": local_bytes(t for state in optimizer.state.values() for t in state.values()),
         "activations": probe.activations + further,
         "head and loss": probe.loss,
+        "blocks": sum(probe.blocks[1:]),  # the first also leaves buffers that the others reuse
     }
     figures: Figures = probe.counts.copy()
     figures.update({("memory", kind): size for kind, size in memory.items()})
@@ -126,6 +125,7 @@ def mark_phases(
         probe.begin_forward()
 
     def after_block(module: nn.Module, args: Any, output: Any) -> None:
+        probe.end_block()
         tensors = (leaf for leaf in compat.tree_leaves(output) if isinstance(leaf, Tensor))
         if (tensor := next((t for t in tensors if t.requires_grad), None)) is not None:
             tensor.register_hook(before_backward)
@@ -138,6 +138,7 @@ def mark_phases(
     first.register_forward_pre_hook(before_model, prepend=True)
     optimizer.register_step_pre_hook(lambda *_: probe.begin_phase())
     for block in blocks(model):
+        block.register_forward_pre_hook(lambda *_: probe.begin_block(), prepend=True)
         block.register_forward_hook(after_block)
 
 

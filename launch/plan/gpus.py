@@ -8,11 +8,13 @@ _NETWORK_GB_PER_S = 50
 
 
 class Gpu(NamedTuple):
-    """The maker's peak figures, for one direction of a link. Memory is rounded down."""
+    """A device's peak figures. A speed of 0 is unknown, and counts as infinitely fast."""
 
     memory_gib: float = 0
     tflops: float = 0
+    """Dense, in the job's dtype. Float8 is taken to be twice as fast."""
     network_gb_per_s: float = 0
+    """What it can send to other nodes."""
     node_gb_per_s: float = 0
 
 

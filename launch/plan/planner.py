@@ -1,11 +1,13 @@
 """What a job will convert, hold and send at a world size that is not at hand."""
 
+import copy
 import gc
 import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from torch import nn
 
@@ -19,7 +21,7 @@ from fp8dist.launch.job.layout import Layout
 from fp8dist.launch.job.schema import Float8
 from fp8dist.launch.model.build import build_model, check_fit, constructor
 from fp8dist.launch.model.modules import Elsewhere, blocks
-from fp8dist.launch.model.parallelize import split_layers
+from fp8dist.launch.model.parallelize import compute_dtype, split_layers
 from fp8dist.launch.plan.dry_pipeline import DryPipeline
 from fp8dist.launch.plan.dry_step import Figures, dry_step, fake_mesh, peak
 from fp8dist.launch.plan.timing import plain_flops
@@ -33,101 +35,103 @@ _DEPTH = 3
 """A first, a middle and a last block. Every further one adds what the fourth does."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Plan:
-    """The figures are for one step of a stage's first rank, whose shards are the largest."""
+    """A job on `world_size` ranks. Where it cannot work there, a `JobError` says why.
+
+    All figures are for one step of a stage's first rank, whose shards are the largest.
+    """
 
     job: Job
-    layout: Layout
+    world_size: int
     ranks_per_node: int
-    expert_load: float
-    """The tokens that reach this rank's experts, as a multiple of the mean over ranks."""
-    conversion: ConversionReport
-    padding: dict[str, str]
-    """What is padded, by the name of the layer."""
-    figures: Figures
-    baseline: Figures
-    """The same job without float8."""
+    every_layer: bool = False
+    expert_load: float = 1
+    """The tokens that reach a rank's experts, as a multiple of the mean over ranks."""
 
+    def __post_init__(self) -> None:
+        if not self.expert_load >= 1:
+            raise JobError("--expert-load must be at least 1, which is an even load.")
+        self.ranks_per_node = min(self.ranks_per_node, self.world_size)
+        self.job = job = self.job.model_copy(deep=True)
+        if job.train.dtype == "auto":
+            job.train.dtype = "bfloat16"  # as on a GPU
+        job.train.compile = False
+        self.model = build_model(job, constructor(job))
+        check_fit(job, self.model, top_token=0)
 
-def plan(
-    job: Job,
-    world_size: int,
-    ranks_per_node: int,
-    *,
-    every_layer: bool = False,
-    expert_load: float = 1,
-) -> Plan:
-    """Steps `job` on fake tensors. Raises a `JobError` if it cannot work on this many ranks."""
-    ranks_per_node = min(ranks_per_node, world_size)
-    layout = job.layout(world_size, ranks_per_node)
-    if not 1 <= expert_load <= layout.ep:
-        raise JobError(
-            f"--expert-load must lie between 1, for an even load, and parallel.ep, which is "
-            f"{layout.ep}: one rank then gets all tokens."
-        )
-    job = _as_on_a_gpu(job)
-    with fake_mesh(layout) as mesh:
-        model = _split_model(job, mesh)
-        conversion, padding = conversion_report(model), dict(_padding(model, mesh))
-    figures = baseline = figures_of(job, layout, every_layer=every_layer, expert_load=expert_load)
-    optimizer = job.optimizer.model_copy(update={"state_dtype": "float32"})
-    plain = job.model_copy(update={"float8": Float8(recipe="none"), "optimizer": optimizer})
-    if (job.float8, job.optimizer) != (plain.float8, plain.optimizer):
-        baseline = figures_of(plain, layout, every_layer=every_layer, expert_load=expert_load)
-    return Plan(job, layout, ranks_per_node, expert_load, conversion, padding, figures, baseline)
+    @cached_property
+    def layout(self) -> Layout:
+        return self.job.layout(self.world_size, self.ranks_per_node)
 
+    @cached_property
+    def figures(self) -> Figures:
+        return self.step(self.job, self.layout)
 
-def figures_of(
-    job: Job, layout: Layout, *, every_layer: bool = False, expert_load: float = 1
-) -> Figures:
-    """A step's figures. Of a pipeline: the fullest rank's memory, and the busiest rank's work."""
-    job, ranks = _as_on_a_gpu(job), []
-    # No rank in the middle has more blocks or more micro-batches in flight than the second.
-    for pp_rank in sorted({0, 1 % layout.pp, layout.pp - 1}):
+    @cached_property
+    def baseline(self) -> Figures:
+        """The figures without float8. LoRA's frozen base then has the dtype of the activations."""
+        job = self.job
+        optimizer = job.optimizer.model_copy(update={"state_dtype": "float32"})
+        plain = job.model_copy(update={"float8": Float8(recipe="none"), "optimizer": optimizer})
+        if (job.float8, job.optimizer) == (plain.float8, plain.optimizer) and not job.lora.rank:
+            return self.figures
+        other = replace(self, job=plain)
+        for parameter in other.model.parameters():
+            if job.lora.rank and not parameter.requires_grad:
+                parameter.data = parameter.data.to(compute_dtype(job, "cuda"))
+        return other.figures
+
+    def layers(self) -> tuple[ConversionReport, dict[str, str]]:
+        """What is converted, and what is padded by the name of the layer."""
+        with fake_mesh(self.layout) as mesh:
+            model = self._split_model(self.job, mesh)
+            return conversion_report(model), dict(_padding(model, mesh))
+
+    def step(self, job: Job, layout: Layout) -> Figures:
+        """Steps this job under any layout, for which `job` has the keys.
+
+        Of a pipeline, it gives the fullest rank's memory and the busiest rank's work.
+        """
+        # No rank in the middle has more blocks or more micro-batches in flight than the second.
+        pp_ranks = sorted({0, 1 % layout.pp, layout.pp - 1})
+        ranks = [self.step_rank(job, layout, rank) for rank in pp_ranks]
+        fullest, busiest = max(ranks, key=peak), max(ranks, key=plain_flops)
+        memory = ("memory", "peak")
+        figures = Counter({key: value for key, value in busiest.items() if key[0] not in memory})
+        figures.update({key: value for key, value in fullest.items() if key[0] in memory})
+        return figures
+
+    def step_rank(self, job: Job, layout: Layout, pp_rank: int) -> Figures:
+        """Steps a few blocks of each kind, then one more to learn what each of the rest adds."""
+        load = min(self.expert_load, layout.ep)  # at that, one rank gets all tokens
         with fake_mesh(layout, pp_rank) as mesh:
-            ranks.append(_extrapolate(job, mesh, every_layer, expert_load))
-    fullest, busiest, memory = max(ranks, key=peak), max(ranks, key=plain_flops), ("memory", "peak")
-    figures = Counter({key: value for key, value in busiest.items() if key[0] not in memory})
-    figures.update({key: value for key, value in fullest.items() if key[0] in memory})
-    return figures
+            model = self._split_model(job, mesh)
+            kinds = [] if self.every_layer else _kinds(model)
+            if layout.pp > 1:
+                own = {n for names in stages.own_layers(job, model, mesh).values() for n in names}
+                kinds = [[name for name in kind if name in own] for kind in kinds]
+            kinds = [kind for kind in kinds if len(kind) > _DEPTH + 1]
+            # Layers are dropped after tensor parallelism, whose plan may name them by their index.
+            spare = [name for kind in kinds for name in kind[_DEPTH - 1 : -1]]
+            shallow = _step_without(spare, job, model, mesh, load)
+            figures = shallow.copy()
+            for kind in kinds:
+                fewer = [name for name in spare if name != kind[_DEPTH - 1]]
+                deeper = _step_without(fewer, job, self._split_model(job, mesh), mesh, load)
+                for key, value in deeper.items():
+                    figures[key] += (value - shallow[key]) * (len(kind) - _DEPTH)
+        return figures
 
-
-def _as_on_a_gpu(job: Job) -> Job:
-    job = job.model_copy(deep=True)
-    if job.train.dtype == "auto":
-        job.train.dtype = "bfloat16"
-    job.train.compile = False
-    return job
-
-
-def _split_model(job: Job, mesh: Mesh) -> nn.Module:
-    """The whole model before FSDP, whose set-up costs time for each layer and each rank."""
-    model = build_model(job, constructor(job))
-    check_fit(job, model, top_token=0)
-    with _explained("cannot be sharded", mesh):
-        split_layers(job, model, mesh)
-    return model
-
-
-def _extrapolate(job: Job, mesh: Mesh, every_layer: bool, expert_load: float) -> Figures:
-    """Steps a few blocks of each kind, and then one more to learn what each of the rest adds."""
-    model = _split_model(job, mesh)
-    kinds = [] if every_layer else _kinds(model)
-    if mesh.layout.pp > 1:
-        own = {name for names in stages.own_layers(job, model, mesh).values() for name in names}
-        kinds = [[name for name in kind if name in own] for kind in kinds]
-    kinds = [kind for kind in kinds if len(kind) > _DEPTH + 1]
-    # Layers are dropped after tensor parallelism, whose plan may name them by their index.
-    spare = [name for kind in kinds for name in kind[_DEPTH - 1 : -1]]
-    shallow = _step_without(spare, job, model, mesh, expert_load)
-    figures = shallow.copy()
-    for kind in kinds:
-        fewer = [name for name in spare if name != kind[_DEPTH - 1]]
-        deeper = _step_without(fewer, job, _split_model(job, mesh), mesh, expert_load)
-        for key, value in deeper.items():
-            figures[key] += (value - shallow[key]) * (len(kind) - _DEPTH)
-    return figures
+    def _split_model(self, job: Job, mesh: Mesh) -> nn.Module:
+        """The whole model before FSDP, whose set-up costs time for each layer and each rank."""
+        # Fusing tries every block on real tensors, so a copy is much quicker. But a user's own
+        # model may have closures, which would still refer to the original.
+        is_users = job.model.factory is not None
+        model = build_model(job, constructor(job)) if is_users else copy.deepcopy(self.model)
+        with _explained("cannot be sharded", mesh):
+            split_layers(job, model, mesh)
+        return model
 
 
 def _kinds(model: nn.Module) -> list[list[str]]:

@@ -53,6 +53,8 @@ class Probe(compat.DispatchMode):
         """The same, of the micro-batch before."""
         self.activations = 0
         """The most bytes that a forward has left to its backward."""
+        self.blocks: list[int] = []
+        """How much of that each block has left, in the last forward."""
         self.loss = 0
         """The most bytes that the head and the loss have added, in forward and backward."""
         self._before_loss: int | None = None
@@ -67,9 +69,15 @@ class Probe(compat.DispatchMode):
         self.peaks.append(self.held())
 
     def begin_forward(self) -> None:
-        self._from_forward = weakref.WeakSet()
+        self._from_forward, self.blocks = weakref.WeakSet(), []
         self.earlier_peaks, self.peaks = self.peaks, []
         self.begin_phase()
+
+    def begin_block(self) -> None:
+        self.blocks.append(-_total(self._from_forward or ()))
+
+    def end_block(self) -> None:
+        self.blocks[-1] += _total(self._from_forward or ())
 
     def begin_loss(self) -> None:
         """Called after each block, since only the last is followed by the loss."""

@@ -1,208 +1,148 @@
-"""Finds the fastest layout that fits: arithmetic ranks them all, and the best few are stepped."""
+"""Finds the fastest layout that fits, by dry steps of the few that could be it."""
 
+import heapq
 import itertools
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Set
+from typing import Any
 
 from rich.console import Console
-from rich.progress import Progress
 from torch import nn
 
-from fp8dist import text
 from fp8dist.launch.job import Job, JobError
 from fp8dist.launch.job.layout import Layout
 from fp8dist.launch.model import context_parallel, modules
-from fp8dist.launch.model.build import build_model, constructor
 from fp8dist.launch.model.families import decoder_of
 from fp8dist.launch.model.parallelize import SPLIT_BY_TP
-from fp8dist.launch.plan import planner
-from fp8dist.launch.plan.arithmetic import Sketch, sizes_of
-from fp8dist.launch.plan.dry_step import micro_batches, peak
-from fp8dist.launch.plan.timing import Estimate, Speeds, estimate
+from fp8dist.launch.plan.candidate import Candidate, at_least
+from fp8dist.launch.plan.dry_step import peak
+from fp8dist.launch.plan.gpus import Gpu
+from fp8dist.launch.plan.planner import Plan
+from fp8dist.launch.plan.timing import Estimate, estimate
 from fp8dist.layers.experts import count_experts, expert_modules
 
 USABLE_MEMORY = 0.9
 """The rest is for what a plan does not count: the allocator's slack, contexts and workspaces."""
-_WANTED = 3
-_MOST_STEPPED = 6
 
 
-class Candidate(NamedTuple):
-    overrides: dict[str, Any]
-    job: Job
-    layout: Layout
-    peak: float
-    time: Estimate
+class Search:
+    """Varies the layout of a plan's job, other than its `fixed` keys."""
 
-    def split(self) -> tuple[int, ...]:
-        """What candidates share that are only variants of each other."""
-        return self.layout.tp, self.layout.cp, self.layout.pp, self.layout.ep
+    def __init__(self, plan: Plan, gpu: Gpu, fixed: Set[str] = frozenset()) -> None:
+        self.plan, self.gpu, self.room = plan, gpu, USABLE_MEMORY * gpu.memory_gib * 2**30
+        self.stepped: list[Candidate] = []
+        experts = max(map(count_experts, expert_modules(plan.model).values()), default=0)
+        chosen = modules.experts_per_token(plan.model) or 1
+        self._routing = plan.expert_load, experts / chosen
+        self.candidates = list(_candidates(plan, fixed))
+        """Each comes after all that it builds on."""
 
-
-class Found(NamedTuple):
-    fitting: list[Candidate]
-    """With the figures of their dry steps, the fastest first."""
-    rejected: list[tuple[Candidate, str]]
-    considered: int
-
-
-def search(
-    job: Job,
-    world_size: int,
-    ranks_per_node: int,
-    speeds: Speeds,
-    memory_gib: float,
-    *,
-    fixed: frozenset[str] = frozenset(),
-    every_layer: bool = False,
-    expert_load: float = 1,
-) -> Found:
-    """Varies the layout of `job`, other than its `fixed` keys. Raises if none fits."""
-    ranks_per_node, room = min(ranks_per_node, world_size), USABLE_MEMORY * memory_gib * 2**30
-    candidates = _sketch_all(job, world_size, ranks_per_node, speeds, fixed)
-    found = Found([], [], len(candidates))
-    # If arithmetic takes none to fit, a dry step has the last word.
-    queue = [c for c in candidates if c.peak <= room] or [min(candidates, key=lambda c: c.peak)]
-    with Progress(console=Console(stderr=True), transient=True) as progress:
-        task = progress.add_task("", total=_WANTED)
-        while queue and len(found.fitting) < _WANTED:
-            best = queue.pop(0)
-            progress.update(
-                task, description=f"Stepping {best.layout}", completed=len(found.fitting)
-            )
-            try:
-                load = min(expert_load, best.layout.ep)
-                figures = planner.figures_of(
-                    best.job, best.layout, every_layer=every_layer, expert_load=load
-                )
-            except JobError as error:
-                found.rejected.append((best, str(error)))
-                queue = [c for c in queue if c.split() != best.split()]
+    def best(self) -> Candidate:
+        """Steps whichever layout may be the fastest, until that one has had its step already."""
+        queue = [(self.rank(candidate), at) for at, candidate in enumerate(self.candidates)]
+        heapq.heapify(queue)
+        while queue and queue[0][0] < (math.inf,):
+            rank, at = queue[0]
+            first = self.candidates[at]
+            if (now := self.rank(first)) != rank:  # a dry step has told us more since
+                heapq.heapreplace(queue, (now, at))
+            elif first.figures is None:
+                self._step(self._most_telling(first))
             else:
-                if (needed := peak(figures)) <= room:
-                    time = estimate(best.job, best.layout, figures, speeds, ranks_per_node)
-                    found.fitting.append(best._replace(peak=needed, time=time))
-                    queue = [c for c in queue if c.split() != best.split()]
-                else:
-                    found.rejected.append((best, f"It needs {needed / 2**30:.3g} GiB."))
-                    # Arithmetic is likely to be as far off for the others.
-                    queue = [c for c in queue if c.peak + needed - best.peak <= room]
-            if len(found.fitting) + len(found.rejected) == _MOST_STEPPED:
-                break
-    if not found.fitting:
-        last, reason = found.rejected[-1]
+                return first
+        if not self.stepped:
+            raise JobError(
+                f"No layout of {self.plan.world_size} ranks suits this model, its batch of "
+                f"{self.plan.job.train.global_batch_size} and the keys that you have set. "
+                "Change one of them."
+            )
+        last = min(self.stepped, key=lambda c: peak(c.figures) if c.figures else math.inf)
         raise JobError(
-            f"Found no layout of {world_size} ranks that fits {USABLE_MEMORY:.0%} of "
-            f"{memory_gib:g} GiB. The last that was stepped is {last.layout}. {reason}"
+            f"Found no layout of {self.plan.world_size} ranks that fits {USABLE_MEMORY:.0%} of "
+            f"{self.gpu.memory_gib:g} GiB. Of those that were stepped, {last.layout} came nearest. "
+            + (last.error or f"It needs {self.needs(last)[0] / 2**30:.3g} GiB.")
         )
-    found.fitting.sort(key=lambda candidate: candidate.time.step)
-    return found
 
+    def needs(self, c: Candidate) -> tuple[int, Estimate]:
+        """Its peak and its time: those of its dry step, or else the least that they can be."""
+        figures = c.figures or at_least(c, self.stepped, self._routing)
+        ranks_per_node = self.plan.ranks_per_node
+        return peak(figures), estimate(c.job, c.layout, figures, self.gpu, ranks_per_node)
 
-def describe(found: Found) -> str:
-    rows = [["layout", "micro-batches", "also", "peak", "matmuls", "waiting", "bubble", "step"]]
-    for candidate in found.fitting:
-        time = candidate.time
-        rows.append(
-            [
-                *_cells(candidate),
-                f"{candidate.peak / 2**30:.3g} GiB",
-                *(f"{part:.3g} s" for part in (time.matmuls, time.waiting, time.bubble, time.step)),
-            ]
-        )
-    overrides = (f"{key}={str(value).lower()}" for key, value in found.fitting[0].overrides.items())
-    lines = [
-        f"Of {found.considered:,} layouts, these are the fastest that fit:",
-        text.table(rows),
-        *(f"Not {', '.join(filter(None, _cells(c)))}. {why}" for c, why in found.rejected),
-        f"The best, as overrides:\n{' '.join(overrides)}",
-    ]
-    return "\n\n".join(lines)
+    def rank(self, candidate: Candidate) -> tuple[float, ...]:
+        """Of equally fast layouts, those with larger micro-batches take fewer launches."""
+        memory, time = self.needs(candidate)
+        if candidate.error or memory > self.room:
+            return (math.inf,)
+        return float(f"{time.step:.3g}"), -candidate.tokens
 
+    def _most_telling(self, candidate: Candidate) -> Candidate:
+        """Itself, unless nothing like it has had a step. The simplest then tells about the most."""
+        alike = [
+            c
+            for c in self.candidates
+            if candidate.builds_on(c) and c.checkpoints == candidate.checkpoints and not c.error
+        ]
+        return candidate if any(c.figures for c in alike) else alike[0]
 
-def _cells(candidate: Candidate) -> list[str]:
-    """Its layout, its micro-batches, and what else it turns on."""
-    job = candidate.job
-    options = {
-        job.parallel.schedule: job.parallel.pp > 1,
-        "sync_once": job.parallel.sync_once,
-        "checkpointing": job.train.activation_checkpointing,
-    }
-    return [
-        str(candidate.layout),
-        "{} × {}".format(*micro_batches(job, candidate.layout)),
-        ", ".join(name for name, is_on in options.items() if is_on),
-    ]
-
-
-def _sketch_all(
-    job: Job, world_size: int, ranks_per_node: int, speeds: Speeds, fixed: frozenset[str]
-) -> list[Candidate]:
-    """All layouts that can run, the fastest first, with the figures of arithmetic."""
-    model = build_model(job, constructor(job))
-    sizes, given, candidates = sizes_of(model), job.flat(), []
-    for overrides in _choices(job, model, world_size, ranks_per_node, sizes.depth):
-        if any(overrides[key] != given[key] for key in fixed & overrides.keys()):
-            continue
-        changed = _with(job, overrides)
+    def _step(self, candidate: Candidate) -> None:
+        self.stepped.append(candidate)
         try:
-            layout = changed.layout(world_size, ranks_per_node)
-            if layout.cp > 1:
-                context_parallel.check(changed, decoder_of(changed, model, "parallel.cp").config)
-        except JobError:
-            continue
-        sketch = Sketch(changed, layout, sizes)
-        time = estimate(changed, layout, sketch.figures(), speeds, ranks_per_node)
-        candidates.append(Candidate(overrides, changed, layout, sketch.peak(), time))
-    if not candidates:
-        raise JobError(
-            f"No layout of {world_size} ranks suits this model, its batch of "
-            f"{job.train.global_batch_size} and the keys that you have set. Change one of them."
-        )
-    # Of equally fast ones, larger micro-batches take fewer launches, and then less memory is safer.
-    return sorted(
-        candidates,
-        key=lambda c: (float(f"{c.time.step:.3g}"), -c.job.train.micro_batch_size, c.peak),
-    )
+            with Console(stderr=True).status(f"Stepping {candidate.layout}"):
+                candidate.figures = self.plan.step(candidate.job, candidate.layout)
+        except JobError as error:
+            for other in self.candidates:
+                has_replicas = other.layout.dp_replicate >= candidate.layout.dp_replicate
+                if other.builds_on(candidate) and has_replicas and other.figures is None:
+                    other.error = other.error or str(error)
 
 
-def _choices(
-    job: Job, model: nn.Module, world_size: int, ranks_per_node: int, depth: int
-) -> Iterator[dict[str, Any]]:
-    """`zero_bubble` is not among them, since a plan does not step its split backward."""
+def _candidates(plan: Plan, fixed: Set[str]) -> Iterator[Candidate]:
+    job, given = plan.job, plan.job.flat()
+    for layout in _layouts(plan):
+        for overrides in _variants(job, plan.model, layout):
+            if all(overrides[key] == given[key] for key in fixed & overrides.keys()):
+                candidate = Candidate(overrides, changed := _with(job, overrides), layout)
+                try:
+                    changed.layout(plan.world_size, plan.ranks_per_node)
+                    if layout.pp > 1:
+                        decoder_of(changed, plan.model, "parallel.pp")
+                    if layout.cp > 1:
+                        decoder = decoder_of(changed, plan.model, "parallel.cp")
+                        context_parallel.check(changed, decoder.config)
+                except JobError as error:
+                    candidate.error = str(error)
+                yield candidate
+
+
+def _layouts(plan: Plan) -> Iterator[Layout]:
+    job, model, world_size = plan.job, plan.model, plan.world_size
     has_plan = job.model.plan is not None or getattr(model, "tp_plan", None)
     split = (size for key in SPLIT_BY_TP for size in modules.sizes(model, key))
-    tps = _divisors(ranks_per_node if has_plan else 1, *split)
-    experts = [count_experts(e) for e in expert_modules(model).values()]
-    eps = _divisors(world_size, *experts or [1])
-    splits = _divisors(world_size if _can_be_cut(job, model) else 1)
-    for tp, cp, pp, ep, replicas in itertools.product(
-        tps, splits, splits, eps, _divisors(world_size)
-    ):
+    tps = _divisors(plan.ranks_per_node if has_plan else 1, *split)
+    eps = _divisors(world_size, *[count_experts(e) for e in expert_modules(model).values()] or [1])
+    sizes = _divisors(world_size)
+    for pp, ep, tp, cp, replicas in itertools.product(sizes, eps, tps, sizes, sizes):
         shards, left = divmod(world_size, tp * cp * pp * replicas)
-        if left or (shards * cp * tp) % ep:
-            continue
-        sequences = math.ceil(job.train.global_batch_size / (shards * replicas))
-        sizes = sorted({job.train.micro_batch_size, *_divisors(sequences, 2**20)})
-        schedules = ["1f1b", "interleaved"][: 1 if pp == 1 else depth // pp]
-        for schedule, once, size, checkpointing in itertools.product(
-            schedules, [False, True] if pp == 1 else [False], sizes, [False, True]
-        ):
-            yield {
-                **{"parallel.tp": tp, "parallel.cp": cp, "parallel.pp": pp, "parallel.ep": ep},
-                **{"parallel.dp_shard": shards, "parallel.dp_replicate": replicas},
-                **{"parallel.schedule": schedule, "parallel.sync_once": once},
-                **{"train.micro_batch_size": size, "train.activation_checkpointing": checkpointing},
-            }
+        if not left and (shards * cp * tp) % ep == 0:
+            yield Layout(pp=pp, dp_replicate=replicas, dp_shard=shards, cp=cp, tp=tp, ep=ep)
 
 
-def _can_be_cut(job: Job, model: nn.Module) -> bool:
-    try:
-        decoder_of(job, model, "parallel.pp")
-    except JobError:
-        return False
-    return True
+def _variants(job: Job, model: nn.Module, layout: Layout) -> Iterator[dict[str, Any]]:
+    """`zero_bubble` is not among them, since a plan does not step its split backward."""
+    axes = {f"parallel.{axis}": size for axis, size in layout._asdict().items()}
+    sequences = math.ceil(job.train.global_batch_size / layout.dp)
+    most_stages = 1 if layout.pp == 1 else len(modules.layer_configs(model)) // layout.pp
+    choices: dict[str, list[Any]] = {
+        "parallel.schedule": ["1f1b", "interleaved"][:most_stages],
+        "parallel.sync_once": [False, True] if layout.pp == 1 else [False],
+        "train.micro_batch_size": sorted(
+            {job.train.micro_batch_size, *_divisors(sequences, 2**20)}
+        ),
+        "train.activation_checkpointing": [False, True],
+    }
+    for values in itertools.product(*choices.values()):
+        yield axes | dict(zip(choices, values, strict=True))
 
 
 def _divisors(number: int, *others: int) -> list[int]:

@@ -15,7 +15,7 @@ from fp8dist import export_model
 from fp8dist.launch.export.command import export_run
 from fp8dist.launch.job import JobError
 from fp8dist.launch.job.load import load_job
-from fp8dist.launch.plan.planner import plan
+from fp8dist.launch.plan.planner import Plan
 from fp8dist.launch.run import train
 from fp8dist.weights.frozen import frozen_shard
 from tests.architectures import load, stored, tiny
@@ -193,5 +193,5 @@ def test_refusals(runs, tmp_path):
 def test_llama_70b_is_planned_to_fit_two_devices():
     overrides = ["lora.rank=16", "parallel.tp=1", "train.micro_batch_size=1"]
     overrides += ["train.activation_checkpointing=true", "float8.fuse=false"]
-    figures = plan(load_job("llama3_70b", overrides), 2, 2).figures
+    figures = Plan(load_job("llama3_70b", overrides), 2, 2).figures
     assert max(size for (kind, _), size in figures.items() if kind == "peak") < 80e9

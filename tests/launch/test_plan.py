@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import json
 import pickle
 from collections import Counter
 from unittest import mock
@@ -14,14 +15,17 @@ from typer.testing import CliRunner
 
 from fp8dist.launch import cli
 from fp8dist.launch.job import JobError
+from fp8dist.launch.job.layout import Layout
 from fp8dist.launch.job.load import load_job
 from fp8dist.launch.model.build import build_model, constructor
-from fp8dist.launch.plan import dry_step, planner
+from fp8dist.launch.plan import dry_step
 from fp8dist.launch.plan.dry_pipeline import in_flight
 from fp8dist.launch.plan.dry_step import peak
+from fp8dist.launch.plan.gpus import Gpu
+from fp8dist.launch.plan.planner import Plan
 from fp8dist.launch.plan.probe import Collective, Probe, local_bytes
 from fp8dist.launch.plan.summary import describe
-from fp8dist.launch.plan.timing import Speeds, time_bounds
+from fp8dist.launch.plan.timing import estimate
 from fp8dist.launch.run import loop
 from tests.helpers import Wire
 from tests.launch import jobs
@@ -32,8 +36,20 @@ from tests.launch.toy import Toy
 
 def planned(path, world_size, *overrides, every_layer=False):
     """A plan's figures, without the time that its baseline takes."""
-    job = load_job(path, overrides)
-    return planner.figures_of(job, job.layout(world_size, world_size), every_layer=every_layer)
+    return Plan(load_job(path, overrides), world_size, world_size, every_layer).figures
+
+
+def whole_plan(job, world_size, **options):
+    """A plan's figures, those of its baseline, and its text."""
+    plan = Plan(job, world_size, world_size, **options)
+    return plan.figures, plan.baseline, describe(plan, Gpu())
+
+
+def lora_overrides(folder, layers):
+    """They make `TINY` a LoRA job, whose base is a folder with nothing but a config."""
+    config = load_job(TINY).model.config | {"num_hidden_layers": layers}
+    (folder / "config.json").write_text(json.dumps(config))
+    return [f"model.name={folder}", "model.config={}", "lora.rank=4"]
 
 
 def command(*words):
@@ -144,12 +160,9 @@ def watching_a_pipeline(folder):
 
 
 def planned_rank(path, world_size, pp_rank, *overrides):
-    job = load_job(path, overrides)
-    with dry_step.fake_mesh(job.layout(world_size, world_size), pp_rank) as mesh:
-        figures = planner._extrapolate(job, mesh, every_layer=False, expert_load=1)
-    return figures, sum(
-        in_flight(job.parallel, pp_rank, dry_step.micro_batches(job, mesh.layout)[0])
-    )
+    plan = Plan(load_job(path, overrides), world_size, world_size)
+    waiting = in_flight(plan.job.parallel, pp_rank, plan.job.micro_batches(plan.layout.dp))
+    return plan.step_rank(plan.job, plan.layout, pp_rank), sum(waiting)
 
 
 @pytest.mark.parametrize(
@@ -184,6 +197,15 @@ def test_a_plan_counts_what_fusing_saves(apart):
     assert fused["memory", "activations"] < 0.8 * plain["memory", "activations"]
 
 
+def test_lora_is_compared_with_a_bf16_base(apart, tmp_path):
+    job = load_job(TINY, lora_overrides(tmp_path, layers=1))
+    figures, baseline, _ = apart(whole_plan, job, 1)
+    parameters = [*build_model(job, constructor(job)).parameters()]
+    adapters, base = (sum(p.numel() for p in parameters if p.requires_grad == t) for t in (1, 0))
+    assert baseline["memory", "parameters"] == 2 * base + 4 * adapters
+    assert figures["memory", "parameters"] < baseline["memory", "parameters"]
+
+
 def test_extrapolation_equals_stepping_every_layer(apart):
     overrides = ("model.config.depth=6", "float8.skip=[head, blocks.0.up]")
     short = apart(planned, TOY, 2, *overrides)
@@ -211,14 +233,14 @@ def test_the_report_on_a_thousand_ranks(apart):
 def test_experts_are_planned_under_a_stated_load(apart):
     keys = ("tiny_moe", "model.config.num_hidden_layers=1", "train.global_batch_size=4")
     job = load_job(keys[0], [*keys[1:], "parallel.ep=4", "float8.recipe=tensorwise"])
-    plan = apart(planner.plan, job, 4, 4, expert_load=2)
+    figures, baseline, text = apart(whole_plan, job, 4, expert_load=2)
     route, rows, width = Collective("all_to_all", (0, 1, 2, 3)), 64 * 2, 128
     # The counts, then tokens and gradients on their way out, and twice as many on their way back.
-    assert plan.figures["calls", route] == plan.baseline["calls", route] == 5
-    assert plan.figures["bytes", route] == 4 * 8 + 2 * rows * (width + 4) + 4 * rows * 2 * width
-    assert plan.baseline["bytes", route] == 4 * 8 + 6 * rows * 2 * width
-    assert plan.figures["flops", "float8"] > 6 * 2 * rows * 3 * width * width
-    assert "\n  ep " in describe(plan, Speeds())
+    assert figures["calls", route] == baseline["calls", route] == 5
+    assert figures["bytes", route] == 4 * 8 + 2 * rows * (width + 4) + 4 * rows * 2 * width
+    assert baseline["bytes", route] == 4 * 8 + 6 * rows * 2 * width
+    assert figures["flops", "float8"] > 6 * 2 * rows * 3 * width * width
+    assert "\n  ep " in text
 
 
 @pytest.mark.exhaustive
@@ -232,7 +254,8 @@ def test_time_bounds_tell_rings_from_all_to_all():
         route = Collective(kind, tuple(ranks))
         figures = Counter({("calls", route): 1, ("bytes", route): 16e9})
         figures.update({("flops", "float8"): 8e12, ("flops", "high precision"): 2e12})
-        return list(time_bounds(figures, Speeds(2, 1, 10), ranks_per_node=8).values())
+        time = estimate(load_job(TINY), Layout(dp_shard=32), figures, Gpu(0, 2, 1, 10), 8)
+        return [time.matmuls, time.network, time.node_links]
 
     assert bounds("all_reduce", range(8)) == pytest.approx([3, 0, 2.8])
     assert bounds("all_gather", [0, 8, 16]) == pytest.approx([3, 32, 0])
@@ -263,7 +286,7 @@ class Routed(nn.Embedding):
         ([TOY, "parallel.tp=4", "--world-size=6"], "but the world size is 6"),
         ([TOY, "parallel.tp=16", "--world-size=32"], "stays inside a node"),
         ([TOY, "--world-size=16"], "data-parallel ranks idle"),
-        ([TINY, "--world-size=2", "--expert-load=2"], "between 1, for an even load, and"),
+        ([TINY, "--world-size=2", "--expert-load=0.5"], "at least 1, which is an even load"),
         ([TINY, "parallel.tp=8", "--world-size=8"], "num_key_value_heads of 4"),
         ([TOY, "model.config.depth=1", "--world-size=2", "--memory-gib=1e-5"], "at its peak"),
         (
