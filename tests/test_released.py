@@ -89,15 +89,14 @@ def test_a_stored_run_that_began_on_wrong_tokens_stops_with_the_cause(tmp_path):
     folder = shutil.copytree(RELEASED / "format-2-chat", tmp_path / "stored")
     job = load_job(folder / "job.yaml", [f"output_dir={folder / 'run'}"])
     template = folder / "chat.jinja"
-    began_on = corpus.prepare(job, corpus.load_tokenizer(job)).made
+    began_on = corpus.prepare(job, corpus.load_tokenizer(job)).training[0].shards
     template.write_text(template.read_text().replace("<e>", "<f>"))
     said = jobs.refusal(1, folder / "job.yaml", job.output_dir)
     assert "If not, the run began on wrong tokens" in said
 
     # With the cache of that release, the cause is certain.
-    for (task, _), (_, shard) in zip(
-        corpus.prepare(job, corpus.load_tokenizer(job)).made, began_on, strict=True
-    ):
+    tasks = corpus.prepare(job, corpus.load_tokenizer(job)).training[0].tasks
+    for task, shard in zip(tasks, began_on, strict=True):
         name = misread.former_name(task, Encoder(corpus.load_tokenizer(job)))
         Cache(job).load_or_write(name, [np.fromfile(shard.path, "<u4")], Findings())
     said = jobs.refusal(1, folder / "job.yaml", job.output_dir)

@@ -7,7 +7,7 @@ import hashlib
 import json
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from fp8dist.launch.job.disk import replace_text, replacing, sha256
 
 _FOLDER = "format-2"
 _BLOCK = 1 << 16
+"""Short documents are joined up to this, since each call into NumPy has a fixed cost."""
 
 
 class Shard(NamedTuple):
@@ -95,7 +96,8 @@ class Cache:
                 return shard
             length, targets, top_token, digest = 0, 0, 0, hashlib.sha256()
             with replacing(path, sync=False) as file:  # the checksums catch a power cut
-                for block in _blocks(chunks):
+                for group in words.in_groups(chunks, _BLOCK):
+                    block = np.concatenate(group, dtype=words.DTYPE)
                     file.write(block.data)
                     digest.update(block.data)
                     length += len(block)
@@ -135,15 +137,3 @@ class Cache:
 
 def _names(job_list: Path) -> list[str]:
     return job_list.read_text(errors="replace").split() if job_list.exists() else []
-
-
-def _blocks(chunks: Iterable[Words]) -> Iterator[Words]:
-    """Joins short documents, since each call into NumPy has a fixed cost."""
-    held, size = [], 0
-    for chunk in chunks:
-        held.append(chunk)
-        if (size := size + len(chunk)) >= _BLOCK:
-            yield np.concatenate(held, dtype=words.DTYPE)
-            held, size = [], 0
-    if held:
-        yield np.concatenate(held, dtype=words.DTYPE)

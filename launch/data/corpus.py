@@ -28,7 +28,7 @@ from fp8dist.launch.data.encoding import Encoder
 from fp8dist.launch.data.sources import Source
 from fp8dist.launch.data.tokenizing import Settings, Task
 from fp8dist.launch.data.words import Words
-from fp8dist.launch.job import Job, JobError
+from fp8dist.launch.job import Job
 from fp8dist.launch.model import hub, isolation
 
 _READING = 3
@@ -40,10 +40,12 @@ class Tokens:
     """The shards of one source, read as if they stood end to end."""
 
     source: Source
-    packing: str
+    tasks: list[Task]
     shards: list[Shard]
+    """One for each task."""
 
     def __post_init__(self) -> None:
+        self.packing, self.is_chat = self.tasks[0].settings.packing, self.tasks[0].settings.is_chat
         self.starts = [0, *itertools.accumulate(shard.length for shard in self.shards)]
         self.length = self.starts[-1]
         self.targets = sum(shard.targets for shard in self.shards)
@@ -76,13 +78,15 @@ class Corpus(NamedTuple):
     notes: list[str]
     cached: list[str]
     """The names that it uses in the cache."""
-    made: list[tuple[Task, Shard]]
-    chat_packing: str | None
-    """How its conversations for training are packed, if it has any."""
 
     @property
     def parts(self) -> list[Tokens]:
         return [*self.training, *filter(None, [self.validation])]
+
+    @property
+    def chat_packing(self) -> str | None:
+        """How its conversations for training are packed, if it has any."""
+        return next((tokens.packing for tokens in self.training if tokens.is_chat), None)
 
 
 def load_tokenizer(job: Job) -> Any:
@@ -111,7 +115,7 @@ def prepare(job: Job, tokenizer: Any) -> Corpus:
 
     parts, hashes = [], []
     for source, group in zip(chosen, tasks, strict=True):
-        tokens = Tokens(source, group[0].settings.packing, [shards[task.name] for task in group])
+        tokens = Tokens(source, group, [shards[task.name] for task in group])
         found = {task.path: shards[task.name].findings for task in group}
         notes += findings.report(found, job.data.max_skipped)
         if empty := [task.path for task in group if not shards[task.name].length]:
@@ -119,7 +123,6 @@ def prepare(job: Job, tokenizer: Any) -> Corpus:
         hashes.append(cache.joint_sha256(tokens.shards))
         parts.append(tokens)
     shares = [source.weight / sum(one.weight for one in training) for source in training]
-    chats = (group[0].settings for group in tasks[: len(training)] if group[0].settings.is_chat)
     return Corpus(
         training=parts[: len(training)],
         validation=parts[-1] if validation else None,
@@ -127,8 +130,6 @@ def prepare(job: Job, tokenizer: Any) -> Corpus:
         sha256=name_of(hashes, shares) if hashes[1:] else hashes[0],
         notes=notes,
         cached=sorted(cache.claimed),
-        made=[(task, shards[task.name]) for group in tasks for task in group],
-        chat_packing=next((settings.packing for settings in chats), None),
     )
 
 
@@ -140,10 +141,15 @@ def drop_stale(job: Job, corpus: Corpus) -> None:
 def _tasks(
     job: Job, source: Source, encoder: Encoder, cache: Cache, separates: Callable[[], bool | None]
 ) -> list[Task]:
-    data, check_access = job.data, functools.cache(lambda: _check_access(job, source))
+    data = job.data
     fields = documents.Fields(source.field, data.labels, data.token_dtype)
     stamps = {path: _stamp(source, path, cache) for path in source.files}
     loaders = {path: _loader(job, source, path) for path in source.files}
+
+    @functools.cache
+    def check_access() -> None:
+        if source.dataset and "://" in source.files[0]:
+            dataset.check_access(job, source.key, source.dataset, source.files[0])
 
     def look() -> dict[str, Any]:
         """A source holds conversations if its first document is one."""
@@ -190,16 +196,6 @@ def _loader(job: Job, source: Source, path: str) -> dataset.Loader | None:
     if source.listing is None or (loader := source.listing.loader).adds_nothing(path):
         return None
     return loader if job.rules.reads_text_by_line or loader != ("text", {}) else None
-
-
-def _check_access(job: Job, source: Source) -> None:
-    if source.dataset and "://" in source.files[0]:
-        try:
-            dataset.check_access(source.dataset, source.files[0])
-        except JobError as error:
-            raise job.error(source.key, str(error)) from None
-        except ConnectionError as error:
-            raise job.error(source.key, f"{error}. {sources.OFFLINE}") from None
 
 
 def _packing(job: Job, source: Source, is_chat: bool, separates: Callable[[], bool | None]) -> str:

@@ -12,7 +12,8 @@ import fsspec
 
 from fp8dist.launch.data import formats, tables
 from fp8dist.launch.data.formats import Record
-from fp8dist.launch.job import JobError
+from fp8dist.launch.job import Job, JobError
+from fp8dist.launch.job.schema import Part
 from fp8dist.text import one_line
 
 
@@ -29,6 +30,10 @@ class Loader(NamedTuple):
         return self == usual and kind != "text"
 
 
+class UnreachableError(JobError):
+    pass
+
+
 class Listing(NamedTuple):
     """A split, in a form that JSON can hold."""
 
@@ -37,24 +42,23 @@ class Listing(NamedTuple):
     loader: Loader
 
 
-class NoSuchSplitError(JobError):
-    pass
-
-
-def listing(dataset: str, subset: str | None, split: str) -> Listing:
-    """Raises `ConnectionError` if the hub cannot be reached."""
+def listing(job: Job, section: str, part: Part) -> Listing:
+    """Raises `UnreachableError` if the hub does not answer."""
     import datasets
 
-    name, revision = dataset, None
+    assert part.dataset
+    name, subset, split, revision = part.dataset, part.subset, part.split, None
+    key = "data.dataset" if section == "validation" else f"{section}.dataset"
     if "@" in name and not os.path.isdir(name):
         name, _, revision = name.partition("@")
     # With its own cache, `datasets` would answer from that offline, and name no files.
-    with _explained(name), tempfile.TemporaryDirectory() as scratch:
+    with _explained(job, key, name), tempfile.TemporaryDirectory() as scratch:
         builder = datasets.load_dataset_builder(name, subset, revision=revision, cache_dir=scratch)
     config, common = builder.config, vars(datasets.BuilderConfig())
     splits = {str(split): files for split, files in (config.data_files or {}).items()}
     if split not in splits:
-        raise NoSuchSplitError(f"{name} has no split '{split}'. Choose from: {', '.join(splits)}.")
+        message = f"{name} has no split '{split}'. Choose from: {', '.join(splits)}."
+        raise job.error(f"{section}.split", message)
     defaults = builder.BUILDER_CONFIG_CLASS()
     options = {
         field.name: value.to_dict() if isinstance(value, datasets.Features) else value
@@ -62,14 +66,14 @@ def listing(dataset: str, subset: str | None, split: str) -> Listing:
         if field.name not in common
         and (value := getattr(config, field.name)) != getattr(defaults, field.name)
     }
-    with _explained(name):
+    with _explained(job, key, name):
         files = {path: _stamp(path) if "://" in path else None for path in splits[split]}
     return Listing(files, Loader(builder.name, options))
 
 
-def check_access(dataset: str, path: str) -> None:
+def check_access(job: Job, key: str, dataset: str, path: str) -> None:
     """A gated dataset shows its card and its list of files to all, and refuses only its data."""
-    with _explained(dataset), formats.open_raw(path) as file:
+    with _explained(job, key, dataset), formats.open_raw(path) as file:
         file.read(1)
 
 
@@ -99,7 +103,7 @@ def _stamp(url: str) -> tuple[int, str]:
 
 
 @contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _explained(job: Job, key: str, name: str) -> Iterator[None]:
     from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
 
     try:
@@ -107,15 +111,17 @@ def _explained(name: str) -> Iterator[None]:
     except Exception as error:  # the hub client raises many unrelated types
         causes = [*_causes(error)]
         if any(isinstance(cause, GatedRepoError) for cause in causes):
-            raise JobError(
+            raise job.error(
+                key,
                 f"{name} is a gated dataset. Ask for access on its page on the hub, and then run "
-                "`hf auth login` or set HF_TOKEN."
+                "`hf auth login` or set HF_TOKEN.",
             ) from None
         codes = [one.response.status_code for one in causes if isinstance(one, HfHubHTTPError)]
         is_down = any(code == 429 or code >= 500 for code in codes)
         if is_down or any(isinstance(cause, ConnectionError | TimeoutError) for cause in causes):
-            raise ConnectionError(one_line(error)) from None
-        raise JobError(one_line(error)) from None
+            advice = "Run `fp8dist tokenize` with this job where the hub can be reached."
+            raise UnreachableError(str(job.error(key, f"{one_line(error)}. {advice}"))) from None
+        raise job.error(key, one_line(error)) from None
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -32,6 +32,8 @@ class Piece(NamedTuple):
     place: str = ""
     starts: bool = True
     ends: bool = True
+    context: int = 0
+    """How many of its first tokens belong to the piece before."""
 
 
 def read(
@@ -65,23 +67,14 @@ def read(
 
 def _text(path: str) -> Iterator[Piece]:
     """Cuts a piece off for every `PIECE` characters. Stored runs' tokens rest on these cuts."""
-    held, left_over, starts = "", 0, True
-    for chunk, is_last in _with_end(formats.text(path)):
-        held += chunk
-        while len(held) >= (
-            max(formats.PIECE, left_over + 1) if is_last else left_over + formats.PIECE
-        ):
-            seen = held[: left_over + formats.PIECE]
-            cut = _boundary(seen)
+    held, starts = "", True
+    for chunk in formats.text(path):
+        if len(held := held + chunk) >= formats.PIECE:
+            cut = _boundary(held)
             yield Piece(held[:cut], starts=starts, ends=False)
-            held, left_over, starts = held[cut:], len(seen) - cut, False
+            held, starts = held[cut:], False
     if held.strip() or not starts:
         yield Piece(held, starts=starts)
-
-
-def _with_end(chunks: Iterator[str]) -> Iterator[tuple[str, bool]]:
-    yield from ((chunk, False) for chunk in chunks)
-    yield "", True
 
 
 def _boundary(text: str) -> int:

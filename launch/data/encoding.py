@@ -14,7 +14,7 @@ from fp8dist.launch.data.documents import Piece
 from fp8dist.launch.data.words import Words
 
 _BATCH = 4 * formats.PIECE
-"""Characters in one call of the tokenizer."""
+"""Characters in one call of the tokenizer, which spreads small documents over its threads."""
 _CONTEXT = 256
 _WORD_END = re.compile(r"(?<=\w)(?=\W)")
 
@@ -24,12 +24,6 @@ class Encoded(NamedTuple):
     place: str
     ends: bool
     """Whether a document ends with these words."""
-
-
-class _Part(NamedTuple):
-    piece: Piece
-    context: int = 0
-    """How many of its first tokens belong to the part before."""
 
 
 class Encoder:
@@ -58,17 +52,18 @@ class Encoder:
     def encode(self, pieces: Iterable[Piece]) -> Iterator[Encoded]:
         """The words of text and of token ids."""
         self.backend()
-        for batch in _batched(part for piece in pieces for part in self._parts(piece)):
-            texts = [piece.content for piece, _ in batch if isinstance(piece.content, str)]
+        parts = (part for piece in pieces for part in self._parts(piece))
+        for batch in words.in_groups(parts, _BATCH, lambda part: len(part.content)):
+            texts = [part.content for part in batch if isinstance(part.content, str)]
             ids = iter(self._ids(texts))
-            for (content, place, starts, ends), context in batch:
+            for content, place, starts, ends, context in batch:
                 if isinstance(content, str):
                     framed = self.before * starts + next(ids)[context:] + self.after * ends
                     content = np.array(framed, words.DTYPE)
                 assert isinstance(content, np.ndarray)
                 yield Encoded(content, place, ends)
 
-    def _parts(self, piece: Piece) -> Iterator[_Part]:
+    def _parts(self, piece: Piece) -> Iterator[Piece]:
         """Cuts a long record, since a tokenizer takes over 100 bytes of memory for each character.
 
         The tokens stay those of the whole text: a cut is made only where the text after it leaves
@@ -76,7 +71,7 @@ class Encoder:
         """
         text = piece.content
         if not (isinstance(text, str) and piece.starts and piece.ends and text[formats.PIECE :]):
-            yield _Part(piece)
+            yield piece
             return
         begin, context, search_from = 0, 0, formats.PIECE
         while found := _WORD_END.search(text, search_from):
@@ -84,9 +79,9 @@ class Encoder:
             alone, followed = self._ids([text[cut - _CONTEXT : cut + n] for n in (0, _CONTEXT)])
             search_from = cut + _CONTEXT
             if followed[: len(alone)] == alone:
-                yield _Part(Piece(text[begin:cut], piece.place, begin == 0, False), context)
+                yield Piece(text[begin:cut], piece.place, begin == 0, False, context)
                 begin, context, search_from = cut - _CONTEXT, len(alone), cut + formats.PIECE
-        yield _Part(Piece(text[begin:], piece.place, starts=begin == 0), context)
+        yield Piece(text[begin:], piece.place, begin == 0, True, context)
 
     def _ids(self, texts: list[str]) -> Any:
         """The token ids of each text, as lists."""
@@ -104,15 +99,3 @@ class Encoder:
             backend.no_padding()
             backend.encode_special_tokens = self.tokenizer.split_special_tokens
         return backend
-
-
-def _batched(parts: Iterable[_Part]) -> Iterator[list[_Part]]:
-    """Groups small documents, which a tokenizer then spreads over its threads."""
-    batch, size = [], 0
-    for part in parts:
-        batch.append(part)
-        size += len(part.piece.content)
-        if size >= _BATCH:
-            yield batch
-            batch, size = [], 0
-    yield batch

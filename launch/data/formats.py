@@ -4,7 +4,10 @@ JSON goes through the standard library, because the reader of `datasets` names n
 errors, and gives up on a whole file for one cut emoji.
 """
 
+import codecs
+import functools
 import io
+import itertools
 import json
 import lzma
 import os
@@ -18,7 +21,6 @@ from typing import IO, Any, NamedTuple
 import fsspec
 import numpy as np
 import numpy.typing as npt
-import webencodings
 
 from fp8dist.launch.job import JobError
 
@@ -107,23 +109,37 @@ def _header(head: bytes, size: int, itemsize: int) -> str | None:
 
 
 def text(path: str) -> Iterator[str]:
-    """The text in chunks, with a line feed for every kind of line end."""
-    newlines, line = io.IncrementalNewlineDecoder(None, translate=True), 1
-    with opened(path) as file:
-        blocks = iter(lambda: file.read(PIECE), b"")
-        for chunk in webencodings.iter_decode(blocks, "utf-8", "surrogateescape")[0]:
-            chunk = newlines.decode(chunk)
-            check_text(chunk, path, line)
+    """The text in chunks of `PIECE` characters, with a line feed for every kind of line end."""
+    with _decoded(path) as file:
+        line = 1
+        while chunk := file.read(PIECE):
+            yield _checked(path, chunk, line)
             line += chunk.count("\n")
-            yield chunk
-    yield newlines.decode("", final=True)
 
 
-def check_text(chunk: str, path: str, line: int) -> None:
+def lines(path: str, *, of_table: bool = False) -> Iterator[str]:
+    """With their ends. A table's stay as they are, since a quoted cell keeps them."""
+    with _decoded(path, is_table=of_table) as file:
+        # A loop would keep a long line alive.
+        yield from map(functools.partial(_checked, path), file, itertools.count(1))
+
+
+@contextmanager
+def _decoded(path: str, *, is_table: bool = False) -> Iterator[IO[str]]:
+    with opened(path) as file:
+        is_wide = not is_table and file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        file.seek(0)
+        encoding, newline = "utf-16" if is_wide else "utf-8-sig", "" if is_table else None
+        with io.TextIOWrapper(file, encoding, "surrogateescape", newline) as decoded:
+            yield decoded
+
+
+def _checked(path: str, chunk: str, line: int) -> str:
     """Refuses bad bytes, which decoding has made surrogates so that their line can be named."""
     if bad := _NOT_TEXT.search(chunk):
         line += chunk.count("\n", 0, bad.start())
         raise JobError(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8.")
+    return chunk
 
 
 def token_ids(path: str, token_dtype: str | None) -> Iterator[npt.NDArray[Any]]:
@@ -147,37 +163,20 @@ def token_ids(path: str, token_dtype: str | None) -> Iterator[npt.NDArray[Any]]:
 
 def json_records(path: str) -> Iterator[Record]:
     """One for each line, or for each item of an array."""
-    lines, number, is_first = _lines(path), 0, True
-    for line in lines:
+    rest, number, is_first = lines(path), 0, True
+    for line in rest:
         number += 1  # `enumerate` would keep a long line alive
         # Files that were joined with `cat` have a byte-order mark at each seam.
         if not (line := line.lstrip("\ufeff").strip()):
             continue
         if is_first and line.startswith("["):
-            array = _parse("\n".join([line, *lines]), path, number, "")
+            array = _parse("".join([line, "\n", *rest]), path, number, "")
             yield from (Record(f": item {n}", item) for n, item in enumerate(array, 1))
             return
         fields = _parse(line, path, number, " Each line must be one whole object.")
         del line
         is_first = False
         yield Record(f":{number}", fields)
-
-
-def _lines(path: str) -> Iterator[str]:
-    parts: list[str] = []
-
-    def whole_line() -> str:
-        line = "".join(parts)
-        parts.clear()
-        return line
-
-    for chunk in text(path):
-        *ends, rest = chunk.split("\n")
-        for end in ends:
-            parts.append(end)
-            yield whole_line()
-        parts.append(rest)
-    yield whole_line()
 
 
 def _parse(source: str, path: str, first_line: int, advice: str) -> Any:

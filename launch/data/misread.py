@@ -26,7 +26,8 @@ def check_tokens(job: Job, stored: Record | None, data: Corpus, tokenizer: Any) 
     if stored is None or not job.rules.may_have_misread or stored.contents["data"] == data.sha256:
         return
     cache, encoder, suspects = Cache(job), Encoder(tokenizer), []
-    for task, shard in data.made:
+    made = (pair for one in data.parts for pair in zip(one.tasks, one.shards, strict=True))
+    for task, shard in made:
         if (name := former_name(task, encoder)) == task.name:
             continue
         suspects.append(task.path)

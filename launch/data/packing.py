@@ -34,22 +34,12 @@ def sequences(
     documents: Iterable[Words], length: int, findings: Findings, *, share: bool
 ) -> Iterator[Words]:
     """Sequences of exactly `length` words. With `share`, each takes as many documents as fit."""
-    for window in _windows(documents, max(_WINDOW, 256 * length)):
+    for window in words.in_groups(documents, max(_WINDOW, 256 * length)):
         for group in _best_fit(window, length) if share else ([one] for one in window):
             padding = np.full(length - sum(map(len, group)), words.NO_TARGET, words.DTYPE)
             padding[:1] |= words.STARTS
             findings.counts["padding"] += len(padding)
             yield np.concatenate([*group, padding])
-
-
-def _windows(documents: Iterable[Words], size: int) -> Iterator[list[Words]]:
-    window, tokens = [], 0
-    for document in documents:
-        window.append(document)
-        if (tokens := tokens + len(document)) >= size:
-            yield window
-            window, tokens = [], 0
-    yield window
 
 
 def _best_fit(documents: list[Words], length: int) -> list[list[Words]]:

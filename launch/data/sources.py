@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fp8dist.launch.data import dataset, formats
 from fp8dist.launch.data.cache import Cache, name_of
 from fp8dist.launch.data.dataset import Listing, Loader
-from fp8dist.launch.job import Job, JobError
+from fp8dist.launch.job import Job
 from fp8dist.launch.job.schema import Part
 
 # What Spark, `datasets` and people leave beside the data, some of it with a data suffix.
@@ -23,7 +23,6 @@ _HELD_OUT_NAME = re.compile(
     r"(?<![a-z])(test(ing|set)?|val(id|idation)?|dev|eval(uation)?|h[eo]ld.?out)(?![a-z])",
     re.IGNORECASE,
 )
-OFFLINE = "Run `fp8dist tokenize` with this job where the hub can be reached."
 
 
 class Source(NamedTuple):
@@ -153,20 +152,14 @@ class _Chooser:
 
     def _listing(self, section: str, part: Part) -> Listing:
         """Where the hub cannot be reached, the last answer that it gave holds."""
-        assert part.dataset
-        key = "data.dataset" if section == "validation" else f"{section}.dataset"
         name = name_of("listing", part.dataset, part.subset, part.split)
         self.cache.claim([name])
         try:
-            found = dataset.listing(part.dataset, part.subset, part.split)
+            found = dataset.listing(self.job, section, part)
             self.cache.remember(name, found._asdict())
-        except dataset.NoSuchSplitError as error:
-            raise self.job.error(f"{section}.split", str(error)) from None
-        except JobError as error:
-            raise self.job.error(key, str(error)) from None
-        except ConnectionError as error:
+        except dataset.UnreachableError:
             if (known := self.cache.recall(name)) is None:
-                raise self.job.error(key, f"{error}. {OFFLINE}") from None
+                raise
             self.notes.append(f"The hub cannot be reached. Using {part.dataset} as it last was.")
             return Listing(known["files"], Loader(*known["loader"]))
         return found

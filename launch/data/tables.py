@@ -2,11 +2,9 @@
 
 import csv
 import functools
-import io
 import itertools
 import json
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from fp8dist.launch.data import formats
@@ -89,27 +87,25 @@ def _separated(path: str) -> Iterator[dict[str, Any]]:
     delimiter = "\t" if formats.kind(path) == "tsv" else ","
     # This reads the whole file, so it waits for the first quote.
     quotes_are_text = functools.cache(lambda: delimiter == "\t" and _quotes_are_text(path))
-    with _lines(path) as lines:
-        names, begins = list[str](), 1
-        try:
-            for line in lines:
-                is_plain = '"' in line and quotes_are_text()
-                quoting: Any = csv.QUOTE_NONE if is_plain else csv.QUOTE_MINIMAL
-                rest = itertools.chain([line], lines)
-                reader = csv.reader(rest, delimiter=delimiter, quoting=quoting, strict=True)
-                if len(cells := next(reader)) > len(names) > 0:
-                    raise csv.Error(f"{len(cells)} cells under {len(names)} columns")
-                begins += reader.line_num
-                if not "".join(cells).strip():
-                    continue
-                if names:
-                    yield dict(itertools.zip_longest(names, cells, fillvalue=""))
-                else:
-                    names = [f"{c}.{at}" if c in cells[:at] else c for at, c in enumerate(cells)]
-        except csv.Error as error:
-            raise JobError(
-                f"{path}:{begins}: not a readable row ({error}). {_CSV_ADVICE}"
-            ) from None
+    lines = formats.lines(path, of_table=True)
+    names, begins = list[str](), 1
+    try:
+        for line in lines:
+            is_plain = '"' in line and quotes_are_text()
+            quoting: Any = csv.QUOTE_NONE if is_plain else csv.QUOTE_MINIMAL
+            rest = itertools.chain([line], lines)
+            reader = csv.reader(rest, delimiter=delimiter, quoting=quoting, strict=True)
+            if len(cells := next(reader)) > len(names) > 0:
+                raise csv.Error(f"{len(cells)} cells under {len(names)} columns")
+            begins += reader.line_num
+            if not "".join(cells).strip():
+                continue
+            if names:
+                yield dict(itertools.zip_longest(names, cells, fillvalue=""))
+            else:
+                names = [f"{c}.{at}" if c in cells[:at] else c for at, c in enumerate(cells)]
+    except csv.Error as error:
+        raise JobError(f"{path}:{begins}: not a readable row ({error}). {_CSV_ADVICE}") from None
 
 
 def _quotes_are_text(path: str) -> bool:
@@ -118,40 +114,23 @@ def _quotes_are_text(path: str) -> bool:
     The second shows by a quote that is not closed as a CSV's is.
     """
     width, doubt, is_quoted = 0, 0, False
-    with _lines(path) as lines:
-        reader = csv.reader(lines, delimiter="\t", strict=True)
-        try:
-            for cells in reader:
-                width, rows = width or len(cells), "\t".join(cells).split("\n")
-                if not rows[1:]:  # only a doubled quote leaves one at the start of a cell
-                    is_quoted |= any(cell.startswith('"') or "\t" in cell for cell in cells)
-                elif width > 1 and all(
-                    r.count("\t") == width - 1 and r[0] != "\t" for r in rows if r.strip()
-                ):
-                    doubt = doubt or reader.line_num
-                else:
-                    is_quoted = True
-        except csv.Error:
-            return True
+    reader = csv.reader(formats.lines(path, of_table=True), delimiter="\t", strict=True)
+    try:
+        for cells in reader:
+            width, rows = width or len(cells), "\t".join(cells).split("\n")
+            if not rows[1:]:  # only a doubled quote leaves one at the start of a cell
+                is_quoted |= any(cell.startswith('"') or "\t" in cell for cell in cells)
+            elif width > 1 and all(
+                r.count("\t") == width - 1 and r[0] != "\t" for r in rows if r.strip()
+            ):
+                doubt = doubt or reader.line_num
+            else:
+                is_quoted = True
+    except csv.Error:
+        return True
     if doubt and not is_quoted:
         raise JobError(
             f"{path}:{doubt}: the quote here may close a cell of several lines, or be text, and "
             "each of those lines a row. Save the file as CSV or JSON Lines."
         )
     return False
-
-
-@contextmanager
-def _lines(path: str) -> Iterator[Iterator[str]]:
-    """With their line ends, which a quoted cell keeps."""
-
-    def checked(file: io.TextIOWrapper) -> Iterator[str]:
-        for number, line in enumerate(file, 1):
-            formats.check_text(line, path, number)
-            yield line
-
-    with (
-        formats.opened(path) as file,
-        io.TextIOWrapper(file, "utf-8-sig", "surrogateescape", newline="") as text,
-    ):
-        yield checked(text)

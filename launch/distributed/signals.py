@@ -19,7 +19,7 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
     """Turns those signals, and the death of torchrun, into a question for the loop to ask."""
     received: list[int] = []
     agent = os.getppid() if dist.is_torchelastic_launched() else None
-    with _noting(STOPPING, received):
+    with handling(STOPPING, received.append):
         yield lambda: bool(received) or agent not in (None, os.getppid())
 
 
@@ -45,7 +45,7 @@ def give_workers_time(seconds: int) -> None:
     def close_patiently(context: Any, death_sig: Any = None, timeout: int = 30) -> None:
         are_well = all(one.proc.poll() is None for one in context.subprocess_handlers.values())
         received: list[int] = []
-        with _noting({*STOPPING} - {signal.SIGINT}, received):
+        with handling({*STOPPING} - {signal.SIGINT}, received.append):
             close(context, death_sig, seconds if are_well else timeout)
         if received:  # so that torchrun does not start them again
             signal.raise_signal(received[0])
@@ -54,8 +54,8 @@ def give_workers_time(seconds: int) -> None:
 
 
 @contextmanager
-def _noting(numbers: Iterable[int], received: list[int]) -> Iterator[None]:
-    previous = {n: signal.signal(n, lambda number, _: received.append(number)) for n in numbers}
+def handling(numbers: Iterable[int], handle: Callable[[int], None]) -> Iterator[None]:
+    previous = {n: signal.signal(n, lambda number, _: handle(number)) for n in numbers}
     try:
         yield
     finally:

@@ -1,8 +1,7 @@
 """The exports of a LoRA run, whose checkpoints hold the adapters and not the base model."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,25 +23,23 @@ Read = Callable[[str], Tensor]
 """Gives the whole value of a key of `state_dict()`."""
 
 
-@contextmanager
-def reading_base(run: Record, model: nn.Module, read_checkpoint: Read) -> Iterator[Read]:
+def reading_base(run: Record, model: nn.Module, read_checkpoint: Read) -> Read:
     """Reads frozen weights from `model.name`, unrounded, and all else from the checkpoint."""
     if not (job := run.job).lora.rank:
-        yield read_checkpoint
-        return
-    with open_checkpoint(job) as files:
-        lora.check_same_base(job, run)
-        with lora.set_aside(model):
-            stored = for_model(job, model, files)
-            parameters = model.named_parameters(remove_duplicate=False)
-            base = {tensor: stored[key] for key, tensor in parameters if key in stored}
-        tensors = model.state_dict(keep_vars=True)
+        return read_checkpoint
+    files = open_checkpoint(job)
+    lora.check_same_base(job, run)
+    with lora.set_aside(model):
+        stored = for_model(job, model, files)
+        parameters = model.named_parameters(remove_duplicate=False)
+        base = {tensor: stored[key] for key, tensor in parameters if key in stored}
+    tensors = model.state_dict(keep_vars=True)
 
-        def read(key: str) -> Tensor:
-            frozen = base.get(tensors[key])
-            return read_checkpoint(key) if frozen is None else frozen.whole().to(tensors[key].dtype)
+    def read(key: str) -> Tensor:
+        frozen = base.get(tensors[key])
+        return read_checkpoint(key) if frozen is None else frozen.whole().to(tensors[key].dtype)
 
-        yield read
+    return read
 
 
 def export_adapter(
@@ -62,10 +59,10 @@ def export_adapter(
     if routers := _trained_routers(job, model):
         # PEFT replaces a module whole, so the frozen weight goes with the bias.
         config.modules_to_save = routers
-        with reading_base(run, model, read) as both:
-            for name in routers:
-                for key in model.get_submodule(name).state_dict(prefix=f"{name}."):
-                    weights[f"base_model.model.{key}"] = both(key)
+        both = reading_base(run, model, read)
+        for name in routers:
+            for key in model.get_submodule(name).state_dict(prefix=f"{name}."):
+                weights[f"base_model.model.{key}"] = both(key)
     check_finite(weights)
     with new_folder(out) as folder:
         config.save_pretrained(folder)

@@ -5,8 +5,7 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import torch
@@ -17,6 +16,7 @@ from fp8dist.export.folder import SHARD_BYTES, export_tensors
 from fp8dist.export.serving import ExportReport
 from fp8dist.export.special_tokens import stop_at
 from fp8dist.launch.data.endings import stop_tokens
+from fp8dist.launch.distributed import signals
 from fp8dist.launch.export.adapters import export_adapter, reading_base
 from fp8dist.launch.job import Exit, Job, JobError, as_job_error, record, warn
 from fp8dist.launch.model import hub
@@ -73,28 +73,16 @@ def export_run(
         with as_job_error(OSError, ValueError), _unwinding_on_sigterm():
             if format.lower() == "adapter":
                 return export_adapter(found, model, read, Path(out), tokenizer)
-            with (
-                reading_base(found, model, read) as both,
-                for_export.carried(found, job, model) as carried,
-            ):
-                return export_tensors(
-                    model, both, Path(out), format, tokenizer, shard_bytes, carried
-                )
+            both, carried = reading_base(found, model, read), for_export.carried(found, job, model)
+            return export_tensors(model, both, Path(out), format, tokenizer, shard_bytes, carried)
     except dcp.CheckpointException as error:
         raise JobError(f"Could not load {newest}: {checkpoint.cause(error)}") from None
 
 
-@contextmanager
-def _unwinding_on_sigterm() -> Iterator[None]:
+def _unwinding_on_sigterm() -> AbstractContextManager[None]:
     """Lets an export that a scheduler stops remove its partial folder, as after Ctrl-C."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(Exit.STOPPED))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
+    is_main = threading.current_thread() is threading.main_thread()
+    return signals.handling([signal.SIGTERM] if is_main else [], lambda _: sys.exit(Exit.STOPPED))
 
 
 def _first_whole(run: Path, candidates: list[Path]) -> Path:

@@ -6,8 +6,8 @@ transformers' conversion rules.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -120,18 +120,21 @@ class ConvertedTensor(StoredTensor):
         return conversion.apply(lambda key: self.sources[key].whole())[self.key]
 
 
-@contextmanager
-def open_checkpoint(job: Job) -> Iterator[dict[str, StoredTensor]]:
+def open_file(path: Path) -> dict[str, FileTensor]:
+    """The file stays mapped for as long as one of its tensors is in use."""
+    file: Any = safe_open(path, "pt")
+    return {key: FileTensor(file, key) for key in file.keys()}  # noqa: SIM118
+
+
+def open_checkpoint(job: Job) -> dict[str, StoredTensor]:
     """The tensors of `model.name` by the hub's keys, each quantized one joined with its scales."""
-    with ExitStack() as stack:
-        tensors: dict[str, FileTensor] = {}
-        for path in hub.weight_files(job):
-            try:
-                file = stack.enter_context(safe_open(path, "pt"))
-            except SafetensorError as error:
-                raise job.error("model.name", f"{path} is damaged ({error}).") from None
-            tensors |= {key: FileTensor(file, key) for key in file.keys()}  # noqa: SIM118
-        yield _with_scales(job, tensors)
+    tensors: dict[str, FileTensor] = {}
+    for path in hub.weight_files(job):
+        try:
+            tensors |= open_file(path)
+        except SafetensorError as error:
+            raise job.error("model.name", f"{path} is damaged ({error}).") from None
+    return _with_scales(job, tensors)
 
 
 def for_model(

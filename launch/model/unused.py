@@ -5,21 +5,20 @@ Such are GLM-4.5's draft layer and Qwen3.5's vision tower.
 
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import safetensors.torch
 import torch
-from safetensors import SafetensorError, safe_open
-from torch import Tensor, nn
+from safetensors import SafetensorError
+from torch import Tensor
 
 from fp8dist.export import hub_keys
 from fp8dist.export.files import in_shards
 from fp8dist.export.folder import SHARD_BYTES
 from fp8dist.launch.job import Job, JobError
 from fp8dist.launch.model import hub
-from fp8dist.launch.model.stored import FileTensor, StoredTensor, open_checkpoint
+from fp8dist.launch.model.stored import FileTensor, StoredTensor, open_checkpoint, open_file
 
 _DRAFT = re.compile(r"mtp|nextn|\blayers\.\d+\.")
 Readers = Mapping[str, Callable[[], Tensor]]
@@ -27,7 +26,9 @@ Readers = Mapping[str, Callable[[], Tensor]]
 
 def unplaced(job: Job, keys: Sequence[str]) -> list[str]:
     """Those of a checkpoint's `keys` that belong to no module of the job's model."""
-    model = _meta_model(job)
+    config = hub.load_config(job)
+    with torch.device("meta"):
+        model = hub.causal_lm(job, config)
     modules = {name for name, _ in model.named_modules(remove_duplicate=False)} - {""}
     # GPT-2's files leave this prefix out.
     modules |= {name.removeprefix(f"{model.base_model_prefix}.") for name in modules}
@@ -53,12 +54,11 @@ def to_carry(job: Job, keys: Sequence[str]) -> list[str]:
     return [key for key in found if is_multimodal or _DRAFT.search(key)]
 
 
-@contextmanager
-def from_source(job: Job, keys: Sequence[str]) -> Iterator[Readers]:
-    with open_checkpoint(job) as files:
-        if missing := [key for key in keys if key not in files]:
-            raise job.error("model.name", f"its weights no longer hold {missing[0]}.")
-        yield {key: functools.partial(_read, files[key]) for key in keys}
+def from_source(job: Job, keys: Sequence[str]) -> Readers:
+    files = open_checkpoint(job)
+    if missing := [key for key in keys if key not in files]:
+        raise job.error("model.name", f"its weights no longer hold {missing[0]}.")
+    return {key: functools.partial(_read, files[key]) for key in keys}
 
 
 def save(readers: Readers, folder: Path) -> list[str]:
@@ -71,28 +71,16 @@ def save(readers: Readers, folder: Path) -> list[str]:
     return names
 
 
-@contextmanager
-def from_copies(paths: Sequence[Path]) -> Iterator[Readers]:
-    with ExitStack() as stack:
-        readers: dict[str, Callable[[], Tensor]] = {}
-        for path in paths:
-            try:
-                file = stack.enter_context(safe_open(path, "pt"))
-            except (SafetensorError, OSError):
-                raise JobError(
-                    f"{path} is missing or damaged. Remove all unused* beside it, and the export "
-                    "takes their tensors from model.name."
-                ) from None
-            readers |= {key: functools.partial(file.get_tensor, key) for key in file.keys()}  # noqa: SIM118
-        yield readers
+def from_copy(path: Path) -> Readers:
+    try:
+        return {key: tensor.whole for key, tensor in open_file(path).items()}
+    except (SafetensorError, OSError):
+        raise JobError(
+            f"{path} is missing or damaged. Remove all unused* beside it, and the export takes "
+            "their tensors from model.name."
+        ) from None
 
 
 def _read(stored: StoredTensor) -> Tensor:
     tensor = stored.whole()
     return (tensor if isinstance(stored, FileTensor) else tensor.bfloat16()).contiguous()
-
-
-def _meta_model(job: Job) -> nn.Module:
-    config = hub.load_config(job)
-    with torch.device("meta"):
-        return hub.causal_lm(job, config)

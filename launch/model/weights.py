@@ -78,8 +78,9 @@ def load_pretrained(job: Job, model: nn.Module, construct: Constructor) -> list[
         _copy_shard(weight, value)
     with torch.device("meta"):
         unsharded = construct()
-    with open_checkpoint(job) as files, lora.set_aside(model):
-        stored, state = for_model(job, unsharded, files), unsharded.state_dict()
+    files = open_checkpoint(job)
+    stored, state = for_model(job, unsharded, files), unsharded.state_dict()
+    with lora.set_aside(model):
         sources: dict[Tensor, list[tuple[str, StoredTensor]]] = {}
         for name, tensor in (
             *model.named_parameters(remove_duplicate=False),

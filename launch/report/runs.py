@@ -85,12 +85,10 @@ def _load(folder: Path, name: str) -> Results:
     run, path = Results(name), folder / record.METRICS
     try:
         for line in _lines(path):
-            for kind in run.losses.keys() & line.keys():
-                loss = math.nan if line[kind] is None else float(line[kind])
-                run.losses[kind][int(line["step"])] = loss if math.isfinite(loss) else math.nan
-            for kind in EXPERT_FIGURES.keys() & line.keys():
+            for kind in (run.losses.keys() | EXPERT_FIGURES) & line.keys():
                 figure = math.nan if line[kind] is None else float(line[kind])
-                run.experts.setdefault(kind, {})[int(line["step"])] = figure
+                curve = run.losses[kind] if kind in run.losses else run.experts.setdefault(kind, {})
+                curve[int(line["step"])] = figure if math.isfinite(figure) else math.nan
         for line in _lines(path := folder / numerics.FILE):
             step = int(line["step"])
             run.casts[step], first = numerics.from_record(line)

@@ -3,7 +3,7 @@
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import filelock
 
@@ -35,19 +35,14 @@ def claimed(job: Job, world: World) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _locked(job: Job) -> Iterator[None]:
+def _locked(job: Job) -> AbstractContextManager[object]:
     # The operating system releases the lock when its holder dies, so a crash leaves none.
     lock = filelock.FileLock(job.output_dir / ".lock")
     # After an elastic restart, a rank 0 that was cut off may still be waiting for its timeout.
     is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
     try:
-        lock.acquire(timeout=job.parallel.timeout if is_restart else 1)
+        return lock.acquire(timeout=job.parallel.timeout if is_restart else 1)
     except filelock.Timeout:
         raise job.error(
             "output_dir", f"{job.output_dir} is in use by a running job. Stop it, or use another."
         ) from None
-    try:
-        yield
-    finally:
-        lock.release()

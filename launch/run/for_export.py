@@ -2,8 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -75,26 +74,24 @@ def restore_key_names(model: nn.Module, folder: Path) -> None:
         hub_keys.from_hub(model, keys)
 
 
-@contextmanager
-def carried(run: Record, stored: Job, model: nn.Module) -> Iterator[Carried]:
+def carried(run: Record, stored: Job, model: nn.Module) -> Carried:
     """What the run has kept, or else what its sources still hold.
 
     The job on record names the sources, and `stored` names the run's copies.
     """
     folder = stored.output_dir / record.MODEL
     found = Carried(files=_processor_files(folder), tokenizer_origin=tokenizer_origin(run.job))
-    with ExitStack() as stack:
-        if kept := _stored(folder / _UNUSED, "take its tensors from model.name"):
-            paths = [folder / Path(name).name for name in kept["files"]]
-            tensors = stack.enter_context(unused.from_copies(paths))
-            found = found._replace(tensors=tensors, config=kept["config"])
-        elif (keys := _source_keys(folder)) and (lost := unused.unplaced(stored, keys)):
-            try:
-                found = _with_source(found, run, model, keys, stack)
-            except JobError as error:
-                # The export is whole without them, since its config then declares none.
-                warn(f"The export lacks {len(lost)} unused tensors, such as {lost[0]}: {error}")
-        yield found
+    if kept := _stored(folder / _UNUSED, "take its tensors from model.name"):
+        files = (unused.from_copy(folder / Path(name).name) for name in kept["files"])
+        tensors = {key: read for file in files for key, read in file.items()}
+        return found._replace(tensors=tensors, config=kept["config"])
+    if (keys := _source_keys(folder)) and (lost := unused.unplaced(stored, keys)):
+        try:
+            return _with_source(found, run, model, keys)
+        except JobError as error:
+            # The export is whole without them, since its config then declares none.
+            warn(f"The export lacks {len(lost)} unused tensors, such as {lost[0]}: {error}")
+    return found
 
 
 def tokenizer_origin(job: Job) -> Origin | None:
@@ -113,8 +110,8 @@ def _keep_source(job: Job, model: nn.Module, keys: Sequence[str], folder: Path) 
         (folder / _KEYS).write_text(json.dumps(keys))
     # The export of a LoRA run reads `model.name` anyway.
     if keys and not job.lora.rank and (wanted := unused.to_carry(job, keys)):
-        with unused.from_source(job, wanted) as readers:
-            files, whole = unused.save(readers, folder), _whole_config(job, model)
+        files = unused.save(unused.from_source(job, wanted), folder)
+        whole = _whole_config(job, model)
         (folder / _UNUSED).write_text(json.dumps({"files": files, "config": whole}))
     if job.model.name and (whole or hub.is_multimodal(model)):
         for path in _processor_files(hub.local_folder(job, *_PROCESSOR)):
@@ -135,15 +132,13 @@ def _is_whole(kept: Path, fresh: Path) -> bool:
     return True
 
 
-def _with_source(
-    found: Carried, run: Record, model: nn.Module, keys: list[str], stack: ExitStack
-) -> Carried:
+def _with_source(found: Carried, run: Record, model: nn.Module, keys: list[str]) -> Carried:
     job = run.job
     if not (wanted := unused.to_carry(job, keys)):
         return found
     if changes := record.changes(run, job, {}):
         raise JobError(f"{changes[0]}.")
-    tensors = stack.enter_context(unused.from_source(job, wanted))
+    tensors = unused.from_source(job, wanted)
     if whole := _whole_config(job, model):
         found = found._replace(files=_processor_files(hub.local_folder(job, *_PROCESSOR)))
     return found._replace(tensors=tensors, config=whole)

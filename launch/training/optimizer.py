@@ -102,10 +102,8 @@ def _with_float8_state(job: Job, model: nn.Module, trained: list[nn.Parameter]) 
     routers = {p for router in routers_of(model) for p in router.module.parameters()}
     groups: list[dict[str, Any]] = [
         group | {"state_dtype": dtype}
-        for dtype in ("float8", "float32")
-        for group in _groups(
-            job, model, [p for p in trained if (p in routers) == (dtype == "float32")]
-        )
+        for dtype, chosen in (("float8", {*trained} - routers), ("float32", routers))
+        for group in _groups(job, model, [p for p in trained if p in chosen])
     ]
     optimizer = Float8AdamW(groups, settings.lr, settings.betas, settings.eps)
     for group in groups:

@@ -38,8 +38,8 @@ def read_in_slices(folder):
         parts = (slice(*pair) for pair in pairwise(cuts))
         return torch.cat([halves(source, dim + 1, (*region, part)) for part in parts], dim)
 
-    with stored_tensors.open_checkpoint(job) as files:
-        return {k: halves(v, 0) for k, v in stored_tensors.for_model(job, model, files).items()}
+    files = stored_tensors.open_checkpoint(job)
+    return {k: halves(v, 0) for k, v in stored_tensors.for_model(job, model, files).items()}
 
 
 def assert_same(ours, theirs):
@@ -158,10 +158,8 @@ def test_a_rank_reads_only_its_own_experts(tmp_path):
     model.save_pretrained(tmp_path)
     job, key = Job(output_dir="unused", model={"name": str(tmp_path)}), "model.layers.0.mlp.experts"
     kind = stored_tensors.FileTensor
-    with (
-        stored_tensors.open_checkpoint(job) as files,
-        mock.patch.object(kind, "__getitem__", autospec=True, side_effect=kind.__getitem__) as read,
-    ):
+    files, real = stored_tensors.open_checkpoint(job), kind.__getitem__
+    with mock.patch.object(kind, "__getitem__", autospec=True, side_effect=real) as read:
         source = stored_tensors.for_model(job, model, files)[f"{key}.gate_up_proj"]
         assert_same(source[9:11, 40:60, 0:32], model.get_submodule(key).gate_up_proj[9:, 40:60])
     assert read.call_count == 4  # the gate and the up projection of two experts
