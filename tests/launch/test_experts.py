@@ -27,6 +27,8 @@ def mixtures(layouts, tmp_path_factory):
             return alone[family, overrides]
         job = json.loads(layouts.job(family).read_text())
         config = job["model"]["config"] | {"num_hidden_layers": 2}
+        if "layer_types" in config:
+            config["layer_types"] = config["layer_types"][:2]
         if "num_local_experts" in FAMILIES[family]:
             config |= {"num_local_experts": 4, "router_aux_loss_coef": 0.5}
         path = tmp_path_factory.mktemp("job") / "job.yaml"
