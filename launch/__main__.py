@@ -1,5 +1,6 @@
 """One worker of a job: `torchrun … -m fp8dist.launch JOB.yaml [key=value …]`."""
 
+import gc
 import sys
 
 USAGE = """usage: torchrun [flags] -m fp8dist.launch JOB.yaml [key=value ...]
@@ -10,6 +11,10 @@ if __name__ == "__main__":
         print(USAGE)
         sys.exit(2 if len(sys.argv) < 2 else 0)
 
+    # Collections would take a third of the import's time, and later walk all that it made.
+    gc.disable()
     from fp8dist.launch.run.worker import main
 
+    gc.freeze()
+    gc.enable()
     main(sys.argv[1], sys.argv[2:])
