@@ -1,7 +1,7 @@
 """Pools of real gloo ranks that many tests share, since starting one takes seconds."""
 
 import functools
-import gc
+import importlib
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -22,17 +22,7 @@ TEST_SECONDS = 400
 IDLE_SECONDS = 2
 
 _context = multiprocessing.get_context("forkserver")
-# Imported once, and not by each rank of each pool.
-_context.set_forkserver_preload(
-    [
-        "fp8dist.launch.run.worker",
-        "tests.helpers",
-        "tests.ranks",
-        "torch._inductor.compile_fx",
-        "transformers.models.auto.modeling_auto",
-        "transformers.models.llama.modeling_llama",
-    ]
-)
+_context.set_forkserver_preload(["tests.preload"])
 _pools = {}
 
 
@@ -112,8 +102,9 @@ class _Pool:
             os.kill(process.pid, number)
 
     def _call(self, function):
+        message = cloudpickle.dumps(function)
         for pipe in self.pipes:
-            pipe.send_bytes(cloudpickle.dumps(function))
+            pipe.send_bytes(message)
         results, deadline = {}, time.monotonic() + TEST_SECONDS
         while waiting := [pipe for pipe in self.pipes if pipe not in results]:
             ready = multiprocessing.connection.wait(waiting, deadline - time.monotonic())
@@ -133,12 +124,11 @@ class _Pool:
 
 def _serve(rank, world_size, store, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
-    torch.set_num_threads(1)
+    importlib.import_module("tests.preload")  # the fork server keeps quiet if that fails
     if hasattr(os, "SCHED_BATCH"):
         # With more ranks than cores, gloo's polling thread would wake, push aside the thread that
         # holds its lock, and spin for a whole time slice.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    gc.freeze()  # or each collection walks all that was imported
     dist.distributed_c10d.default_pg_timeout = COLLECTIVE_TIMEOUT  # for the groups of meshes
     dist.init_process_group(
         "gloo", f"file://{store}", COLLECTIVE_TIMEOUT, world_size=world_size, rank=rank
