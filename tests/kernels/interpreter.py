@@ -1,11 +1,14 @@
 """Runs the Triton kernels on the CPU, under Triton's interpreter."""
 
+import atexit
 import concurrent.futures
 import contextlib
+import dataclasses
 import functools
 import multiprocessing
 import os
 import sys
+import types
 from unittest import mock
 
 import cloudpickle
@@ -38,6 +41,10 @@ def patch():
     interpreter._convert_float = _convert
     interpreter.InterpreterBuilder.create_dot = _dot
     interpreter._patch_lang_core = _with_fnuz(interpreter._patch_lang_core)
+    interpreter._patch_lang = _once_for_a_file(interpreter._patch_lang)
+    # It would work out each integer sum twice, for an assertion that only debug mode makes.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     np.seterr(all="ignore")  # the kernels compute with inf and NaN on purpose
 
 
@@ -65,6 +72,7 @@ def run(function, **kwargs):
 
 @functools.cache
 def _worker():
+    atexit.register(_worker.cache_clear)  # while the modules that its shutdown needs are whole
     context = multiprocessing.get_context("spawn")
     return concurrent.futures.ProcessPoolExecutor(1, context, initializer=patch)
 
@@ -115,6 +123,19 @@ def _checked_bounds():
         checked("create_atomic_rmw", 1, 3),
     ):
         yield
+
+
+def _once_for_a_file(patch_language):
+    """The interpreter patches all of `tl` anew for each call of a `triton.jit` function."""
+    patched, for_good = set(), types.SimpleNamespace(restore=lambda: None)
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            patch_language(function)
+        return for_good
+
+    return patch_once
 
 
 def _with_fnuz(patch_language):
