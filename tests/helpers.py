@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import gc
+import math
 from typing import NamedTuple
 from unittest import mock
 
@@ -101,7 +102,10 @@ def assert_same_but_for_summation(actual, expected):
 
 
 def relative_error(actual, expected):
-    return ((actual.float() - expected.float()).norm() / expected.float().norm()).item()
+    """Never NaN, which `max` would pass over."""
+    difference = (actual.float() - expected.float()).norm()
+    error = (difference / expected.float().norm()).item() if difference != 0 else 0.0
+    return math.inf if math.isnan(error) else error
 
 
 @contextlib.contextmanager

@@ -143,6 +143,7 @@ def test_hopper_gathers_and_casts_with_vectors_and_no_spills(granularity):
         kernels.quantize(Rows(x, index), targets)
         kernels.quantize(torch.empty(8, 1024, 4096, **META), stacked(targets), (0, 0, 0))
         kernels.take_rows(x, index.view(-1, 8))
+    assert len(built) >= 3
     for kernel in built:
         assert builds.resources(kernel)["STACK"] == 0
         assert re.search(r"ld\.global\.(v4\.b32|v2\.b64)", kernel.asm["ptx"])

@@ -71,8 +71,8 @@ def losses(records):
 
 def trajectory(records):
     """All that must repeat bit for bit."""
-    keys = ("step", "loss", "grad_norm", "lr", "val_loss")
-    return [[record.get(key, 0) for key in keys] for record in records]
+    keys = ("step", "loss", "grad_norm", "lr")
+    return [[*(record[key] for key in keys), record.get("val_loss", 0)] for record in records]
 
 
 @contextlib.contextmanager

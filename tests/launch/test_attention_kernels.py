@@ -38,7 +38,7 @@ def operands(device, dtype, widths=(32, 32), sinks=False):
 def assert_alike(ours, expected, inputs):
     grad = torch.randn_like(ours)
     pairs = [(ours, expected)]
-    if ours.requires_grad:
+    if any(x.requires_grad for x in inputs):
         grads = (torch.autograd.grad(y, inputs, grad.to(y.dtype)) for y in (ours, expected))
         pairs += zip(*grads, strict=True)
     for found, right in pairs:

@@ -153,8 +153,9 @@ def _expecting_bytes(expected):
             assert torch.equal(ours.float(), theirs.chunk(2)[run.world.rank])
         return run_steps(run, metrics)
 
-    with mock.patch.object(train, "run_steps", check):
+    with mock.patch.object(train, "run_steps", side_effect=check) as checked:
         yield
+    checked.assert_called_once()
 
 
 def test_a_float8_checkpoint_keeps_its_own_bytes(runs, tmp_path):
