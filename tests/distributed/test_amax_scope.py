@@ -29,6 +29,7 @@ from tests.helpers import (
     converted,
     full,
     mlp,
+    sampled,
     step,
     tensor_parallel,
 )
@@ -163,7 +164,7 @@ def test_an_optimizer_that_is_split_among_the_ranks_ends_the_step_on_all():
     assert model.input_amax_history[:3].tolist() == [4, 2, 0]
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", sampled(RECIPES, "delayed", "blockwise"))
 @on_ranks(2, 4)
 def test_two_pipeline_stages_equal_one_device(recipe):
     replicas = dist.get_world_size() // 2

@@ -13,7 +13,7 @@ from fp8dist.scaling.spans import mesh_axis
 from fp8dist.tensor import collectives
 from fp8dist.tensor.float8_tensor import quantized, wrap
 from tests import ranks
-from tests.helpers import Wire, assert_identical
+from tests.helpers import Wire, assert_identical, sampled
 from tests.ranks import on_ranks
 
 CASTS = [CastConfig(scaling_granularity=granularity) for granularity in ScalingGranularity]
@@ -33,7 +33,7 @@ def spread(tensor, dim):
     return distribute_tensor(tensor, ranks.mesh(), [Shard(dim)], src_data_rank=None)
 
 
-@pytest.mark.parametrize("cast", CASTS, ids=CastConfig.short_str)
+@pytest.mark.parametrize("cast", sampled(CASTS, *CASTS[::2]), ids=CastConfig.short_str)
 @on_ranks(2, 3)
 def test_a_change_of_the_sharded_dim_is_one_all_to_all(cast):
     shapes = [(1, 300), (2, 5), (200, 290), (768, 768)]

@@ -30,6 +30,7 @@ from tests.helpers import (
     assert_identical,
     converted,
     full,
+    mlp,
     sampled,
     tensor_parallel,
 )
@@ -44,6 +45,13 @@ class Gated(SwiGLU):
 
     def forward(self, x):
         return self.down(self.gate(x).relu() * self.up(x))
+
+
+class Ungated(SwiGLU):
+    """Each layer that runs costs every rank seconds of tracing."""
+
+    def forward(self, x):
+        return self.down(self.up(x).relu())
 
 
 def build(plain, recipe, shard, tp, backend=None):
@@ -62,7 +70,8 @@ def build(plain, recipe, shard, tp, backend=None):
 
 def equals_eager(recipe, shard, tp):
     torch._dynamo.reset()
-    plain, counter = nn.Sequential(Gated(), Gated()), CompileCounterWithBackend("aot_eager")
+    plain = nn.Sequential(*(Gated() if tp > 1 else mlp(32, 32) for _ in range(2)))
+    counter = CompileCounterWithBackend("aot_eager")
     eager, compiled = build(plain, recipe, shard, tp), build(plain, recipe, shard, tp, counter)
     optimizer = torch.optim.SGD([*eager.parameters(), *compiled.parameters()], lr=0.01)
     torch.manual_seed(dist.get_rank())
@@ -77,8 +86,6 @@ def equals_eager(recipe, shard, tp):
     ("recipe", "shard", "tp"),
     sampled(
         [(recipe, *layout) for recipe in RECIPES for layout in ((1, 2), (2, 1), (2, 2))],
-        ("tensorwise", 1, 2),
-        ("blockwise", 1, 2),
         ("delayed", 2, 1),
         ("rowwise", 2, 2),
     ),
@@ -90,7 +97,7 @@ def test_blocks_compile_as_one_graph_and_equal_eager(recipe, shard, tp):
 @on_ranks(2)
 def test_five_sequence_lengths_cost_two_compiles():
     torch._dynamo.reset()
-    plain, counter = nn.Sequential(Gated()), CompileCounterWithBackend("aot_eager")
+    plain, counter = nn.Sequential(Ungated()), CompileCounterWithBackend("aot_eager")
     eager, compiled = build(plain, "rowwise", 1, 2), build(plain, "rowwise", 1, 2, counter)
     for length in (3, 4, 8, 11, 32):
         x = torch.randn(2, length, 32)
@@ -102,7 +109,7 @@ def test_five_sequence_lengths_cost_two_compiles():
     ("recipe", "gather", "backend"),
     [
         ("rowwise", "float8", "inductor"),
-        ("mxfp8", "float8", "aot_eager"),
+        pytest.param("mxfp8", "float8", "aot_eager", marks=pytest.mark.exhaustive),
         ("tensorwise", "high_precision", "aot_eager"),
     ],
 )
@@ -157,6 +164,7 @@ def split(tensor, dim):
     return whole.redistribute(placements=[Shard(dim)])
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize("nested", [False, True], ids=["Float8Tensor", "DTensor"])
 @pytest.mark.parametrize("role", ["inside", "input", "output", "gradient_in", "gradient_out"])
 @on_ranks(2)
@@ -216,6 +224,8 @@ def test_inductors_async_tensor_parallel_pass_finds_gather_and_matmul(recipe, ba
     )
     x = torch.empty(batch, 16, 32, device="meta", dtype=torch.bfloat16, requires_grad=True)
     found = []
+    if dist.get_rank():  # the graph never runs, so no rank waits for another
+        return
 
     def inspect(graph):
         for gather in micro_pipeline_tp.find_all_gather_patterns(graph):

@@ -25,7 +25,7 @@ from fp8dist import (
 )
 from fp8dist.tensor.float8_tensor import quantized, wrap
 from tests import ranks
-from tests.helpers import Wire, assert_identical, assert_same_but_for_summation
+from tests.helpers import Wire, assert_identical, assert_same_but_for_summation, sampled
 from tests.ranks import on_ranks
 
 CASTS = [CastConfig(scaling_granularity=granularity) for granularity in ScalingGranularity]
@@ -41,7 +41,7 @@ def with_outlier(*shape):
     return x
 
 
-@pytest.mark.parametrize("cast", CASTS, ids=CastConfig.short_str)
+@pytest.mark.parametrize("cast", sampled(CASTS, *CASTS[1:4]), ids=CastConfig.short_str)
 @on_ranks(2, 3)
 def test_redistribute_moves_the_bytes_of_one_device(cast):
     shapes = [(1, 300), (2, 5), (200, 290), (256, 384)]

@@ -39,6 +39,7 @@ from tests.helpers import (
     elementwise,
     full,
     matmuls,
+    sampled,
 )
 
 
@@ -245,7 +246,7 @@ def test_equals_one_device(name, recipe):
     ranks.run(layout.replicate * layout.shard * layout.tp, check, layout, recipe)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", sampled(RECIPES, "delayed", "rowwise", "blockwise"))
 def test_every_recipe_under_the_hardest_layout(recipe):
     ranks.run(4, check, LAYOUTS["fsdp_tp_sp_uneven"], recipe)
 

@@ -88,7 +88,8 @@ def equals_one_device(name, recipe):
     ("name", "recipe"),
     sampled(
         [(name, recipe) for name in LAYOUTS for recipe in RECIPES],
-        *(("ep", recipe) for recipe in RECIPES),
+        ("ep", "rowwise"),
+        ("ep", "mxfp8"),
         *zip(list(LAYOUTS)[1:], RECIPES, strict=True),
     ),
 )

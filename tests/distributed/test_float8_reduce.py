@@ -15,7 +15,7 @@ from torch.distributed.tensor.parallel import parallelize_module
 from fp8dist import convert_to_float8_training
 from fp8dist.parallel_styles import Float8ColwiseParallel, Float8RowwiseParallel, fully_shard_float8
 from tests import ranks
-from tests.helpers import ALL_FLOAT8, SwiGLU, Wire, assert_identical, full, relative_error
+from tests.helpers import ALL_FLOAT8, SwiGLU, Wire, assert_identical, full, relative_error, sampled
 from tests.ranks import on_ranks
 
 # Uneven shards, empty shards, ragged blocks, and neighbours that are 24 orders of magnitude apart.
@@ -230,7 +230,7 @@ def test_float8_layers_under_fsdp_with_tensor_parallelism():
         assert relative_error(actual, expected) < 1e-6
 
 
-@pytest.mark.parametrize("recipe", ALL_FLOAT8)
+@pytest.mark.parametrize("recipe", sampled(ALL_FLOAT8, "rowwise", "mxfp8"))
 @on_ranks(2)
 def test_bytes_for_each_weight_and_step(recipe):
     def bytes_per_weight(float8_reduce):

@@ -112,6 +112,7 @@ def test_modes_and_policies(recipe, gather):
     assert_identical(actual, expected)
 
 
+@pytest.mark.sample(together=1)
 @every_recipe
 @every_gather
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -172,6 +173,7 @@ def test_every_way_in_sees_the_current_weights(recipe, gather):
         assert_identical(call(model), call(single))
 
 
+@pytest.mark.sample(together=1)
 @every_recipe
 @pytest.mark.parametrize("gather", ["float8", "flag"])
 @pytest.mark.parametrize("how", ["copy", "to_empty", "assign", "broadcast"])
@@ -232,6 +234,7 @@ def test_a_checkpoint_resumes_at_another_world_size(recipe):
         assert_identical(ranks.run(3, train, folder, True), unbroken[:1] * 3)
 
 
+@pytest.mark.sample(together=1)
 @every_recipe
 @every_gather
 @pytest.mark.parametrize("tied_late", [False, True])
@@ -268,7 +271,7 @@ def test_nothing_saved_for_backward_pins_a_gathered_weight(recipe, gather):
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         y = model(torch.randn(2, 256, requires_grad=True))
-    assert sum(tensor.untyped_storage().nbytes() for tensor in saved) < 256 * 256 / 4
+    assert 0 < sum(tensor.untyped_storage().nbytes() for tensor in saved) < 256 * 256 / 4
     y.sum().backward()
 
 

@@ -70,6 +70,7 @@ def assert_equals_one_device(model, *, sequence_parallel=True, tolerance=1e-5, d
 @pytest.mark.parametrize("sequence_parallel", [True, False])
 @pytest.mark.parametrize("recipe", [None, "rowwise"])
 @pytest.mark.parametrize("kind", ARCHITECTURES)
+@pytest.mark.sample
 @on_ranks(2)
 def test_logits_and_gradients_equal_one_device(kind, recipe, sequence_parallel):
     assert_equals_one_device(toy(kind, recipe), sequence_parallel=sequence_parallel)
@@ -77,6 +78,7 @@ def test_logits_and_gradients_equal_one_device(kind, recipe, sequence_parallel):
 
 @pytest.mark.parametrize("sequence_parallel", [True, False])
 @pytest.mark.parametrize("recipe", [None, "rowwise"])
+@pytest.mark.sample
 @on_ranks(2)
 def test_linear_attention_runs_whole_between_split_layers(recipe, sequence_parallel):
     # A padding token's zeros would pass through this layer, and give the next norm a huge gradient.

@@ -27,6 +27,7 @@ from tests.helpers import (
     full,
     mlp,
     relative_error,
+    sampled,
     step,
     tensor_parallel,
 )
@@ -69,7 +70,7 @@ def test_a_replicated_layer_on_sharded_tokens(recipe):
     compare(layer, converted(plain, recipe), torch.randn(2, 5, 16), Shard(1), Shard(1))
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", sampled(RECIPES, "rowwise", "blockwise", "mxfp8"))
 @on_ranks(3)
 def test_local_tensors_with_an_uneven_hidden_width(recipe):
     plain, x = SwiGLU(32, 200), torch.randn(2, 6, 32)

@@ -9,6 +9,7 @@ import torch
 from fp8dist import kernels
 from fp8dist.kernels import copy, hardware
 from fp8dist.kernels.cast import reference
+from tests.helpers import sampled
 from tests.kernels.cases import WHOLE, target
 
 pytest.importorskip("triton", reason="Triton exists only for Linux")
@@ -68,6 +69,7 @@ def build(gpu, call):
     return built
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize("call", EVERY_PATH)
 @pytest.mark.parametrize("gpu", ["sm_89", "sm_90", "sm_100"])
 def test_nvidia_converts_in_hardware_and_divides_exactly(gpu, call):
@@ -79,7 +81,7 @@ def test_nvidia_converts_in_hardware_and_divides_exactly(gpu, call):
             assert set(re.findall(r"cvt\.rn\.satfinite\.e\dm\dx2\.(\w+)", ptx)) == {"f32"}
 
 
-@pytest.mark.parametrize("call", EVERY_PATH)
+@pytest.mark.parametrize("call", sampled(EVERY_PATH, "delayed", "1x128", "requantize mx"))
 def test_amd_converts_in_hardware(call):
     for kernel in build("gfx942", call):
         assert kernel.name != "quantize" or re.search(

@@ -10,6 +10,7 @@ import torch
 
 from fp8dist.kernels import hardware, reduce
 from fp8dist.kernels.reduce import Part
+from tests.helpers import sampled
 from tests.kernels.cases import assert_same, every_bfloat16, matrix
 from tests.kernels.interpreter import on_triton
 
@@ -90,7 +91,7 @@ def build(gpu):
     return built
 
 
-@pytest.mark.parametrize("gpu", ["sm_89", "sm_90", "sm_100"])
+@pytest.mark.parametrize("gpu", sampled(["sm_89", "sm_90", "sm_100"], "sm_90"))
 def test_nvidia_converts_in_hardware_and_moves_vectors_without_spills(gpu):
     encode, decode = build(gpu)
     from tests.kernels import builds

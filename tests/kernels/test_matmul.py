@@ -65,6 +65,7 @@ def assert_product(out, a, b, bias=None, accumulation=2**-20):
     assert out._base is None
 
 
+@pytest.mark.sample
 @each_pair
 @pytest.mark.parametrize("out_dtype", OUT_DTYPES, ids=str)
 def test_values(pair, out_dtype):
@@ -247,6 +248,7 @@ def bf16_matmuls(monkeypatch):
     return seen
 
 
+@pytest.mark.sample
 @each_pair
 @pytest.mark.parametrize("out_dtype", OUT_DTYPES, ids=str)
 def test_a_gpu_without_the_kernel_multiplies_exactly_in_bf16(pair, out_dtype, bf16_matmuls):

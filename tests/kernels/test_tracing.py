@@ -70,7 +70,7 @@ def ops(graphs):
 @pytest.mark.filterwarnings("ignore:.*make_boxed_func")
 @pytest.mark.parametrize(
     ("granularity", "device"),
-    [("mx", "cpu"), ("1x128", "meta"), ("mx", "meta")],
+    [("mx", "cpu"), pytest.param("1x128", "meta", marks=pytest.mark.exhaustive), ("mx", "meta")],
 )
 def test_one_graph_serves_all_token_counts(granularity, device):
     compiled, forward, backward = compile_recording(linear(granularity))

@@ -11,10 +11,8 @@ import torch
 from fp8dist.launch.export.command import export_run
 from tests import ranks
 from tests.architectures import load, tiny
-from tests.helpers import RECIPES
+from tests.helpers import RECIPES, sampled
 from tests.launch import jobs
-
-pytestmark = pytest.mark.exhaustive
 
 DENSE = ["", "parallel.tp=2", "parallel.cp=2", "parallel.pp=2", "parallel.dp_replicate=2"]
 WITH_EXPERTS = [
@@ -32,6 +30,8 @@ CHANGE_NO_NUMBER = [
 ]
 SMALL = ["data.tokenizer=bytes", "data.sequence_length=16", "validation.sequences=2"]
 SMALL += ["train.global_batch_size=4", "train.micro_batch_size=1"]
+USUAL = (0, 13, 29, 39)
+"""The seeds of `make test`. None compiles, which would take far longer."""
 
 
 class Case(NamedTuple):
@@ -71,7 +71,14 @@ def base(tmp_path_factory):
     return saved
 
 
-@pytest.mark.parametrize("seed", range(48))
+def test_the_usual_seeds_have_each_axis_and_optimizer():
+    drawn = {option for case in map(draw, USUAL) for option in (*case.job, *case.layout)}
+    assert {f"parallel.{axis}=2" for axis in ("tp", "cp", "pp", "ep")} <= drawn
+    assert set(OPTIMIZERS) - drawn == {""}
+    assert "train.compile=true" not in drawn
+
+
+@pytest.mark.parametrize("seed", sampled(range(48), *USUAL))
 def test_a_job_starts_as_on_one_rank_resumes_exactly_and_exports(base, tmp_path, seed):
     case = draw(seed)
     print(case)
@@ -104,6 +111,7 @@ def test_a_job_starts_as_on_one_rank_resumes_exactly_and_exports(base, tmp_path,
     load(tmp_path / "exported")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("family", "options"),
     [
@@ -128,4 +136,6 @@ def test_more_blocks_need_no_more_graphs(base, tmp_path, family, options):
         assert outcome.code == 0, outcome.output
         return re.findall(r"(\d+) graphs", outcome.output)
 
-    assert graphs(2) == graphs(3) != ["0", "0"]
+    counts = graphs(2)
+    assert [int(count) > 0 for count in counts] == [True, True]
+    assert graphs(3) == counts

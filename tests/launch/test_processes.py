@@ -9,10 +9,12 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 
+from fp8dist.launch.run import worker
 from tests.launch import jobs
 from tests.launch.jobs import FP8DIST, HERE, ROOT, TOY, Process, execute, train, trajectory
 
@@ -55,7 +57,7 @@ def test_torchrun_itself_shows_one_message_for_a_wrong_key(tmp_path):
     outcome = execute([*torchrun, "-m", "fp8dist.launch", TOY, "train.step=2"], tmp_path)
     assert outcome.code != 0
     assert outcome.output.count("Did you mean 'train.steps'?") == 1
-    assert "launch/run/worker.py" not in outcome.output
+    assert "/".join(Path(worker.__file__).parts[-2:]) not in outcome.output  # in no traceback
 
 
 def test_elastic_restarts_survive_kills_mid_step_and_mid_save(tmp_path):
@@ -138,8 +140,8 @@ def test_a_full_disk(tmp_path):
         mount -o remount,size=20m disk && "$@" && cp disk/metrics.jsonl .
     """
     job = [TOY, "output_dir=disk", "data.cache_dir=tokens", "checkpoint.keep=9"]
-    worker = [sys.executable, "-m", "fp8dist.launch", *job]
-    outcome = execute(["unshare", "-rm", "sh", "-c", script, "sh", *worker], tmp_path)
+    command = [sys.executable, "-m", "fp8dist.launch", *job]
+    outcome = execute(["unshare", "-rm", "sh", "-c", script, "sh", *command], tmp_path)
     assert outcome.code == 0, outcome.output
     assert "disk may be full" in outcome.output or "No space left" in outcome.output
     assert "exit code 2\nstep-00000002\n" in outcome.output
@@ -209,8 +211,8 @@ def network(tmp_path):
 
 
 @contextlib.contextmanager
-def two_nodes(network, folder, *overrides, faults=""):
-    flags = ["--nnodes=2", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-id=test"]
+def two_nodes(network, folder, ranks, *overrides, faults=""):
+    flags = ["--nnodes=2", f"--nproc-per-node={ranks}", "--rdzv-backend=c10d", "--rdzv-id=test"]
     flags += [f"--rdzv-endpoint={network.addresses[0]}:{network.port()}"]
     with contextlib.ExitStack() as stack:
         nodes = []
@@ -221,9 +223,12 @@ def two_nodes(network, folder, *overrides, faults=""):
         yield nodes
 
 
-def test_two_nodes_stop_when_one_vanishes_and_then_resume(network, tmp_path):
-    layout = "parallel.tp=2"
-    with two_nodes(network, tmp_path, layout, "parallel.timeout=10", faults="pause:5") as nodes:
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
+def test_two_nodes_stop_when_one_vanishes_and_then_resume(network, tmp_path, ranks):
+    layout = f"parallel.tp={ranks}"
+    with two_nodes(
+        network, tmp_path, ranks, layout, "parallel.timeout=10", faults="pause:5"
+    ) as nodes:
         nodes[0].wait_for(tmp_path / "pause:5")
         network.cut(nodes[1])
         (tmp_path / "pause:5").unlink()
@@ -234,8 +239,8 @@ def test_two_nodes_stop_when_one_vanishes_and_then_resume(network, tmp_path):
     assert "Traceback" not in outcome.output
 
     network.mend()
-    with two_nodes(network, tmp_path, layout) as nodes:
+    with two_nodes(network, tmp_path, ranks, layout) as nodes:
         outcomes = [node.finish() for node in nodes]
     assert [outcome.code for outcome in outcomes] == [0, 0], outcomes
     assert "Resuming from" in outcomes[0].output + outcomes[1].output
-    assert trajectory(jobs.metrics(tmp_path / "run")) == unbroken(4, tmp_path, layout)
+    assert trajectory(jobs.metrics(tmp_path / "run")) == unbroken(2 * ranks, tmp_path, layout)

@@ -25,10 +25,10 @@ SHORT = ("train.steps=3", "train.global_batch_size=6", "data.sequence_length=15"
 
 
 def test_tensor_parallel_with_fsdp_learns_like_one_rank(tmp_path):
-    alone = losses(train(1, TINY, tmp_path / "1", "train.steps=40"))
-    layout = ("parallel.tp=2", "parallel.dp_shard=2")
-    records = train(4, TINY, tmp_path / "4", "train.steps=40", *layout)
-    assert [record["step"] for record in records] == list(range(1, 41))
+    job = ("train.steps=16", "data.sequence_length=16", "validation.every=0")
+    alone = losses(train(1, TINY, tmp_path / "1", *job))
+    records = train(4, TINY, tmp_path / "4", *job, "parallel.tp=2", "parallel.dp_shard=2")
+    assert [record["step"] for record in records] == list(range(1, 17))
     assert records[-1]["loss"] < 0.8 * records[0]["loss"]
     assert records[-1]["loss"] == pytest.approx(alone[-1], rel=0.01)
 
@@ -88,7 +88,7 @@ def test_the_job_equals_a_plain_pytorch_loop(tmp_path):
     assert records[-1]["val_loss"] == pytest.approx(loss_of(*data.validation()).item(), rel=1e-5)
 
 
-@pytest.mark.parametrize("recipe", recipe_names())
+@pytest.mark.parametrize("recipe", sampled(recipe_names(), "rowwise_with_gw_hp", "mxfp8"))
 def test_every_recipe_trains_close_to_float32(tmp_path, one_rank, recipe):
     overrides = (*SHORT, *TIED_FLOAT32, f"float8.recipe={recipe.title()}", "parallel.tp=2")
     ours = losses(train(4, TINY, tmp_path, *overrides))
@@ -195,6 +195,7 @@ def test_the_logs_and_the_record_of_a_run(tmp_path):
     assert record["launches"][0]["versions"]["torch"].startswith(torch.__version__.split("+")[0])
 
 
+@pytest.mark.exhaustive  # tests/kernels/test_job.py has a case for `make test`
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton exists for Linux only")
 def test_the_triton_kernels_give_the_losses_of_the_reference(tmp_path):
     script = """

@@ -45,7 +45,12 @@ class Checkpointed(nn.Module):
 
 @pytest.mark.parametrize(
     ("recipe", "wrap"),
-    [*((recipe, Checkpointed) for recipe in RECIPES), ("tensorwise", nn.Sequential)],
+    sampled(
+        [*((recipe, Checkpointed) for recipe in RECIPES), ("tensorwise", nn.Sequential)],
+        ("delayed", Checkpointed),
+        ("rowwise_with_gw_hp", Checkpointed),
+        ("tensorwise", nn.Sequential),
+    ),
 )
 def test_aot_eager_equals_eager_bit_for_bit(recipe, wrap):
     eager = convert_to_float8_training(wrap(mlp(40, 136, 24)), config=recipe)
@@ -59,7 +64,7 @@ def test_aot_eager_equals_eager_bit_for_bit(recipe, wrap):
         assert_identical(model.state_dict(), eager.state_dict())
 
 
-@pytest.mark.parametrize("recipe", sampled(RECIPES, "delayed", "rowwise", "blockwise"))
+@pytest.mark.parametrize("recipe", sampled(RECIPES, "delayed", "blockwise"))
 def test_lengths_steps_and_identical_blocks_share_graphs(recipe):
     blocks = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
     convert_to_float8_training(blocks, config=recipe)
@@ -79,13 +84,13 @@ def test_lengths_steps_and_identical_blocks_share_graphs(recipe):
 def test_dynamic_shapes_from_the_start(recipe):
     static = Float8LinearConfig(cast_config_input=CastConfig(ScalingType.STATIC, static_scale=3.0))
     eager = convert_to_float8_training(
-        mlp(40, 136, 24), config=static if recipe == "static" else recipe
+        mlp(136, 140), config=static if recipe == "static" else recipe
     )
     compiled = torch.compile(
         copy.deepcopy(eager), backend="aot_eager", fullgraph=True, dynamic=True
     )
     for length in (19, 150):
-        x = torch.randn(2, length, 40)
+        x = torch.randn(2, length, 136)
         assert_identical(step(compiled, x), step(eager, x))
         torch.optim.SGD(eager.parameters(), lr=0).step()
 
