@@ -43,7 +43,7 @@ class Float8RowwiseParallel(RowwiseParallel):
         if isinstance(module, Float8Linear) and isinstance(layout, Shard):
             # The layer scatters its own output, so that its backward has the gradient before
             # the cast: the bias needs that, and a second cast or gather may not be avoidable.
-            ensure_state(module).scatter_output(layout.dim)
+            ensure_state(module).scatter_dim = layout.dim
         return super()._apply(module, device_mesh)
 
 
@@ -80,7 +80,7 @@ class PrepareFloat8ModuleInput(PrepareModuleInput):
         hook = functools.partial(self._prepare_inputs, device_mesh)
         module.register_forward_pre_hook(hook, with_kwargs=True)
         if self.fwd_config_submodule_fqn is None:
-            ensure_state(module).cast_inputs_ahead()
+            ensure_state(module).casts_its_inputs = True
         return module
 
     def _check_arguments(self, module: nn.Module) -> None:

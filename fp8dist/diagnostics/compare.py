@@ -22,9 +22,7 @@ def sample_matrix(rows: int, cols: int) -> Tensor:
 
 
 def moved_to(x: T, device: torch.device | str) -> T:
-    if isinstance(x, Quantized):
-        return x._replace(data=x.data.to(device), scale=x.scale.to(device))
-    return x.to(device)
+    return x.map(lambda part: part.to(device)) if isinstance(x, Quantized) else x.to(device)
 
 
 def compare_bits(what: str, actual: Tensor, expected: Tensor) -> None:

@@ -79,7 +79,7 @@ class Quantized(NamedTuple):
 
     def t(self) -> "Quantized":
         """The transpose of a matrix, or of each in a stack, as a view."""
-        if len(self.block) == 3:
+        if self.ndim == 3:
             (one, *extents), (zero, *starts) = self.block, self.offset
             return self.map(lambda part: part.mT, (one, *extents[::-1]), (zero, *starts[::-1]))
         data, scale, block, offset, straddles, amax, swizzled = self

@@ -72,19 +72,11 @@ class ModuleState:
         module = None if self._module is None else self._module()
         return () if module is None else module.parameters()
 
-    def scatter_output(self, dim: int) -> None:
-        """Has a row-parallel layer reduce-scatter its own output along a token dim."""
-        self.scatter_dim = dim
-
     def split_experts(self, axis: MeshAxis, ranks_per_batch: int) -> None:
         """Has an expert module send its tokens along `axis`, to the ranks of their experts."""
         self.expert_axis = axis if axis.ranks > 1 else None
         self.ranks_per_batch = ranks_per_batch
         self.expert_gradient_factor = ranks_per_batch / axis.ranks
-
-    def cast_inputs_ahead(self) -> None:
-        """Notes that a style casts the module's inputs, which the conversion report describes."""
-        self.casts_its_inputs = True
 
     def end_forward(self) -> None:
         """Ends a forward that an exception has cut short, now that the weights have changed."""

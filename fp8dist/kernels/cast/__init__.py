@@ -36,9 +36,9 @@ def amax_many(requests: Sequence[tuple[Tensor, Block, tuple[int, ...]]]) -> list
         else:
             found[index] = amax(x, block, offset)
     for (_, block), indices in groups.items():
-        matrices = [(requests[index][0], requests[index][2]) for index in indices]
         from fp8dist.kernels.cast.launchers import launch_amax_many
 
+        matrices = [(requests[index][0], requests[index][2]) for index in indices]
         found.update(zip(indices, launch_amax_many(matrices, block), strict=True))
     return [found[index] for index in range(len(requests))]
 
@@ -48,10 +48,10 @@ def quantize(
 ) -> list[Quantized]:
     """Casts a matrix or stack, which begins at `start` in the global one, once for each target."""
     if backend.uses_triton(_memory(x)):
-        if len(targets) > 2:
-            return quantize(x, targets[:2], start) + quantize(x, targets[2:], start)
         from fp8dist.kernels.cast.launchers import launch_quantize
 
+        if len(targets) > 2:
+            return quantize(x, targets[:2], start) + quantize(x, targets[2:], start)
         casts = launch_quantize(x, targets, start)
         if casts is not None:
             return casts

@@ -100,13 +100,13 @@ def _by_triton(a: Quantized, b: Quantized, out_dtype: torch.dtype, bias: Tensor 
     """By the Triton kernel, if Triton works. It never takes the fast accumulation."""
     if not backend.uses_triton(a.data):
         return _on_an_accelerator(a, b, out_dtype, bias, fast_accum=False, has_triton=False)
+    from fp8dist.kernels.matmul.launchers import multiply
+
     before = (a if a.scale.shape[1] != 1 else b).offset[1]
     # As far as a cast pads, so that its bytes need no copy.
     cols = round_up(before + a.shape[1], 128 if a.block[1] or b.block[1] else ALIGNMENT)
     a, b = _padded(a, before, cols), _padded(b, before, cols)
     bias = None if bias is None else bias.contiguous()
-    from fp8dist.kernels.matmul.launchers import multiply
-
     return multiply(a, b, out_dtype, bias=bias)
 
 
