@@ -85,8 +85,7 @@ def _linear(
     spec = prepare.spec(layer, state, weight_state, parameter, local, dtype)
     known = None
     if spec.cache is not None:
-        known = spec.cache.of(input, local.x, (spec.tokens.axes, spec.ins.axes), owner=input)
-    if known is not None and weight_state.histories:
-        known = known if known.serves([weight_state.histories.get("input")]) else None
+        axes, history = (spec.tokens.axes, spec.ins.axes), weight_state.histories.get("input")
+        known = spec.cache.of(input, local.x, axes, input, history)
     y = matmul.matmul(local.x, local.weight, local.bias, spec, known)
     return layout.from_local(y if zero is None else y - zero, local, input, weight)

@@ -196,9 +196,8 @@ def _gradients(
     plan = schedule(spec.weight, spec.casts, "grad_output", rows, grouped=routing is not None)
     for_dw = plan.later[0] if plan.later else plan.saved
     g_targets = (None if weight is None else plan.first, None if x is None else for_dw)
-    known = None if spec.cache is None else spec.cache.take(rows)
-    if known is not None and not known.serves([spec.weight.histories.get("grad_output")]):
-        known = None
+    history = spec.weight.histories.get("grad_output")
+    known = None if spec.cache is None else spec.cache.take(rows, history)
     requests = [_of_tokens(rows, g_targets, spec.outs, spec, known)]
     if weight is not None:
         assert weight.operand is not None

@@ -57,9 +57,8 @@ def made_ahead(x: DTensor, readers: list[nn.Linear]) -> KnownCasts | None:
     """What a producer has made of this rank's part of an input of these float8 layers."""
     assert isinstance(readers[0], Float8Linear)
     cache = readers[0]._float8.cast_cache()
-    known = None if cache is None else cache.take(compat.local_tensor(x))
     histories = [_state(layer).histories.get("input") for layer in readers]
-    return known if known is not None and known.serves(histories) else None
+    return None if cache is None else cache.take(compat.local_tensor(x), *histories)
 
 
 def ahead_of_readers(readers: Sequence[Float8Linear]) -> Ahead:

@@ -5,7 +5,7 @@ wrongly wastes some work, and changes no result.
 """
 
 import weakref
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -32,10 +32,6 @@ class KnownCasts:
     for_backward: dict[Target | None, "KnownCasts"] = field(default_factory=dict)
     """What backward makes of each saved cast. The layers that saved it keep this alive."""
 
-    def serves(self, histories: Iterable[object | None]) -> bool:
-        """Whether layers with these histories of the matrix, or with none, may use its casts."""
-        return all(history is None or history in self.histories for history in histories)
-
     def clear(self, *_: object) -> None:
         self.casts, self.amaxes, self.for_backward = {}, {}, {}
 
@@ -60,9 +56,12 @@ class CastCache:
         self._ahead: weakref.WeakKeyDictionary[torch.UntypedStorage, _Entry]
         self._ahead = weakref.WeakKeyDictionary()
 
-    def of(self, x: Tensor, local: Tensor, layout: object, owner: object) -> KnownCasts | None:
-        """For a reader of `x`, which has `local` on this rank. The next reader gets the same
-        casts if it has an equal `layout` and the very same `owner`.
+    def of(
+        self, x: Tensor, local: Tensor, layout: object, owner: object, history: object = None
+    ) -> KnownCasts | None:
+        """For a reader of `x`, which has `local` on this rank, and may have a `history` of it.
+
+        The next reader gets the same casts if it has an equal `layout` and the very same `owner`.
         """
         if x.is_inference():
             return None  # it has no version counter, so a write would go unseen
@@ -70,7 +69,7 @@ class CastCache:
         if last is None or last.owner() is not owner or last.conditions != conditions:  # type: ignore[misc]
             known = self.take(local) or KnownCasts()
             last = self._last = _Entry(known, conditions, weakref.ref(owner, known.clear))
-        return last.known
+        return last.known if history is None or history in last.known.histories else None
 
     def forget_last(self) -> None:
         self._last = None
@@ -88,8 +87,11 @@ class CastCache:
             conditions = (*entry.conditions, compat.version(wrapper))
             self._ahead[x.untyped_storage()] = _Entry(entry.known, conditions, weakref.ref(wrapper))
 
-    def take(self, matrix: Operand | Rows) -> KnownCasts | None:
-        """What was made ahead of this matrix, or of another view of it. It is handed out once."""
+    def take(self, matrix: Operand | Rows, *histories: object) -> KnownCasts | None:
+        """What was made ahead of this matrix, or of another view of it. It is handed out once.
+
+        `histories` are those that its readers have of it, and `None` for a reader that has none.
+        """
         if not self._ahead or isinstance(matrix, Rows):
             return None
         x = data_of(matrix)
@@ -100,7 +102,8 @@ class CastCache:
         if entry.owner is not None:
             wrapper = entry.owner()
             conditions += (compat.version(wrapper) if isinstance(wrapper, Tensor) else None,)
-        return entry.known if entry.conditions == conditions else None
+        serves = all(each is None or each in entry.known.histories for each in histories)
+        return entry.known if serves and entry.conditions == conditions else None
 
 
 def _conditions(x: Tensor) -> tuple[object, ...]:

@@ -97,8 +97,8 @@ def test_the_gather_takes_the_norms_cast_unless_the_dtensor_was_written_to(write
         each[0].register_forward_hook(lambda _, args, y: y.mul_(3))
     x, taken, take = torch.randn(2, 9, 64), [], CastCache.take
 
-    def spy(cache, matrix):
-        known = take(cache, matrix)
+    def spy(cache, matrix, *histories):
+        known = take(cache, matrix, *histories)
         taken.extend(known.casts if known and matrix.shape[-1] == 64 else ())
         return known
 

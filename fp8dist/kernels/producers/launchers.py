@@ -123,8 +123,8 @@ def _new(cast: CastPlan | None, like: Tensor) -> Quantized | None:
     return Quantized(data, scale, cast.format.block, cast.offset)
 
 
-def _parts(q: Quantized | None) -> tuple[Tensor | None, Tensor | None]:
-    return (None, None) if q is None else (q.data, q.scale)
+def _parts(q: Quantized | None) -> tuple[Tensor | None, ...]:
+    return (None, None) if q is None else q.parts
 
 
 def _allocate(
