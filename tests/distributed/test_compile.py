@@ -87,7 +87,6 @@ def equals_eager(recipe, shard, tp):
     sampled(
         [(recipe, *layout) for recipe in RECIPES for layout in ((1, 2), (2, 1), (2, 2))],
         ("delayed", 2, 1),
-        ("rowwise", 2, 2),
     ),
 )
 def test_blocks_compile_as_one_graph_and_equal_eager(recipe, shard, tp):

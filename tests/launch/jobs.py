@@ -26,6 +26,8 @@ TINY = ROOT / "configs" / "tiny.yaml"
 TOY = HERE / "toy.yaml"
 FP8DIST = [sys.executable, "-c", "from fp8dist.launch.cli import main; main()"]
 PATIENCE = 300
+ONE_BLOCK = "model.config.num_hidden_layers=1"
+"""A small job's time goes with its blocks, micro-batches and ranks, and hardly with its width."""
 
 
 class Outcome(NamedTuple):

@@ -120,8 +120,11 @@ def counting_and_failing():
 def test_casts_matmuls_skipped_steps_delayed_scales_and_the_monitor(
     layouts, tmp_path, ranks, schedule
 ):
+    two_micro_batches = f"train.global_batch_size={ranks}"
+
     def run(ranks, *layout):
         job = ("float8.recipe=delayed", "train.steps=3", "log.numerics_every=3", *layout)
+        job += (two_micro_batches,)
         folder = tmp_path / str(ranks)
         outcome = jobs.launch(ranks, layouts.job(), folder, *job, during=counting_and_failing)
         assert outcome.code == 0, outcome.output
@@ -134,7 +137,7 @@ def test_casts_matmuls_skipped_steps_delayed_scales_and_the_monitor(
     assert_same_steps(ours[:1], alone[:1])
     assert_same_steps(ours[2:], alone[2:], rel=0.02)
     assert casts == casts_alone
-    layers, micro_batches = 2 * 7, 4 // (ranks // 2)
+    layers, micro_batches = 2 * 7, 2
     counted = f"counted 1 {layers} {3 * layers * micro_batches}\n"
     assert output.count(counted) == 2 * ranks, output  # the skipped step runs twice
 

@@ -103,7 +103,8 @@ def test_a_running_job_keeps_its_folder_and_saves_when_slurm_signals_all_of_it(t
 def test_a_job_saves_when_its_terminal_is_gone(tmp_path, prefix):
     terminal, ours = os.openpty()
     on_it = ["sh", "-c", f'exec "$@" >{os.ttyname(ours)} 2>&1', "sh", *prefix, *COMMAND, *LONG]
-    with Process([*on_it, "log.every=1"], tmp_path, FAULTS="pause:2", TERM="dumb") as job:
+    one_rank = ("--nproc-per-node=1", "log.every=1")
+    with Process([*on_it, *one_rank], tmp_path, FAULTS="pause:2", TERM="dumb") as job:
         job.wait_for(tmp_path / "pause:2")
         os.close(terminal)
         os.close(ours)

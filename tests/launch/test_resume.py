@@ -29,7 +29,7 @@ from fp8dist.launch.model import user_code
 from fp8dist.launch.run import logs, loop, metrics
 from fp8dist.launch.run import train as train_module
 from tests.launch import jobs, toy
-from tests.launch.jobs import TINY, TOY, losses, refusal, snapshot, train, trajectory
+from tests.launch.jobs import ONE_BLOCK, TINY, TOY, losses, refusal, snapshot, train, trajectory
 from tests.launch.test_training import poisoned
 
 # Dropout and delayed scaling give the job all the state that it can have.
@@ -91,7 +91,7 @@ def test_a_finished_job_is_left_as_it_is(run):
 
 @pytest.mark.parametrize(("recipe", "tolerance"), [("none", 1e-5), ("delayed", 1e-2)])
 def test_resuming_under_other_layouts(tmp_path, recipe, tolerance):
-    job = [f"float8.recipe={recipe}", "model.config.tie_word_embeddings=true"]
+    job = [f"float8.recipe={recipe}", "model.config.tie_word_embeddings=true", ONE_BLOCK]
     job += ["data.sequence_length=16", "train.global_batch_size=4", "validation.every=0"]
     train(4, TINY, tmp_path / "moved", *job, "train.steps=2", "parallel.tp=2")
     train(2, TINY, tmp_path / "moved", *job, "train.steps=4")
@@ -101,7 +101,7 @@ def test_resuming_under_other_layouts(tmp_path, recipe, tolerance):
 
 
 def test_delayed_scales_do_not_clip_the_first_step_on_more_ranks(tmp_path):
-    job = ["float8.recipe=delayed", "data.sequence_length=16", "validation.every=0"]
+    job = ["float8.recipe=delayed", "data.sequence_length=16", "validation.every=0", ONE_BLOCK]
     train(1, TINY, tmp_path / "grown", *job, "train.steps=1")
     grown = train(4, TINY, tmp_path / "grown", *job, "train.steps=2")
     alone = train(1, TINY, tmp_path / "alone", *job, "train.steps=2")

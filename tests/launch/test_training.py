@@ -19,7 +19,7 @@ from fp8dist.launch.job.seeds import seed_everything
 from fp8dist.launch.training import step
 from tests.helpers import sampled
 from tests.launch import jobs, toy
-from tests.launch.jobs import TINY, TOY, losses, train, trajectory
+from tests.launch.jobs import ONE_BLOCK, TINY, TOY, losses, train, trajectory
 
 SHORT = ("train.steps=3", "train.global_batch_size=6", "data.sequence_length=15")
 
@@ -38,7 +38,7 @@ def one_rank(tmp_path_factory):
     return train(1, TINY, tmp_path_factory.mktemp("one"), *SHORT, *TIED_FLOAT32)
 
 
-TIED_FLOAT32 = ("float8.recipe=none", "model.config.tie_word_embeddings=true")
+TIED_FLOAT32 = ("float8.recipe=none", "model.config.tie_word_embeddings=true", ONE_BLOCK)
 
 
 @pytest.mark.parametrize(

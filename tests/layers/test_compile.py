@@ -191,10 +191,11 @@ def test_a_backward_through_an_exported_program_raises(is_frozen, strict):
 def test_exported_programs_run_without_the_library(tmp_path):
     x = torch.randn(2, 5, 32)
     for recipe in RECIPES:
-        model = convert_to_float8_training(SwiGLU(), config=recipe)
+        plain = SwiGLU() if recipe == "rowwise" else mlp(32, 64)  # each layer takes a second
+        model = convert_to_float8_training(plain, config=recipe)
         step(model, x)
         sync_float8_amax_and_scale_history(model)
-        length = {"x": {1: torch.export.Dim("length", min=2, max=4096)}}
+        length = ({1: torch.export.Dim("length", min=2, max=4096)},)
         program = torch.export.export(model.eval(), (x,), dynamic_shapes=length)
         torch.export.save(program, tmp_path / f"{recipe}.pt2")
         longer = torch.randn(2, 9, 32)
