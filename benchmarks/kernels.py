@@ -12,9 +12,9 @@ from unittest import mock
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from benchmarks.phantom.values import PlainOps
 from benchmarks.swiglu import SwiGLU
 from fp8dist import (
     Float8Linear,
@@ -26,16 +26,6 @@ from fp8dist.config import SECOND_CASTS, named_recipe, recipe_names
 from fp8dist.kernels import backend
 from fp8dist.kernels.tiles import zeros
 from fp8dist.kernels.tiles.launch import Launch
-
-aten = torch.ops.aten
-NOT_COUNTED = {
-    aten.mm,
-    aten._scaled_mm,
-    aten.empty,
-    aten.empty_strided,
-    aten.empty_like,
-    aten.new_empty,
-}
 
 
 class Block(nn.Module):
@@ -65,12 +55,11 @@ def recording():
     def launch(self, *tensors):
         launches.append((self.kernel.fn.__name__, size_of(tensors)))
 
-    class Recorder(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            out = op(*args, **kwargs or {})
-            moves_nothing = op.is_view or op is aten._unsafe_view.default
-            if not moves_nothing and op.overloadpacket not in NOT_COUNTED:
-                read = () if op.overloadpacket is aten.new_zeros else args
+    class Recorder(PlainOps):
+        def run(self, op, args, kwargs):
+            out = op(*args, **kwargs)
+            if op._opname not in ("mm", "_scaled_mm"):
+                read = () if op._opname == "new_zeros" else args
                 launches.append((str(op.overloadpacket), size_of(read, out)))
             return out
 
