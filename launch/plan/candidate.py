@@ -79,15 +79,17 @@ def at_least(new: Candidate, stepped: Sequence[Candidate], routing: tuple[float,
 
 def _work(figures: Figures, old: Candidate, new: Candidate, thrift: float) -> Figures:
     """The flops and the traffic of `old`, at the scale of `new`."""
-    times = thrift * _tokens_by_layers(new) / _tokens_by_layers(old)
-    least = Counter({key: int(n * times) for key, n in figures.items() if key[0] == "flops"})
+    least: Figures = Counter()
+    for precision in ("float8", "high precision"):
+        flops = figures["flops", precision] - (1 - thrift) * figures["expert flops", precision]
+        least["flops", precision] = int(flops * _tokens_by_layers(new) / _tokens_by_layers(old))
     for collective, _, _ in collectives(figures):
         use = purpose(collective, old.layout)
         ranks = groups(new.layout).get(use, ())
         if len(ranks) > 1:
             moved = collective._replace(ranks=ranks)
-            whole = figures["bytes", collective] * _whole(collective) * thrift
-            whole *= _traffic(new, use, collective.kind) / _traffic(old, use, collective.kind)
+            times = _traffic(new, use, collective.kind) / _traffic(old, use, collective.kind)
+            whole = times * figures["bytes", collective] * _whole(collective)
             least.update({("calls", moved): 1, ("bytes", moved): int(whole / _whole(moved))})
     return least
 

@@ -38,8 +38,14 @@ class DryPipeline(Pipeline):
         return total
 
     def _message_bytes(self, count: int) -> int:
-        held = messages_held(self.job.parallel, self.mesh.pp_rank, count)
-        return held * self.stages[0].stream.empty("meta").nbytes
+        """PyTorch has a buffer for each that a rank receives. With two stages it keeps all sent."""
+        stages, is_at_an_end = len(self.stages), self.mesh.pp_rank in (0, self.mesh.layout.pp - 1)
+        return (
+            count
+            * (2 * stages - is_at_an_end)
+            * stages
+            * self.stages[0].stream.empty("meta").nbytes
+        )
 
     def _run_schedule(self, batches: Sequence[MicroBatch]) -> list[Tensor]:
         for batch in batches:
@@ -81,10 +87,3 @@ def in_flight(parallel: Parallel, rank: int, count: int) -> list[int]:
         total = max(total, 2 * parallel.pp)
     second = min(count, total - parallel.pp, parallel.pp)
     return [min(count, total - second), second]
-
-
-def messages_held(parallel: Parallel, rank: int, count: int) -> int:
-    """PyTorch has a buffer for each that a rank receives. With two stages, it keeps all sent."""
-    stages = parallel.stages_per_rank()
-    received = 2 * stages - (rank in (0, parallel.pp - 1))
-    return count * received * stages

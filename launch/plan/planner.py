@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from torch import nn
 
@@ -53,10 +54,8 @@ class Plan:
         if not self.expert_load >= 1:
             raise JobError("--expert-load must be at least 1, which is an even load.")
         self.ranks_per_node = min(self.ranks_per_node, self.world_size)
-        self.job = job = self.job.model_copy(deep=True)
-        if job.train.dtype == "auto":
-            job.train.dtype = "bfloat16"  # as on a GPU
-        job.train.compile = False
+        dtype = self.job.train.dtype.replace("auto", "bfloat16")  # as on a GPU
+        self.job = job = with_keys(self.job, {"train.dtype": dtype, "train.compile": False})
         self.model = build_model(job, constructor(job))
         check_fit(job, self.model, top_token=0)
 
@@ -72,9 +71,9 @@ class Plan:
     def baseline(self) -> Figures:
         """The figures without float8. LoRA's frozen base then has the dtype of the activations."""
         job = self.job
-        optimizer = job.optimizer.model_copy(update={"state_dtype": "float32"})
-        plain = job.model_copy(update={"float8": Float8(recipe="none"), "optimizer": optimizer})
-        if (job.float8, job.optimizer) == (plain.float8, plain.optimizer) and not job.lora.rank:
+        plain = with_keys(job, {"optimizer.state_dtype": "float32"})
+        plain.float8 = Float8(recipe="none")
+        if plain.flat() == job.flat() and not job.lora.rank:
             return self.figures
         other = replace(self, job=plain)
         for parameter in other.model.parameters():
@@ -132,6 +131,15 @@ class Plan:
         with _explained("cannot be sharded", mesh):
             split_layers(job, model, mesh)
         return model
+
+
+def with_keys(job: Job, overrides: dict[str, Any]) -> Job:
+    """A copy with other values for some dotted keys."""
+    job = job.model_copy()
+    for key, value in overrides.items():
+        section, leaf = key.split(".")
+        setattr(job, section, getattr(job, section).model_copy(update={leaf: value}))
+    return job
 
 
 def _kinds(model: nn.Module) -> list[list[str]]:

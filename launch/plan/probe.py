@@ -44,7 +44,7 @@ class Probe(compat.DispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.counts: Counter[tuple[str, Any]] = Counter()
-        """`calls` and the `bytes` put in for each `Collective`, and `flops` for each precision."""
+        """`calls` and the `bytes` put in for each `Collective`, and flops for each precision."""
         self.weight = 1
         """The number of times that each op counts."""
         self.peaks = [0]
@@ -61,12 +61,8 @@ class Probe(compat.DispatchMode):
         self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._from_forward: weakref.WeakSet[torch.UntypedStorage] | None = None
 
-    def held(self) -> int:
-        """The bytes of all tensors that are alive."""
-        return _total(self._storages)
-
     def begin_phase(self) -> None:
-        self.peaks.append(self.held())
+        self.peaks.append(_total(self._storages))
 
     def begin_forward(self) -> None:
         self._from_forward, self.blocks = weakref.WeakSet(), []
@@ -105,12 +101,13 @@ class Probe(compat.DispatchMode):
             self.counts["flops", "float8" if in_kernel else "high precision"] += flops * self.weight
         elif "grouped_mm" in op.overloadpacket.__name__:  # with the padding of each expert's rows
             precision = "float8" if args[0].element_size() == 1 else "high precision"
-            self.counts["flops", precision] += 2 * args[0].numel() * result.shape[-1] * self.weight
+            for kind in ("flops", "expert flops"):
+                self.counts[kind, precision] += 2 * args[0].numel() * result.shape[-1] * self.weight
         for tensor in compat.tree_leaves(result):
             if isinstance(tensor, Tensor) and not isinstance(tensor, _WRAPPERS):
                 self._note(tensor)
         if not in_kernel:
-            held = self.held()
+            held = _total(self._storages)
             self.peaks[-1] = max(self.peaks[-1], held)
             if self._before_loss is not None:
                 self.loss = max(self.loss, held - self._before_loss)

@@ -1,9 +1,12 @@
 """Finds the fastest layout that fits, by dry steps of the few that could be it."""
 
 import heapq
+import io
 import itertools
 import math
+import sys
 from collections.abc import Iterator, Set
+from contextlib import redirect_stderr
 from typing import Any
 
 from rich.console import Console
@@ -17,12 +20,13 @@ from fp8dist.launch.model.parallelize import SPLIT_BY_TP
 from fp8dist.launch.plan.candidate import Candidate, at_least
 from fp8dist.launch.plan.dry_step import peak
 from fp8dist.launch.plan.gpus import Gpu
-from fp8dist.launch.plan.planner import Plan
+from fp8dist.launch.plan.planner import Plan, with_keys
 from fp8dist.launch.plan.timing import Estimate, estimate
 from fp8dist.layers.experts import count_experts, expert_modules
 
 USABLE_MEMORY = 0.9
 """The rest is for what a plan does not count: the allocator's slack, contexts and workspaces."""
+_OUT = (math.inf,)
 
 
 class Search:
@@ -41,7 +45,7 @@ class Search:
         """Steps whichever layout may be the fastest, until that one has had its step already."""
         queue = [(self.rank(candidate), at) for at, candidate in enumerate(self.candidates)]
         heapq.heapify(queue)
-        while queue and queue[0][0] < (math.inf,):
+        while queue and queue[0][0] < _OUT:
             rank, at = queue[0]
             first = self.candidates[at]
             if (now := self.rank(first)) != rank:  # a dry step has told us more since
@@ -71,24 +75,26 @@ class Search:
 
     def rank(self, candidate: Candidate) -> tuple[float, ...]:
         """Of equally fast layouts, those with larger micro-batches take fewer launches."""
+        if candidate.error:
+            return _OUT
         memory, time = self.needs(candidate)
-        if candidate.error or memory > self.room:
-            return (math.inf,)
-        return float(f"{time.step:.3g}"), -candidate.tokens
+        return (float(f"{time.step:.3g}"), -candidate.tokens) if memory <= self.room else _OUT
 
     def _most_telling(self, candidate: Candidate) -> Candidate:
         """Itself, unless nothing like it has had a step. The simplest then tells about the most."""
         alike = [
             c
             for c in self.candidates
-            if candidate.builds_on(c) and c.checkpoints == candidate.checkpoints and not c.error
+            if (c.layout.tp, c.checkpoints) == (candidate.layout.tp, candidate.checkpoints)
+            if candidate.builds_on(c) and not c.error
         ]
         return candidate if any(c.figures for c in alike) else alike[0]
 
     def _step(self, candidate: Candidate) -> None:
         self.stepped.append(candidate)
+        status = Console(file=sys.stderr).status(f"Stepping {candidate.layout}")
         try:
-            with Console(stderr=True).status(f"Stepping {candidate.layout}"):
+            with status, redirect_stderr(io.StringIO()):  # warnings of layouts that nobody chose
                 candidate.figures = self.plan.step(candidate.job, candidate.layout)
         except JobError as error:
             for other in self.candidates:
@@ -102,7 +108,7 @@ def _candidates(plan: Plan, fixed: Set[str]) -> Iterator[Candidate]:
     for layout in _layouts(plan):
         for overrides in _variants(job, plan.model, layout):
             if all(overrides[key] == given[key] for key in fixed & overrides.keys()):
-                candidate = Candidate(overrides, changed := _with(job, overrides), layout)
+                candidate = Candidate(overrides, changed := with_keys(job, overrides), layout)
                 try:
                     changed.layout(plan.world_size, plan.ranks_per_node)
                     if layout.pp > 1:
@@ -133,12 +139,11 @@ def _variants(job: Job, model: nn.Module, layout: Layout) -> Iterator[dict[str, 
     axes = {f"parallel.{axis}": size for axis, size in layout._asdict().items()}
     sequences = math.ceil(job.train.global_batch_size / layout.dp)
     most_stages = 1 if layout.pp == 1 else len(modules.layer_configs(model)) // layout.pp
+    sizes = sorted({job.train.micro_batch_size, *_divisors(sequences, 2**20)})
     choices: dict[str, list[Any]] = {
         "parallel.schedule": ["1f1b", "interleaved"][:most_stages],
         "parallel.sync_once": [False, True] if layout.pp == 1 else [False],
-        "train.micro_batch_size": sorted(
-            {job.train.micro_batch_size, *_divisors(sequences, 2**20)}
-        ),
+        "train.micro_batch_size": sizes,
         "train.activation_checkpointing": [False, True],
     }
     for values in itertools.product(*choices.values()):
@@ -148,13 +153,3 @@ def _variants(job: Job, model: nn.Module, layout: Layout) -> Iterator[dict[str, 
 def _divisors(number: int, *others: int) -> list[int]:
     """Those of `number` that divide the `others` too."""
     return [n for n in range(1, number + 1) if all(m % n == 0 for m in (number, *others))]
-
-
-def _with(job: Job, overrides: dict[str, Any]) -> Job:
-    sections: dict[str, dict[str, Any]] = {}
-    for key, value in overrides.items():
-        section, leaf = key.split(".")
-        sections.setdefault(section, {})[leaf] = value
-    return job.model_copy(
-        update={name: getattr(job, name).model_copy(update=new) for name, new in sections.items()}
-    )

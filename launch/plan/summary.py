@@ -112,10 +112,10 @@ def _obvious(search: Search) -> dict[str, list[Candidate]]:
 
 def _why_not(search: Search, alike: list[Candidate], best: Candidate) -> str:
     """Why even the nearest of some layouts has lost."""
-    nearest = min(alike, key=lambda c: (search.rank(c)[0], bool(c.error), search.needs(c)[0]))
+    nearest = min(alike, key=lambda c: (search.rank(c)[0], bool(c.error), not c.figures))
     (memory, time), bound = search.needs(nearest), "" if nearest.figures else "at least "
     if nearest.error:
-        return f"cannot run. {nearest.error}"
+        return f"cannot run: {nearest.error}"
     if memory > search.room:
         return f"needs {bound}{_size(memory)}."
     if search.rank(nearest)[0] == search.rank(best)[0]:
