@@ -43,7 +43,8 @@ def matmul_path(config: Float8LinearConfig, device: torch.device) -> str:
 
     def way(a: Quantized, b: Quantized, fast_accum: bool) -> str:
         case = native.kind_of(a, b), a.data.dtype, b.data.dtype, device
-        return dense.choose(*case, torch.bfloat16, fast_accum, backend.uses_triton(a.data))
+        chosen = dense.choose(*case, torch.bfloat16, fast_accum, backend.uses_triton(a.data))
+        return "native" if chosen == "scaled after" else chosen
 
     return "emulated" if config.emulate else _joined(way(*x) for x in _matmuls(config, device, 512))
 

@@ -1,6 +1,7 @@
 """Which layers read a norm's output, as far as the `forward` of the module around it shows.
 
-The answer only decides which casts the norm makes ahead. A wrong one costs time, and no accuracy.
+The answer only decides which casts the norm makes ahead. A wrong one costs time, and can at
+worst give layers with delayed scaling the larger of their scales.
 """
 
 import contextlib

@@ -108,7 +108,7 @@ class _Matmul(torch.autograd.Function):
         x = weight = None
         if wants_dw:
             x = ctx.x_layout.join(parts[: ctx.x_parts], ctx.x_known)
-            if ctx.x_known is not None:
+            if ctx.x_known is not None:  # which it never is in a graph, where `ctx` cannot change
                 ctx.x_known = None  # so that the last layer to read them frees the casts
         if wants_dx:
             weight = ctx.w_layout.join(parts[ctx.x_parts :], spec.weight_casts)
@@ -197,7 +197,10 @@ def _gradients(
     for_dw = plan.later[0] if plan.later else plan.saved
     g_targets = (None if weight is None else plan.first, None if x is None else for_dw)
     history = spec.weight.histories.get("grad_output")
-    known = None if spec.cache is None else spec.cache.take(rows, history)
+    # A pass for `dx` alone that needs no cast must leave the one for `dW`, which could otherwise
+    # only be derived from the float8 gradient.
+    takes = g_targets[0] is not None or g_targets[1] is not None
+    known = spec.cache.take(rows, history) if spec.cache is not None and takes else None
     requests = [_of_tokens(rows, g_targets, spec.outs, spec, known)]
     if weight is not None:
         assert weight.operand is not None

@@ -37,7 +37,7 @@ def why_high_precision(readers: list[nn.Linear]) -> str | None:
     return None if all(cast == casts[0] for cast in casts) else "its readers cast it differently"
 
 
-def wanted_cast(readers: list[nn.Linear]) -> Target:
+def wanted_cast(readers: Sequence[nn.Linear]) -> Target:
     """The cast of an input for all of its readers, where `why_high_precision` has no objection."""
     targets = [t for t in [_state(layer).casts().input for layer in readers] if t is not None]
     probes = tuple([probe for target in targets for probe in target.probes])
@@ -48,7 +48,7 @@ def wanted_cast(readers: list[nn.Linear]) -> Target:
         return targets[0]._replace(earlier=joint, probes=probes)
     if len(delayed) < 2:
         return (delayed or targets)[0]._replace(probes=probes)
-    # Histories of one input are equal. If a layer reads another input after all, nothing clips.
+    # Histories of one input are mostly equal. Where they differ, the largest lets nothing clip.
     amaxes = [target.amax for target in delayed if target.amax is not None]
     return delayed[0]._replace(amax=torch.stack(amaxes).amax(0), probes=probes)
 
@@ -71,9 +71,11 @@ def ahead_of_readers(readers: Sequence[Float8Linear]) -> Ahead:
     ahead = _ahead(first, "weight", "input")
     if not is_delayed(first) or not _trains(first):
         return ahead
-    # Layers that train on one input under one recipe keep equal histories of it.
     alike = [r for r in readers if is_delayed(r) and r.config == first.config and _trains(r)]
-    return ahead._replace(histories=tuple([_state(r).histories["input"] for r in alike]))
+    amax = wanted_cast(alike).amax
+    targets = [t if t.amax is None else t._replace(amax=amax) for t in ahead.wanted.targets]
+    histories = tuple([_state(layer).histories["input"] for layer in alike])
+    return Ahead(Wanted(tuple(targets)), ahead.cache, histories)
 
 
 def ahead_of(layer: nn.Module, tensor: str) -> Ahead:
@@ -107,16 +109,18 @@ def _ahead(
     weight, cache = state.weights[name], state.cast_cache()
     planned = schedule(weight, weight.casts(), tensor).targets(saves=_trains(layer, name))
     targets = tuple([target for target in planned if target is not None])
-    is_alone = is_alone and len(targets) == len(planned) and not weight.probes
-    is_alone = is_alone and targets[0].format.block[0] in (1, None)
-    if is_alone and targets[0].format == targets[-1].format:
+    needs_values = len(targets) < len(planned) or bool(weight.probes)
+    float8_only = is_alone and not needs_values and targets[0].format.block[0] in (1, None)
+    if float8_only and targets[0].format == targets[-1].format:
         targets = targets[:1]  # the layer transposes what arrives in float8
-    elif cache is None:
+    elif cache is None:  # through which alone any further cast reaches the layer
         return Ahead()
     elif tensor == "input":  # it would be saved as it arrives, and its second cast be gone by then
-        is_alone = False
+        float8_only = False
     history = weight.histories.get(tensor)
-    return Ahead(Wanted(targets, is_split, is_alone), cache, () if history is None else (history,))
+    return Ahead(
+        Wanted(targets, is_split, float8_only), cache, () if history is None else (history,)
+    )
 
 
 def batch_axes(reader: nn.Linear, tensor_parallel: MeshAxis) -> tuple[MeshAxis, ...]:

@@ -35,6 +35,7 @@ class ForwardPass:
         """Those of the layers' inputs and gradients."""
 
     def end(self) -> None:
+        """The cache stays in use, for a recomputation and for the gradients."""
         self.is_running = False
         self.casts.forget_last()
 

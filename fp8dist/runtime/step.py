@@ -60,23 +60,21 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
         model.expire_casts()
         if _meets(model, optimizer):
             _introduce(model, optimizer)
-        counts = model.optimizers.get(optimizer, True) or not model.has_optimizer
-        if counts and _may_have_run(model, optimizer):
+        holds = model.optimizers.get(optimizer, True)
+        if (holds or not model.has_optimizer) and _may_have_run(model, optimizer):
             due += [(model, weight) for weight in model.weights()]
-            model.ran_backward = False
+            # After another model's step, the backward of a compiled forward may be still to come.
+            model.ran_backward = model.is_compiled and not holds
     _advance(due)
 
 
 def _may_have_run(model: ModelState, optimizer: Optimizer | None) -> bool:
-    """Whether amaxes may be pending. All ranks agree on that, whichever layers each has run."""
+    """Whether amaxes may be pending, in any of the model's layers: ranks can run different ones."""
     if model.ran_backward or model.is_captured:
         return any(weight.histories for weight in model.weights())
     # A compiled model may have been captured unseen. Most are not, so this spares other optimizers.
     return model.is_compiled and (
-        optimizer is None
-        or not model.has_optimizer
-        or model.optimizers.get(optimizer, False)
-        or _holds(optimizer, model)
+        optimizer is None or model.optimizers.get(optimizer, False) or _holds(optimizer, model)
     )
 
 

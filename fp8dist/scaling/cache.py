@@ -1,7 +1,8 @@
 """The casts that have been made of a tensor, so that nobody makes them again.
 
-What is found here is what its reader would have computed. So a producer that guesses its readers
-wrongly wastes some work, and changes no result.
+A dynamic cast that is found here is the one that its reader would have made, so a producer that
+guesses its readers wrongly only wastes work. Readers of a delayed cast share the largest of their
+scales.
 """
 
 import weakref
@@ -26,7 +27,7 @@ class KnownCasts:
     amaxes: dict[Block, Tensor] = field(default_factory=dict)
     """This rank's, of blocks whose extents are 1 or a whole dim, and so the same at any offset."""
     histories: Container[object] = ()
-    """A delayed cast depends on an amax history. These are equal, and the casts hold for them."""
+    """The amax histories whose readers may use the delayed casts."""
     is_local: bool = False
     """Whether the casts were made with no thought of other ranks, which may share their blocks."""
     for_backward: dict[Target | None, "KnownCasts"] = field(default_factory=dict)
@@ -41,7 +42,7 @@ class _Entry(NamedTuple):
     conditions: tuple[object, ...]
     """All that must be unchanged for the casts to serve."""
     owner: "weakref.ref[object] | None" = None
-    """What must still be alive."""
+    """The tensor, memory or DTensor through which the casts were reached. It must be alive."""
 
 
 class CastCache:
@@ -65,7 +66,15 @@ class CastCache:
         """
         if x.is_inference():
             return None  # it has no version counter, so a write would go unseen
-        last, conditions = self._last, (layout, *_conditions(x))
+        conditions = (
+            layout,
+            compat.version(x),
+            # Selective checkpointing replays ops by count, so reuse must not cross into its mode.
+            id(compat.current_dispatch_mode()),
+            torch.is_inference_mode_enabled(),  # whose casts cannot be saved for backward
+            compat.raw_stream(x.get_device()) if x.is_cuda else None,
+        )
+        last = self._last
         if last is None or last.owner() is not owner or last.conditions != conditions:  # type: ignore[misc]
             known = self.take(local) or KnownCasts()
             last = self._last = _Entry(known, conditions, weakref.ref(owner, known.clear))
@@ -106,17 +115,7 @@ class CastCache:
         return entry.known if serves and entry.conditions == conditions else None
 
 
-def _conditions(x: Tensor) -> tuple[object, ...]:
-    return (
-        compat.version(x),
-        # Selective checkpointing replays ops by count, so reuse must not cross into its mode.
-        id(compat.current_dispatch_mode()),
-        torch.is_inference_mode_enabled(),  # whose casts cannot be saved for backward
-        compat.raw_stream(x.get_device()) if x.is_cuda else None,
-    )
-
-
 def _as_matrix(x: Tensor) -> tuple[object, ...]:
     """Equal for views of one storage that are the same matrix with the same values."""
     strides = x.is_contiguous() or x.stride()[-2:]
-    return x.numel(), x.shape[-1:], strides, x.storage_offset(), x.dtype, *_conditions(x)
+    return x.numel(), x.shape[-1:], strides, x.storage_offset(), x.dtype, compat.version(x)

@@ -1,6 +1,7 @@
 """Which ranks share an amax: data-parallel ranks on request, and pipeline stages never."""
 
 import gc
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from fp8dist import (
     sync_float8_amax_and_scale_history,
 )
 from fp8dist.parallel_styles import fully_shard_float8
+from fp8dist.runtime import checks
 from tests import ranks
 from tests.helpers import (
     RECIPES,
@@ -150,6 +152,18 @@ def test_another_models_optimizer_leaves_the_histories_alone():
     assert not wire.calls
     own.step()
     assert model.input_amax_history[:2].tolist() == [3, 0]
+
+
+@on_ranks(2)
+def test_one_rank_may_step_another_optimizer_beside_a_compiled_model():
+    model = converted(nn.Linear(4, 4), "delayed")
+    convert_to_float8_training(model, data_parallel_group=dist.group.WORLD)
+    step(torch.compile(model, backend="eager", fullgraph=True), torch.ones(2, 4))
+    sync_float8_amax_and_scale_history(model)
+    with mock.patch.object(checks, "all_agree") as agree, Wire() as wire:
+        torch.optim.SGD([nn.Parameter(torch.ones(1))]).step()
+    assert not agree.called
+    assert not wire.calls
 
 
 @on_ranks(2)

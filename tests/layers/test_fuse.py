@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
 from torch.utils import checkpoint
 
 import fp8dist
@@ -398,6 +399,26 @@ def test_copies_and_the_way_back():
     assert [type(m) for m in model.modules()] == [type(m) for m in plain.modules()]
     assert not notes(model)
     assert_equal(gradients(model, x), gradients(plain, x))
+
+
+@pytest.mark.parametrize("recipe", ["blockwise", "rowwise"])
+def test_a_backward_that_is_split_as_zero_bubble_splits_it_equals_a_whole_one(recipe):
+    model, x = fused(Block(128, 256), recipe), torch.randn(256, 128, requires_grad=True)
+    with torch.no_grad():  # gradients that a second cast from the first's bytes would lose
+        model.mlp.down.weight[:, ::2] *= 1e-5
+    grad = torch.randn(256, 128)
+    whole = torch.autograd.grad(model(x), [*model.parameters()], grad)
+    _, groups = stage_backward_input([model(x) * 1], [grad], [x], model.parameters())
+    stage_backward_weight(model.parameters(), groups)
+    assert_equal(tuple(p.grad for p in model.parameters()), whole)
+
+
+def test_readers_whose_histories_differ_share_the_largest_scale():
+    model, x = fused(Block(), "delayed"), torch.randn(20, 64)
+    train(model, x, steps=1)
+    expected = model(x)
+    model.state_dict()["q.input_amax_history"].mul_(0.1)
+    assert_equal(model(x), expected)
 
 
 def test_a_hook_may_be_gone_when_a_checkpointed_mlp_is_recomputed():

@@ -61,8 +61,8 @@ def _on_an_accelerator(
     kind, device = native.kind_of(a, b), a.data.device
     case = kind, a.data.dtype, b.data.dtype, device, out_dtype
     way = choose(*case, fast_accum, has_triton)
-    if kind is not None and way == "native":
-        return native.scaled_mm(a, b, kind, out_dtype, bias, fast_accum)
+    if kind is not None and way in ("native", "scaled after"):
+        return native.scaled_mm(a, b, kind, out_dtype, bias, fast_accum and way == "native")
     if way == "Triton":
         if compat.is_tracing():  # here a compiler can fuse a transposing copy with the cast
             a, b = a._replace(data=a.data.contiguous()), b._replace(data=b.data.contiguous())
@@ -81,7 +81,7 @@ def choose(
     out_dtype: torch.dtype,
     fast_accum: bool,
     has_triton: bool,
-) -> Literal["native", "Triton", "emulated"]:
+) -> Literal["native", "Triton", "scaled after", "emulated"]:
     """How `device` multiplies float8 dtypes `a` and `b` with this kind of scales."""
     support = hardware.support(device)
     writes = kind != "mx" or out_dtype.itemsize == 2 or support.mx_writes_float32
@@ -93,7 +93,7 @@ def choose(
     if has_triton and out_dtype != torch.float64:
         return "Triton"
     # The tensorwise kernel stands in for the rowwise one, with a pass that scales its product.
-    return "native" if kind == "rowwise" else "emulated"
+    return "scaled after" if kind == "rowwise" else "emulated"
 
 
 def _by_triton(a: Quantized, b: Quantized, out_dtype: torch.dtype, bias: Tensor | None) -> Tensor:
