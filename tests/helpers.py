@@ -21,6 +21,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fp8dist import Float8Tensor, compat, convert_to_float8_training, kernels
 from fp8dist.config import load_recipe, recipe_names
+from fp8dist.kernels import grid
+from fp8dist.kernels.cast import reference
 from fp8dist.parallel_styles import (
     Float8ColwiseParallel,
     Float8RowwiseParallel,
@@ -124,8 +126,8 @@ def matmuls():
 
 def elementwise(q):
     """The bytes of a `Quantized`, and the scale of each of its elements."""
-    scale = kernels.reference.float_scale(q.scale)
-    scale = kernels.spread(scale, q.data.shape, q.block, q.offset)
+    scale = reference.float_scale(q.scale)
+    scale = grid.spread(scale, q.data.shape, q.block, q.offset)
     return q.data.view(torch.uint8), scale.expand(q.data.shape)
 
 

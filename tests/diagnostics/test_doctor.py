@@ -78,8 +78,10 @@ def test_a_fault_in_the_gradient_reduction_is_named(monkeypatch):
 
 @pytest.mark.usefixtures("one_recipe")
 def test_a_fault_in_the_optimizer_is_named(monkeypatch):
-    real = adamw.step
-    monkeypatch.setattr(adamw, "step", lambda w, grad, *args, **kw: real(w, -grad, *args, **kw))
+    def step(weight, grad, *args, real=adamw.step, **options):
+        real(weight, grad if options.get("by_reference") else -grad, *args, **options)
+
+    monkeypatch.setattr(adamw, "step", step)
     result = run("--device", "cpu")
     assert result.exit_code == 1
     assert "Float8AdamW, steps: Mismatch" in result.output
