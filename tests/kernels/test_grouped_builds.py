@@ -53,10 +53,10 @@ def matmuls_built(gpu, step, support=H100):
     return set(built)
 
 
-def assert_on_tensor_cores(kernel, gpu):
+def assert_on_tensor_cores(kernel, gpu, *, or_bf16=False):
     instruction, shared = GPUS[gpu]
     code = kernel.asm["amdgcn" if gpu == "gfx942" else "ptx"]
-    assert re.search(instruction, code) or re.search(r"mma\S+bf16\.bf16", code)
+    assert re.search(instruction, code) or (or_bf16 and re.search(r"mma\S+bf16\.bf16", code))
     assert kernel.metadata.shared <= shared
     assert gpu == "gfx942" or not {"LDL", "STL"} & set(builds.matmul_loop(kernel))  # no spills
     if gpu == "sm_90":
@@ -69,7 +69,7 @@ def assert_on_tensor_cores(kernel, gpu):
 def test_hopper_multiplies_with_wgmma_and_no_spills(recipe):
     layer, batch = layer_and_batch(recipe, "meta", sizes=(256, 256))
     for kernel in matmuls_built("sm_90", lambda: results(layer, batch)):
-        assert_on_tensor_cores(kernel, "sm_90")
+        assert_on_tensor_cores(kernel, "sm_90", or_bf16=recipe in ("rowwise_with_gw_hp", "mxfp8"))
 
 
 @pytest.mark.exhaustive
