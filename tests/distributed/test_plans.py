@@ -94,7 +94,7 @@ MIXTURES = {
 }
 
 
-@pytest.mark.sample
+@pytest.mark.sample(together=1)
 @pytest.mark.parametrize(
     ("sequence_parallel", "divide", "recipe"),
     [

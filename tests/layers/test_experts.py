@@ -46,6 +46,7 @@ def compare(experts, linears, *batch):
         assert_same_but_for_summation(*pair)
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("form", FORMS)
 def test_each_expert_equals_a_float8_linear_on_its_tokens(recipe, form):
