@@ -73,9 +73,9 @@ def all_to_all(rows: Tensor, sends: Sequence[int], receives: Sequence[int], grou
     return _c10d.wait_tensor(pending)  # type: ignore[no-any-return]
 
 
-def differentiable_all_to_all(rows: Tensor, group: str) -> Tensor:
-    """Trades equal parts of dim 0."""
-    return wait(funcol.all_to_all_single_autograd(rows, None, None, group_named(group)))
+def differentiable_all_to_all(rows: Tensor, group: Any) -> Tensor:
+    """Trades equal parts of dim 0. The group goes by name, since Dynamo cannot look it up."""
+    return wait(funcol.all_to_all_single_autograd(rows, None, None, group))
 
 
 def reduce_scatter(tensor: Tensor, ranks: int, group: str) -> Tensor:
