@@ -170,7 +170,8 @@ def json_records(path: str) -> Iterator[Record]:
         if not (line := line.lstrip("\ufeff").strip()):
             continue
         if is_first and line.startswith("["):
-            array = _parse("".join([line, "\n", *rest]), path, number, "")
+            line = "\n".join(filter(None, [line, "".join(rest).rstrip()]))
+            array = _parse(line, path, number, "")
             yield from (Record(f": item {n}", item) for n, item in enumerate(array, 1))
             return
         fields = _parse(line, path, number, " Each line must be one whole object.")

@@ -163,6 +163,7 @@ def test_a_header_is_not_taken_for_tokens(header, meaning):
         ("a.jsonl", LINES + '{"text": 7}', "a.jsonl:3: 'text' must be text"),
         ("a.jsonl", LINES + "[1]", "a.jsonl:3: expected an object"),
         ("a.json", '\n[\n{"text": "a"},\n\n{]', "a.json:5: not valid JSON"),
+        ("a.json", '[{"text": "a"}, {"text":', "a.json:1: not valid JSON"),
         ("a.json", '[{"text": "a"}, {}]', "a.json: item 2: no field 'text'"),
         ("a.txt", b"ok\n" * 30_000 + "café".encode("latin-1"), "a.txt:30001: this is not UTF-8"),
         ("a.txt", "no mark".encode("utf-16-le"), "a.txt:1: this is not UTF-8"),
