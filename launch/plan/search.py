@@ -55,16 +55,18 @@ class Search:
             else:
                 return first
         if not self.stepped:
+            example = "".join(f" With {c.layout}: {c.error}" for c in self.candidates[:1])
             raise JobError(
                 f"No layout of {self.plan.world_size} ranks suits this model, its batch of "
                 f"{self.plan.job.train.global_batch_size} and the keys that you have set. "
-                "Change one of them."
+                f"Change one of them.{example}"
             )
         last = min(self.stepped, key=lambda c: peak(c.figures) if c.figures else math.inf)
         raise JobError(
-            f"Found no layout of {self.plan.world_size} ranks that fits {USABLE_MEMORY:.0%} of "
+            last.error  # no step has got as far as to show its memory
+            or f"Found no layout of {self.plan.world_size} ranks that fits {USABLE_MEMORY:.0%} of "
             f"{self.gpu.memory_gib:g} GiB. Of those that were stepped, {last.layout} came nearest. "
-            + (last.error or f"It needs {self.needs(last)[0] / 2**30:.3g} GiB.")
+            f"It needs {self.needs(last)[0] / 2**30:.3g} GiB."
         )
 
     def needs(self, c: Candidate) -> tuple[int, Estimate]:
@@ -105,9 +107,13 @@ class Search:
 
 def _candidates(plan: Plan, fixed: Set[str]) -> Iterator[Candidate]:
     job, given = plan.job, plan.job.flat()
+    for section in fixed & {"parallel", "train"}:  # as in `parallel={tp: 2}`
+        fixed = fixed | {f"{section}.{leaf}" for leaf in getattr(job, section).model_fields_set}
+    if "parallel.schedule" in fixed and job.parallel.schedule == "zero_bubble":
+        raise job.error("parallel.schedule", "a search does not try zero_bubble. Use interleaved.")
     for layout in _layouts(plan):
         for overrides in _variants(job, plan.model, layout):
-            if all(overrides[key] == given[key] for key in fixed & overrides.keys()):
+            if all(given[key] in (overrides[key], None) for key in fixed & overrides.keys()):
                 candidate = Candidate(overrides, changed := with_keys(job, overrides), layout)
                 try:
                     changed.layout(plan.world_size, plan.ranks_per_node)

@@ -97,14 +97,14 @@ def _obvious(search: Search) -> dict[str, list[Candidate]]:
     plan, given = search.plan, search.plan.job.flat()
     plain = [c for c in search.candidates if c.layout == Layout(dp_shard=plan.world_size)]
     return {
-        "The job's own layout": [
+        f"The job as it is, with train.micro_batch_size={given['train.micro_batch_size']},": [
             c
             for c in search.candidates
             if all(given[k] in (v, None) for k, v in c.overrides.items())
         ],
         "Plain FSDP": [c for c in plain if not c.checkpoints],
         "FSDP with checkpointing, which repeats each forward,": [c for c in plain if c.checkpoints],
-        "Tensor parallelism across a node, which waits in every layer,": [
+        "Tensor parallelism over a whole node, which waits in every layer,": [
             c for c in search.candidates if c.layout.tp == plan.ranks_per_node > 1
         ],
     }

@@ -118,6 +118,7 @@ def test_set_keys_stay_and_the_losers_get_their_reasons():
     with mock.patch.object(search.plan, "step", figures):
         text = describe_search(search, search.best(), [])
         assert {candidate.layout.tp for candidate in search.candidates} == {1}
+        assert "The job as it is, with train.micro_batch_size=1, needs 71.00 GiB." in text
         assert "Plain FSDP needs 71.00 GiB." in text
         assert text.count("It broke.") == 1
         assert "no forecast" in text
@@ -151,3 +152,28 @@ def test_the_printed_command_plans_the_best_to_the_same_figures(apart):
 def test_a_search_needs_a_device(flag, reason):
     with pytest.raises(JobError, match=reason):
         command(TOY, "--world-size=2", "--search", flag)
+
+
+@pytest.mark.parametrize(
+    ("key", "tps"), [("parallel={tp: 2}", {2}), ("parallel.dp_shard=null", {1, 2})]
+)
+def test_a_key_may_be_set_through_its_section_or_to_null(key, tps):
+    search = searching(TOY, 4, [key], GPUS["h100"])
+    assert {candidate.layout.tp for candidate in search.candidates} == tps
+    assert len({candidate.layout.dp_shard for candidate in search.candidates}) > 1
+
+
+@pytest.mark.parametrize(
+    ("key", "reason"),
+    [
+        ("parallel.cp=2", "suits this model.* parallel.cp: "),
+        ("parallel.schedule=zero_bubble", "does not try zero_bubble"),
+        ("parallel.tp=1", "^It broke.$"),
+    ],
+)
+def test_a_search_in_which_nothing_runs_gives_the_cause(key, reason):
+    with (
+        mock.patch.object(Plan, "step", side_effect=JobError("It broke.")),
+        pytest.raises(JobError, match=reason),
+    ):
+        searching(TOY, 4, [key], GPUS["h100"]).best()
