@@ -108,6 +108,7 @@ from fp8dist.compat.tensors import (
     grouped_mm,
     no_torch_function,
     plain_tensors,
+    raw_device,
     raw_stream,
     reshape_new,
     scaled_grouped_mm,

@@ -54,6 +54,11 @@ def reshape_new(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     return RESHAPE_OPS[0](tensor, shape)  # type: ignore[no-any-return]
 
 
+def raw_device() -> int:
+    """`torch.cuda.current_device`, without its check that CUDA has been set up."""
+    return torch._C._cuda_getDevice()
+
+
 def raw_stream(device: int) -> int:
     """The handle of a GPU's current stream, without the cost of making a `torch.cuda.Stream`."""
     return torch._C._cuda_getCurrentRawStream(device)

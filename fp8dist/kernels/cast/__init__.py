@@ -1,6 +1,8 @@
 """The casts to float8, and the amaxes that give their scales."""
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,9 +19,7 @@ from fp8dist.kernels.tiles import tiling
 def amax(x: Operand | Rows, block: Block, offset: tuple[int, ...]) -> Tensor:
     """The float32 amax of each block of a matrix that starts `offset` into its first block."""
     if backend.uses_triton(_memory(x)):
-        from fp8dist.kernels.cast.launchers import launch_amax
-
-        found = launch_amax(x, block, offset)
+        found: Tensor | None = _launchers().launch_amax(x, block, offset)
         if found is not None:
             return found
     return reference.amax(gathered(x), block, offset)
@@ -36,10 +36,8 @@ def amax_many(requests: Sequence[tuple[Tensor, Block, tuple[int, ...]]]) -> list
         else:
             found[index] = amax(x, block, offset)
     for (_, block), indices in groups.items():
-        from fp8dist.kernels.cast.launchers import launch_amax_many
-
         matrices = [(requests[index][0], requests[index][2]) for index in indices]
-        found.update(zip(indices, launch_amax_many(matrices, block), strict=True))
+        found.update(zip(indices, _launchers().launch_amax_many(matrices, block), strict=True))
     return [found[index] for index in range(len(requests))]
 
 
@@ -48,11 +46,9 @@ def quantize(
 ) -> list[Quantized]:
     """Casts a matrix or stack, which begins at `start` in the global one, once for each target."""
     if backend.uses_triton(_memory(x)):
-        from fp8dist.kernels.cast.launchers import launch_quantize
-
         if len(targets) > 2:
             return quantize(x, targets[:2], start) + quantize(x, targets[2:], start)
-        casts = launch_quantize(x, targets, start)
+        casts: list[Quantized] | None = _launchers().launch_quantize(x, targets, start)
         if casts is not None:
             return casts
     return reference.quantize(gathered(x), targets, start)
@@ -65,13 +61,18 @@ def record(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
         and backend.uses_triton(pairs[0][0])
         and all(type(a) is Tensor and a.numel() == 1 for _, a in pairs)
     ):
-        from fp8dist.kernels.cast.launchers import launch_record
-
-        launch_record(pairs)
+        _launchers().launch_record(pairs)
         return
     for largest, amax in pairs:
         finite = amax.reshape(largest.shape).nan_to_num(nan=0.0, posinf=0.0)
         largest.copy_(torch.maximum(largest, finite))
+
+
+@functools.cache  # an import statement in each cast would add 3% to a layer's host time
+def _launchers() -> Any:
+    from fp8dist.kernels.cast import launchers
+
+    return launchers
 
 
 def _memory(x: Operand | Rows) -> Tensor:

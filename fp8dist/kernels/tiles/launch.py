@@ -13,6 +13,8 @@ import triton
 from torch import Tensor
 from triton import knobs
 
+from fp8dist import compat
+
 _ON_AMD = torch.version.hip is not None
 
 
@@ -49,19 +51,14 @@ class Launch:
     def __call__(self, *tensors: Tensor | None) -> None:
         """Runs on the current stream of the device of the first tensor, which is not `None`."""
         device = tensors[0].get_device()  # type: ignore[union-attr]
-        if device >= 0 and device != torch.cuda.current_device():
+        if device >= 0 and device != compat.raw_device():
             with torch.cuda.device(device):  # Triton launches on the current one
                 return self(*tensors)
         # All that Triton's choice of a build takes from a tensor.
-        traits: list[object] = [device]
-        for x in tensors:
-            if x is None:
-                traits.append(None)
-            else:
-                traits += x.dtype, x.data_ptr() % 16 == 0
-                if _ON_AMD:
-                    traits.append(x.untyped_storage().nbytes() < 2**31)
-        key = tuple(traits)
+        traits = [None if x is None else (x.dtype, x.data_ptr() % 16 == 0) for x in tensors]
+        key: tuple[object, ...] = (device, *traits)
+        if _ON_AMD:
+            key += tuple([x.untyped_storage().nbytes() < 2**31 for x in tensors if x is not None])
         run = self._runners.get(key)
         if run is None:
             run = self._runners[key] = _runner(self.build(*tensors), self.programs, device)
