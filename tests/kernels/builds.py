@@ -47,6 +47,12 @@ def resources(kernel):
     return {name: int(value) for name, value in re.findall(r"([A-Z]+):(\d+)", report)}
 
 
+def programs_on_an_sm(kernel):
+    """How many fit the registers and the shared memory of an H100's SM."""
+    registers = -(-resources(kernel)["REG"] // 8) * 8 * 32 * kernel.metadata.num_warps
+    return min(65536 // registers, 228 * 1024 // (kernel.metadata.shared + 1024))
+
+
 def matmul_loop(kernel):
     """Counts the machine instructions in the shortest loop that uses the tensor cores."""
     code = _read(kernel, triton.knobs.nvidia.nvdisasm.path, "-c")

@@ -186,6 +186,8 @@ def test_hopper_moves_vectors_without_spills(kind, width, activation):
     for kernel in built:
         ptx = kernel.asm["ptx"]
         assert builds.resources(kernel)["STACK"] == 0, kernel.name
+        if kernel.name == "gated_backward" and kind != "1x128":  # whose tile is 128×128
+            assert builds.programs_on_an_sm(kernel) >= 2
         assert re.search(r"ld\.global\.(v4\.b32|v2\.b64)", ptx), kernel.name
         assert re.search(r"st\.global\.(v4\.b32|v2\.b64)", ptx), kernel.name
         assert set(re.findall(r"cvt\.rn\.satfinite\.e\dm\dx2\.(\w+)", ptx)) <= {"f32"}

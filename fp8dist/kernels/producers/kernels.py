@@ -123,8 +123,10 @@ def gated_backward(
     top, left = tile_corner(tl.program_id(0), width, (0, 0), ROWS, COLS)
     tile = load_values(grad, None, g, None, top, left, ROWS, COLS)
     gates = load_values(gate_data, gate_scale, kept, kept_grid, top, left, ROWS, COLS)
-    share, slope = _share_and_slope(gates, ACT)
+    share, _ = _share_and_slope(gates, ACT)
     u = (tile * (gates * share)).to(grad.dtype.element_ty)
+    if ROWS <= 64:  # then the casts have the registers of these operands
+        z = _gate_grad(tile, gates, up_data, up_scale, kept, kept_grid, top, left, ACT)
     _write(
         u, u_values, u_data_0, u_scale_0, u_amax_0, u_data_1, u_scale_1, u_amax_1,
         found, u_out, top, left + u_left,
@@ -132,10 +134,8 @@ def gated_backward(
     if ROWS > 64:  # reading these again, from the cache, frees the registers that the casts need
         tile = load_values(grad, None, g, None, top, left, ROWS, COLS)
         gates = load_values(gate_data, gate_scale, kept, kept_grid, top, left, ROWS, COLS)
-        share, slope = _share_and_slope(gates, ACT)
-    tile *= share + gates * slope
-    tile *= load_values(up_data, up_scale, kept, kept_grid, top, left, ROWS, COLS)
-    z = tile.to(grad.dtype.element_ty)
+        z = _gate_grad(tile, gates, up_data, up_scale, kept, kept_grid, top, left, ACT)
+    z = z.to(grad.dtype.element_ty)
     _write(
         z, z_values, z_data_0, z_scale_0, z_amax_0, z_data_1, z_scale_1, z_amax_1,
         found, z_out, top, left,
@@ -167,6 +167,14 @@ def _write(tile, values, data_0, scale_0, amax_0, data_1, scale_1, amax_1, found
 def _gain(weight, width, OFFSET: tl.constexpr, COLS: tl.constexpr):
     cols = tl.arange(0, COLS)
     return (tl.load(weight + cols, cols < width, other=0.0).to(tl.float32) + OFFSET)[None, :]
+
+
+@triton.jit
+def _gate_grad(grad, gates, up_data, up_scale, kept, grid, top, left, ACT: tl.constexpr):
+    share, slope = _share_and_slope(gates, ACT)
+    grad *= share + gates * slope
+    ups = load_values(up_data, up_scale, kept, grid, top, left, grad.shape[0], grad.shape[1])
+    return grad * ups
 
 
 @triton.jit

@@ -241,7 +241,7 @@ def _plan_gated_backward(
         results = [_plan_result(shape, requests[0])]
         results.append(_plan_result(shape, requests[1], results[0].end))
         of_gate, up_left, (height, width) = results[0].written, 0, _padded(results)
-    tile = _square(results)
+    tile = _square(results, rows=32)  # with 64, one program can take most of an SM's registers
     launch = Launch(
         kernels.gated_backward,
         tile.programs(height, width, (0, 0)),
@@ -292,8 +292,10 @@ def _length(result: _ResultPlan) -> Varying:
     return Varying(zeros.capacity(result.end))
 
 
-def _square(results: Sequence[_ResultPlan]) -> Tile:
-    return tiling.around([cast.format.block for result in results for cast in result.casts])
+def _square(results: Sequence[_ResultPlan], rows: int = 64) -> Tile:
+    """A tile of this many rows, or of more if a block is taller."""
+    heights = [cast.format.block[0] or 1 for result in results for cast in result.casts]
+    return Tile(max([rows, *heights]), tiling.MAX_EXTENT)
 
 
 def _warps(tile: Tile) -> int:
