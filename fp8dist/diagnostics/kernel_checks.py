@@ -10,7 +10,7 @@ from fp8dist import kernels
 from fp8dist.config import MATMULS, SECOND_CASTS, Float8LinearConfig
 from fp8dist.diagnostics.compare import compare_bits, compare_values, moved_to, sample_matrix
 from fp8dist.diagnostics.device import matmul_targets
-from fp8dist.kernels import Operand, Quantized, Rows, Target, adamw, copy, reduce
+from fp8dist.kernels import Operand, Quantized, Rows, Target, adamw, copy, hardware, reduce
 from fp8dist.kernels.cast import reference
 from fp8dist.kernels.grid import block_offset, spread
 from fp8dist.kernels.padding import pad
@@ -96,7 +96,7 @@ def _check_matmuls(config: Float8LinearConfig, device: torch.device) -> None:
 
 def _check_experts(config: Float8LinearConfig, device: torch.device) -> None:
     """Tokens and stacks get the reference's casts, and each group the float64 product."""
-    for (tokens, n, k), _ in _PROBLEMS:
+    for tokens, n, k in [*(sizes for sizes, _ in _PROBLEMS), *_many_tiles(device)]:
         # Three in four go to the second expert, and the others to the first or to none.
         choices = torch.tensor([1, 1, 1, 0, 1, 1, 1, 2], device=device).repeat(tokens)[:tokens]
         route = find_route(choices[:, None], 2, None)
@@ -123,6 +123,13 @@ def _check_experts(config: Float8LinearConfig, device: torch.device) -> None:
             slack = _grouped_product(x.abs(), y.abs(), ends, dims) * _accumulation_error(device)
             bound = slack + torch.finfo(out.dtype).eps * exact.abs()
             compare_values("grouped outputs", out.cpu(), exact, bound)
+
+
+def _many_tiles(device: torch.device) -> list[tuple[int, int, int]]:
+    """Sizes with ragged edges at which the Triton matmul reads by TMA, fills its pipeline, and has
+    more tiles than persistent programs: with groups along the rows, and along K.
+    """
+    return [(9600, 528, 528), (700, 1808, 1808)] if hardware.support(device).has_tma else []
 
 
 def _cast_tokens(x: Tensor, target: Target | None, route: Route) -> Operand:

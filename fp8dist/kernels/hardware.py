@@ -39,6 +39,8 @@ class Support(NamedTuple):
     sums_in_float32: bool = False
     """Whether float8 tensor cores add with float32's precision. sm_89 and sm_90 keep 13 bits."""
     flaws: tuple[Flaw, ...] = ()
+    has_tma: bool = False
+    """Whether it has the Tensor Memory Accelerator, which copies whole tiles to shared memory."""
 
     def multiplies(self, kind: Kind | None, a: torch.dtype, b: torch.dtype) -> bool:
         """Whether there is a native matmul for this kind of scales and these float8 dtypes."""
@@ -88,6 +90,15 @@ def support(device: torch.device) -> Support:
     return nvidia_support((properties.major, properties.minor), _version(torch.version.cuda))
 
 
+@functools.cache
+def processors(device: torch.device) -> int:
+    """The number of SMs. Any device but a GPU stands for a very small one."""
+    if device.type != "cuda":
+        return 2
+    count: int = torch.cuda.get_device_properties(device).multi_processor_count
+    return count
+
+
 def nvidia_support(
     capability: tuple[int, int], cuda: tuple[int, ...], pytorch: tuple[int, ...] | None = None
 ) -> Support:
@@ -117,6 +128,7 @@ def nvidia_support(
         grouped_kinds=grouped,
         sums_in_float32=capability[0] >= 10,
         flaws=flaws,
+        has_tma=capability[0] >= 9,
     )
 
 

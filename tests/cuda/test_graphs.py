@@ -6,6 +6,7 @@ The values of replays are checked in tests/layers/test_graphs.py.
 import dataclasses
 import gc
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from benchmarks.phantom import device
 from fp8dist import Float8AdamW, convert_to_float8_training
@@ -20,8 +22,10 @@ from fp8dist.config import load_recipe
 from fp8dist.kernels.tiles.table import _table, device_table
 from fp8dist.parallel_styles import fully_shard_float8
 from tests.cuda import cards
+from tests.cuda.test_matmuls import without_casts
 from tests.fusable import Block
 from tests.helpers import RECIPES
+from tests.kernels.test_grouped import layer_and_batch, results
 
 WIDTH = 128
 ON_THE_HOST = ("upload", "download", "wait")
@@ -76,6 +80,23 @@ def test_every_recipe_captures_its_eager_kernels():
                 assert not captured.names(*ON_THE_HOST), recipe
 
     cards.run(work)
+
+
+def test_experts_capture_the_matmul_that_reads_by_tma():
+    def work():
+        layer, batch = layer_and_batch("blockwise", "cuda", sizes=(256, 256), tokens=192)
+        describe = TensorDescriptor.from_tensor
+        with (
+            without_casts(),
+            mock.patch.object(TensorDescriptor, "from_tensor", wraps=describe) as spy,
+        ):
+            results(layer, batch)
+            spy.reset_mock()
+            with device.recording() as issued, torch.cuda.graph(torch.cuda.CUDAGraph()):
+                results(layer, batch)
+        return issued.names("triton"), issued.names("upload"), spy.call_count
+
+    assert cards.run(work) == (["matmul"] * 6, [], 12)
 
 
 def test_a_fused_and_checkpointed_model_under_fsdp():

@@ -86,6 +86,7 @@ def _call(payload):
 @contextlib.contextmanager
 def _checked_bounds():
     """Fails a launch that reads or writes outside the storage of its arguments."""
+    import numpy as np
     from triton.runtime.interpreter import InterpreterBuilder
 
     from fp8dist.kernels.cast import launchers
@@ -106,7 +107,8 @@ def _checked_bounds():
         access = getattr(InterpreterBuilder, name)
 
         def check(builder, *args, **kwargs):
-            stray = args[pointers_at].data[args[mask_at].data.astype(bool)]
+            mask = args[mask_at]  # a descriptor's is a bare array
+            stray = args[pointers_at].data[np.asarray(mask.data).astype(bool)]
             for storage in storages:
                 start = storage.data_ptr()
                 stray = stray[(stray < start) | (stray >= start + storage.nbytes())]

@@ -54,14 +54,19 @@ def matmuls_built(gpu, step, support=H100):
 
 
 def assert_on_tensor_cores(kernel, gpu, *, or_bf16=False):
+    is_unaligned = or_bf16 and "descriptor_load" not in kernel.asm["ttir"]  # as in a bf16 dW
     instruction, shared = GPUS[gpu]
     code = kernel.asm["amdgcn" if gpu == "gfx942" else "ptx"]
     assert re.search(instruction, code) or (or_bf16 and re.search(r"mma\S+bf16\.bf16", code))
     assert kernel.metadata.shared <= shared
     assert gpu == "gfx942" or not {"LDL", "STL"} & set(builds.matmul_loop(kernel))  # no spills
+    if support_of(gpu).has_tma and not is_unaligned:
+        assert builds.matmul_loop(kernel)["UTMALDG"]
+        assert kernel.metadata.global_scratch_size == 0  # which would need Triton's allocator
+    elif gpu != "gfx942":
+        assert "cp.async.cg" in code  # loads of 128 bits, which run ahead of the matmul
     if gpu == "sm_90":
         assert builds.resources(kernel)["STACK"] == 0
-        assert "cp.async.cg" in code  # loads of 128 bits, which run ahead of the matmul
         assert "st.global.v4.b32" in code
 
 
@@ -70,6 +75,9 @@ def test_hopper_multiplies_with_wgmma_and_no_spills(recipe):
     layer, batch = layer_and_batch(recipe, "meta", sizes=(256, 256))
     for kernel in matmuls_built("sm_90", lambda: results(layer, batch)):
         assert_on_tensor_cores(kernel, "sm_90", or_bf16=recipe in ("rowwise_with_gw_hp", "mxfp8"))
+        if recipe in ("blockwise", "tensorwise"):
+            assert builds.programs_on_an_sm(kernel) == 2  # one scales while the other multiplies
+            assert not builds.matmul_loop(kernel)["LDG"]  # the scales are loaded steps ahead
 
 
 @pytest.mark.exhaustive
@@ -108,7 +116,7 @@ def test_dense_blockwise_multiplies_in_float8(gpu):
         [
             ("sm_89", False, 64),  # a thread's share of the tile
             ("sm_89", True, 0),
-            ("sm_90", False, 64),
+            ("sm_90", False, 128),  # with half the warps
             ("sm_90", True, 0),
             ("sm_100", False, 0),
             ("sm_120", False, 0),
@@ -152,6 +160,7 @@ def test_hopper_gathers_and_casts_with_vectors_and_no_spills(granularity):
 
 @pytest.mark.parametrize("recipe", [*recipe_names(), "dense blockwise", "dense rowwise"])
 def test_a_new_token_count_builds_no_kernel(recipe, monkeypatch):
+    support = H100 if "blockwise" in recipe else L40  # with TMA, and without
     asked = set()
 
     def builds_for(tokens):
@@ -167,7 +176,7 @@ def test_a_new_token_count_builds_no_kernel(recipe, monkeypatch):
         return True  # Triton then builds nothing, and asks again next time
 
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", note)
-    with builds.building_for("sm_90", cache="of no other test"), cublas.checking(L40):
+    with builds.building_for("sm_90", cache="of no other test"), cublas.checking(support):
         first = builds_for(512)
         assert any("matmul" in name for name, _ in first)
         for tokens in (1, 17, 896, 4093):

@@ -1,7 +1,7 @@
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
 """The Triton matmul, where PyTorch has no sound kernel: dense, or grouped along rows or K.
 
-Each program computes one square tile of `a @ b.T`. A scale that changes along K multiplies each
+The programs take turns at the tiles of `a @ b.T`. A scale that changes along K multiplies each
 step's partial product, in float32. Any other scale multiplies the finished sum.
 """
 
@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from triton.language import target_info
 
 from fp8dist.kernels import rows
 from fp8dist.kernels.tiles.ops import Grid, Matrix, element_pointers, float_scale, tile_corner
@@ -34,74 +35,101 @@ class Operand(NamedTuple):
     """Whether the scale changes within a sum."""
 
 
+class Method(NamedTuple):
+    """How the tiles are computed. `launchers.Settings` says why."""
+
+    ROWS: tl.constexpr
+    COLS: tl.constexpr
+    """The shape of one product. With `HALVES`, a tile has two, one above the other."""
+    HALVES: tl.constexpr
+    STEP: tl.constexpr
+    """How many columns of the operands are multiplied at a time."""
+    RAGGED: tl.constexpr
+    """Whether K may leave a remainder."""
+    FAST_ACCUM: tl.constexpr
+    TMA: tl.constexpr
+    """Whether `a` and `b` are descriptors, and not pointers."""
+    PERSISTENT: tl.constexpr
+    """Whether there may be fewer programs than tiles."""
+    STAGES: tl.constexpr
+    """If a loop names its stages, Triton loads the scales ahead too, and not only the operands."""
+
+
+# The formatter would give each argument a line of its own.
+# fmt: off
 @triton.jit
-def matmul(
-    a,
-    a_scale,
-    b,
-    b_scale,
-    result,
-    bias,
-    owners,
-    ends,
-    left,
-    right,
-    out,
-    count,
-    STEP: tl.constexpr,
-    RAGGED: tl.constexpr,
-    FAST_ACCUM: tl.constexpr,
-):
-    """`result = a @ b.T + bias`, `STEP` columns at a time. `RAGGED` says that K has a remainder.
+def matmul(a, a_scale, b, b_scale, result, bias, owners, ends, left, right, out, count, tiles, how):
+    """`result = a @ b.T + bias`.
 
     With `owners`, `b` is a stack of `count`, of which each tile of rows takes its owner's.
     With `ends`, K is cut into groups there, and `result` is a stack of their products.
     """
-    down, across = tl.cdiv(out.rows, TILE), tl.cdiv(out.cols, TILE)
-    program = tl.program_id(0)
+    if how.PERSISTENT:
+        for index in range(tl.program_id(0), tiles, tl.num_programs(0)):
+            _tile(
+                a, a_scale, b, b_scale, result, bias, owners, ends, left, right, out,
+                count, tl.cast(index, tl.int32), how,
+            )
+    else:
+        _tile(
+            a, a_scale, b, b_scale, result, bias, owners, ends, left, right, out,
+            count, tl.program_id(0), how,
+        )
+
+
+@triton.jit
+def _tile(a, a_scale, b, b_scale, result, bias, owners, ends, left, right, out, count, index, how):
+    """Finds where a tile lies and what it sums over, and writes it."""
+    HEIGHT: tl.constexpr = 2 * how.ROWS if how.HALVES else how.ROWS
+    down, across = tl.cdiv(out.rows, HEIGHT), tl.cdiv(out.cols, how.COLS)
     start, stop = 0, left.data.cols
     if ends is not None:
-        group, program = program // (down * across), program % (down * across)
+        group, index = index // (down * across), index % (down * across)
         start = tl.multiple_of(tl.load(ends + group - 1, group > 0, other=0), TILE)
         stop = tl.load(ends + group)
         result += group.to(tl.int64) * out.rows * out.row_stride
-    band, within = program // (BAND * across) * BAND, program % (BAND * across)
+    band, within = index // (BAND * across) * BAND, index % (BAND * across)
     height = tl.minimum(down - band, BAND)
-    top, side = (band + within % height).to(tl.int64) * TILE, (within // height).to(tl.int64) * TILE
+    top = (band + within % height).to(tl.int64) * HEIGHT
+    side = (within // height).to(tl.int64) * how.COLS
+    owner, is_owned = None, True
     if owners is not None:
         owner = tl.load(owners + top // TILE)
-        if owner >= count:
-            _clear_tile(result, out, top, side)
-            return
-        b += owner * right.data_step
+        is_owned = owner < count
+    if is_owned:
+        _multiply(
+            a, a_scale, b, b_scale, result, bias, left, right, out,
+            owner, top, side, start, stop, how,
+        )
+    else:
+        writes, inside = element_pointers(result, out, top, side, HEIGHT, how.COLS)
+        tl.store(writes, 0.0, inside)
+
+
+@triton.jit
+def _multiply(
+    a, a_scale, b, b_scale, result, bias, left, right, out, owner, top, side, start, stop, how
+):
+    if owner is not None:
+        if not how.TMA:
+            b += owner * right.data_step
         if b_scale is not None:
             b_scale += owner * right.scale_step
-
-    xs, x_rows = _first_step(a, left.data, top, start, STEP)
-    ys, y_rows = _first_step(b, right.data, side, start, STEP)
-    total = tl.zeros((TILE, TILE), tl.float32)
-    for at in range(start, stop, STEP):
-        x = _load_step(xs, x_rows, stop - at, RAGGED)
-        y = _load_step(ys, y_rows, stop - at, RAGGED).T
-        if left.SCALES_STEPS or right.SCALES_STEPS:
-            total += _scaled(tl.dot(x, y), a_scale, b_scale, left, right, top, side, at)
-        elif FAST_ACCUM or not x.dtype.is_fp8():
-            total = tl.dot(x, y, total, input_precision="ieee")
-        else:
-            # The tensor cores of sm_89 and sm_90 keep 13 bits, so each step's sum is added outside.
-            # Without the option, Triton would move the addition back in. Given `total` as well, it
-            # heeds the option on sm_90 alone.
-            total += tl.dot(x, y, max_num_imprecise_acc=STEP)
-        xs += STEP * tl.cast(left.data.col_stride, tl.int64)
-        ys += STEP * tl.cast(right.data.col_stride, tl.int64)
-    if a_scale is not None:  # noqa: SIM102  (Triton decides each of these as it builds)
-        if not (left.SCALES_STEPS or right.SCALES_STEPS):
-            total = _scaled(total, a_scale, b_scale, left, right, top, side, start)
-    if bias is not None:
-        col = side + tl.arange(0, TILE)
-        total += tl.load(bias + col, col < out.cols).to(tl.float32)[None, :]
-    writes, inside = element_pointers(result, out, top, side, TILE, TILE)
-    tl.store(writes, total, inside)
+    middle = top + how.ROWS
+    upper = tl.zeros((how.ROWS, how.COLS), tl.float32)
+    lower = tl.zeros((how.ROWS, how.COLS), tl.float32)
+    for at in tl.range(start, stop, how.STEP, num_stages=how.STAGES):
+        x = _load(a, None, left.data, top, at, stop, how.ROWS, how)
+        y = _load(b, owner, right.data, side, at, stop, how.COLS, how).T
+        upper = _add(upper, x, y, a_scale, b_scale, left, right, top, side, at, how)
+        if how.HALVES:
+            upper = _settled(upper)
+            x = _load(a, None, left.data, middle, at, stop, how.ROWS, how)
+            lower = _add(lower, x, y, a_scale, b_scale, left, right, middle, side, at, how)
+    _write(upper, a_scale, b_scale, result, bias, left, right, out, top, side, start)
+    if how.HALVES:
+        _write(lower, a_scale, b_scale, result, bias, left, right, out, middle, side, start)
+# fmt: on
 
 
 @triton.jit
@@ -119,25 +147,63 @@ def _clear_tile(result, out, top, side):
 
 
 @triton.jit
-def _first_step(pointer, matrix, top, start, STEP: tl.constexpr):
-    """Pointers to a tile's first `STEP` columns, and which of its rows exist."""
-    row = (top + tl.arange(0, TILE))[:, None]
-    col = (start + tl.arange(0, STEP)).to(tl.int64)[None, :]
-    return pointer + row * matrix.row_stride + col * matrix.col_stride, row < matrix.rows
+def _load(source, owner, matrix, top, at, stop, ROWS: tl.constexpr, how):
+    """One step of some rows, with zeros outside the matrix. No step crosses the end of a group."""
+    if not how.TMA:
+        row = (top + tl.arange(0, ROWS))[:, None]
+        col = tl.arange(0, how.STEP)[None, :]
+        inside = row < matrix.rows
+        if how.RAGGED:
+            inside = inside & (col < stop - at)
+        first = source + row * matrix.row_stride + col.to(tl.int64) * matrix.col_stride
+        values = tl.load(first + tl.cast(at, tl.int64) * matrix.col_stride, inside, other=0.0)
+    elif owner is None:
+        values = source.load([top.to(tl.int32), at])
+    else:
+        values = source.load([owner.to(tl.int32), top.to(tl.int32), at]).reshape(ROWS, how.STEP)
+    return values
 
 
 @triton.jit
-def _load_step(pointers, inside, remaining, RAGGED: tl.constexpr):
-    if RAGGED:
-        inside = inside & (tl.arange(0, pointers.shape[1]) < remaining)[None, :]
-    return tl.load(pointers, inside, other=0.0)
+def _add(total, x, y, a_scale, b_scale, left, right, top, side, at, how):
+    """`total` with one step's product."""
+    if left.SCALES_STEPS or right.SCALES_STEPS:
+        total += _scaled(tl.dot(x, y), a_scale, b_scale, left, right, top, side, at)
+    elif how.FAST_ACCUM:
+        total = tl.dot(x, y, total, input_precision="ieee")
+    else:
+        # The tensor cores of sm_89 and sm_90 keep 13 bits, so each step's sum is added outside.
+        # Without the option, Triton would move the addition back in. Given `total` as well, it
+        # heeds the option on sm_90 alone.
+        total += tl.dot(x, y, max_num_imprecise_acc=how.STEP)
+    return total
+
+
+@triton.jit
+def _settled(total):
+    """`total` itself. LLVM would put off its sum until after the next product, and so spill."""
+    if target_info.is_cuda():
+        total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [total], tl.float32, False, 1)
+    return total
+
+
+@triton.jit
+def _write(total, a_scale, b_scale, result, bias, left, right, out, top, side, start):
+    if a_scale is not None:  # noqa: SIM102  (Triton decides each of these as it builds)
+        if not (left.SCALES_STEPS or right.SCALES_STEPS):
+            total = _scaled(total, a_scale, b_scale, left, right, top, side, start)
+    if bias is not None:
+        col = side + tl.arange(0, total.shape[1])
+        total += tl.load(bias + col, col < out.cols).to(tl.float32)[None, :]
+    writes, inside = element_pointers(result, out, top, side, total.shape[0], total.shape[1])
+    tl.store(writes, total, inside)
 
 
 @triton.jit
 def _scaled(product, a_scale, b_scale, left, right, top, side, at):
-    """A tile times its operands' scales at column `at`."""
-    down = _scales(a_scale, left.scale, left, top, at)
-    across = _scales(b_scale, right.scale, right, side, at)
+    """A product times its operands' scales at column `at`."""
+    down = _scales(a_scale, left.scale, left, top, at, product.shape[0])
+    across = _scales(b_scale, right.scale, right, side, at, product.shape[1])
     if not left.ONE_SCALE:
         down = down[:, None]
     if right.ONE_SCALE:  # one multiplication for each element
@@ -148,7 +214,7 @@ def _scaled(product, a_scale, b_scale, left, right, top, side, at):
 
 
 @triton.jit
-def _scales(pointer, grid, operand, top, at):
+def _scales(pointer, grid, operand, top, at, ROWS: tl.constexpr):
     """The scale of each row of a tile, or the one that they share."""
     if grid.COLS != 0:
         pointer += tl.cast(at // grid.COLS, tl.int64) * grid.col_stride
@@ -158,11 +224,11 @@ def _scales(pointer, grid, operand, top, at):
         scales = tl.load(pointer + top // grid.ROWS * grid.row_stride)
     elif grid.ROWS == 1:
         # Counted from the tile's top, the offsets are constants. Whole addresses would spill.
-        row = tl.arange(0, TILE)
+        row = tl.arange(0, ROWS)
         inside = row < (operand.data.rows - top).to(tl.int32)
         scales = tl.load(pointer + top * grid.row_stride + row * grid.row_stride, inside, other=0)
     else:
-        row = top + tl.arange(0, TILE)
+        row = top + tl.arange(0, ROWS)
         block = (row + operand.shift) // grid.ROWS
         scales = tl.load(pointer + block * grid.row_stride, row < operand.data.rows, other=0)
     return float_scale(scales)

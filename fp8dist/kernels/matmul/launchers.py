@@ -5,6 +5,7 @@ Both operands are turned so that K is their last dim, and have no offset along i
 
 import functools
 import math
+from typing import NamedTuple
 
 import torch
 import triton.language as tl
@@ -21,6 +22,35 @@ from fp8dist.kernels.tiles.launch import Launch, Varying
 _STEP_BYTES = 128
 """Of each row, in a step along K. Triton's usual stages then fit every GPU's shared memory."""
 _WARPS = 8
+
+
+class Settings(NamedTuple):
+    """How a GPU is given the work. `python -m gpu_check settings` times the plausible ones."""
+
+    tile: tuple[int, int] = (TILE, TILE)
+    """Its rows divide `TILE`, so that they have one owner."""
+    warps: int = 8
+    stages: int | None = None
+    """How many steps of the operands and scales are in flight. By default Triton chooses."""
+    tma: bool = False
+    halves: bool = False
+    """Whether a tile's halves take turns in the registers of a partial product, if there is one."""
+    programs: int | None = None
+    """For each SM, in a persistent grid. By default each tile has a program."""
+
+
+POINTERS = Settings()
+"""For a GPU without TMA, and for operands that TMA cannot read."""
+HOPPER = Settings(warps=4, stages=3, tma=True, halves=True, programs=2)
+"""Triton waits for a product before it scales it. Two programs of this size fit an SM, so that one
+can use the tensor cores while the other scales or writes."""
+BLACKWELL = Settings(stages=3, tma=True, programs=2)
+
+
+def default_settings(support: hardware.Support) -> Settings:
+    if not support.has_tma:
+        return POINTERS
+    return BLACKWELL if support.sums_in_float32 else HOPPER
 
 
 def multiply(
@@ -45,9 +75,20 @@ def multiply(
         ends, count = groups.ends.contiguous(), len(groups.ends)
         shape.insert(0, count)
     out = x.new_empty(shape, dtype=out_dtype)
-    step = _STEP_BYTES // x.element_size()
-    fast_accum |= hardware.support(x.device).sums_in_float32  # where it loses nothing
-    launch = _plan(left, right, out.shape, count, step, fast_accum, scales_span_groups)
+    support = hardware.support(x.device)
+    settings = default_settings(support)
+    size = x.element_size()
+    if settings.tma and not (
+        x.data_ptr() % 16 == y.data_ptr() % 16 == 0
+        and _suits_tma(x.shape, x.stride(), size)
+        and _suits_tma(y.shape, y.stride(), size)
+    ):
+        settings = POINTERS
+    step = _STEP_BYTES // size
+    fast_accum |= support.sums_in_float32  # where it loses nothing
+    fast_accum |= size > 1  # which is how wider dtypes are always summed
+    flags = fast_accum, scales_span_groups
+    launch = _plan(left, right, out.shape, count, step, *flags, settings, x.device)
     launch(x, x_scale, y, y_scale, out, bias, owners, ends)
     return out
 
@@ -55,6 +96,17 @@ def multiply(
 def clear_unowned(out: Tensor, groups: Groups) -> None:
     """Fills the rows past the last group with zeros, and reads no others."""
     _clearing(out.shape, out.stride(), len(groups.ends))(out, groups.owners.contiguous())
+
+
+@functools.lru_cache(MAX_PLANS)
+def _suits_tma(shape: Pair, strides: Pair, itemsize: int) -> bool:
+    """Whether the rows lie one after the other, and begin and end at multiples of 16 bytes."""
+    gaps = [strides[i - 1] - shape[i] * strides[i] for i in range(1, len(shape))]
+    if strides[-1] != 1 or min(gaps) < 0:
+        return False
+    # Some drivers for Blackwell describe a tensor wrongly if it has gaps and is under 128 KiB.
+    is_safe = not any(gaps) or math.prod(shape) * itemsize >= 128 * 1024
+    return is_safe and all(n * itemsize % 16 == 0 for n in (shape[-1], *gaps))
 
 
 @functools.lru_cache(MAX_PLANS)
@@ -66,16 +118,38 @@ def _plan(
     step: int,
     fast_accum: bool,
     scales_span_groups: bool,
+    settings: Settings,
+    device: torch.device,
 ) -> Launch:
-    left, right = _operand(a, scales_span_groups), _operand(b, scales_span_groups)
+    rows, cols = settings.tile
+    left, right = _operand(a, rows, scales_span_groups), _operand(b, cols, scales_span_groups)
+    scales_steps = bool(left.SCALES_STEPS or right.SCALES_STEPS)
     step = math.gcd(step, *(x.scale.COLS.value for x in (left, right) if x.SCALES_STEPS))
-    programs = math.prod(shape[:-2]) * ceil_div(shape[-2], TILE) * ceil_div(shape[-1], TILE)
-    out = matrix(shape[-2:], (shape[-1], 1))
+    programs = tiles = math.prod(shape[:-2]) * ceil_div(shape[-2], rows) * ceil_div(shape[-1], cols)
+    if settings.programs:
+        programs = min(tiles, settings.programs * hardware.processors(device))
+    halves = settings.halves and (scales_steps or not fast_accum)
+    rows //= 2 if halves else 1
     # Dense rowwise operands are not padded to whole steps. One build serves all counts of tokens.
-    is_rowwise = len(shape) == len(b[0]) == 2 and not (left.SCALES_STEPS or right.SCALES_STEPS)
-    ragged = is_rowwise or a[0][1] % step != 0
-    fixed = left, right, out, Varying(count), step, ragged, fast_accum
-    return Launch(kernels.matmul, programs, *fixed, warps=_WARPS)
+    is_rowwise = len(shape) == len(b[0]) == 2 and not scales_steps
+    how = kernels.Method(
+        ROWS=tl.constexpr(rows),
+        COLS=tl.constexpr(cols),
+        HALVES=tl.constexpr(halves),
+        STEP=tl.constexpr(step),
+        RAGGED=tl.constexpr(is_rowwise or a[0][1] % step != 0),
+        FAST_ACCUM=tl.constexpr(fast_accum),
+        TMA=tl.constexpr(settings.tma),
+        PERSISTENT=tl.constexpr(bool(settings.programs)),
+        STAGES=tl.constexpr(settings.stages),
+    )
+    out = matrix(shape[-2:], (shape[-1], 1))
+    fixed = left, right, out, Varying(count), Varying(tiles), how
+    # A stack keeps its third dim, so that a box past an expert's last row gets zeros.
+    boxes = {0: [rows, step], 2: [1, cols, step][-len(b[0]) :]} if settings.tma else None
+    return Launch(
+        kernels.matmul, programs, *fixed, warps=settings.warps, stages=settings.stages, boxes=boxes
+    )
 
 
 @functools.lru_cache(MAX_PLANS)
@@ -85,7 +159,7 @@ def _clearing(shape: Pair, strides: Pair, count: int) -> Launch:
     return Launch(kernels.clear_unowned, programs, out, Varying(count), warps=_WARPS)
 
 
-def _operand(source: Source, scales_span_groups: bool) -> kernels.Operand:
+def _operand(source: Source, tile: int, scales_span_groups: bool) -> kernels.Operand:
     shape, strides, scales = source
     scale_strides, block, offset = ((0, 0), (None, None), (0, 0)) if scales is None else scales[:3]
     (rows, along_k), shift, is_stack = block[-2:], offset[-2], len(shape) == 3
@@ -98,6 +172,6 @@ def _operand(source: Source, scales_span_groups: bool) -> kernels.Operand:
         shift=Varying(shift),
         data_step=strides[0] if is_stack else 0,
         scale_step=Varying(scale_strides[0] if is_stack else 0),
-        ONE_SCALE=tl.constexpr(rows is None or (rows % TILE == 0 and shift == 0)),
+        ONE_SCALE=tl.constexpr(rows is None or (rows % tile == 0 and shift == 0)),
         SCALES_STEPS=tl.constexpr(along_k is not None and not scales_span_groups),
     )

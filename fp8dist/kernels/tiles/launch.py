@@ -5,13 +5,14 @@ A `Launch` holds the arguments that never change, so only the tensors are left t
 for each shape, in a bounded cache. Importing this module imports Triton.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 from triton import knobs
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fp8dist import compat
 
@@ -31,6 +32,10 @@ class Launch:
 
     The fixed arguments are numbers, `tl.constexpr`s, `None`, and tuples or named tuples of those.
     A launch holds no tensor and no stream, so any thread, stream or CUDA graph may use it.
+
+    `stages` is the depth of Triton's pipelines, and `registers` the most that a thread may take on
+    NVIDIA. `boxes` has the shape of one TMA load for each tensor, by position, that the kernel gets
+    as a descriptor. Those are made on the host and passed by value, so they need no allocator.
     """
 
     def __init__(
@@ -40,9 +45,17 @@ class Launch:
         *fixed: object,
         warps: int,
         fuses_multiply_add: bool = True,
+        stages: int | None = None,
+        registers: int | None = None,
+        boxes: Mapping[int, list[int]] | None = None,
     ) -> None:
         self.kernel, self.programs, self.warps = kernel, programs, warps
-        self._options = {} if fuses_multiply_add else {"enable_fp_fusion": False}
+        self.boxes = boxes or {}
+        self._options: dict[str, int] = {} if fuses_multiply_add else {"enable_fp_fusion": False}
+        if stages:
+            self._options["num_stages"] = stages
+        if registers:
+            self._options["maxnreg"] = registers
         self.fixed = _replace_varying(fixed, int)
         # Triton sees an integer that is as wide as the real one, and that it assumes nothing about.
         self._stand_ins = _replace_varying(fixed, lambda n: 3 if abs(n) < 2**31 else 2**31 + 3)
@@ -62,19 +75,25 @@ class Launch:
         run = self._runners.get(key)
         if run is None:
             run = self._runners[key] = _runner(self.build(*tensors), self.programs, device)
-        run(*tensors, *self.fixed)
+        run(*(self._described(tensors) if self.boxes else tensors), *self.fixed)
 
     def build(self, *tensors: Tensor | None) -> Any:
         """The compiled kernel for tensors like these, from Triton's own cache if it is there."""
         if not isinstance(self.kernel, triton.JITFunction):
             return self.kernel  # the interpreter has nothing to build
         return self.kernel.warmup(
-            *map(_for_triton, tensors),
+            *map(_for_triton, self._described(tensors)),
             *self._stand_ins,
             grid=(1,),
             num_warps=self.warps,
             **self._options,
         )
+
+    def _described(self, tensors: tuple[Tensor | None, ...]) -> list[object]:
+        arguments: list[object] = [*tensors]
+        for index, box in self.boxes.items():
+            arguments[index] = TensorDescriptor.from_tensor(tensors[index], box)
+        return arguments
 
 
 def _runner(kernel: Any, programs: int, device: int) -> Callable[..., None]:
