@@ -1,6 +1,6 @@
-"""All that needs a GPU, in four stages and within ten minutes. See docs/gpu-check.md.
+"""All that needs a GPU, in five stages and within ten minutes. See docs/gpu-check.md.
 
-python -m gpu_check [job] [speed] [tests] [ranks]
+python -m gpu_check [job] [speed] [tests] [ranks] [settings]
 """
 
 import argparse
@@ -32,6 +32,14 @@ class Size(NamedTuple):
     cast: tuple = (32768, 14336)
     experts: tuple = ()
     """The fields of `benchmarks.experts.Sizes`, which has the defaults."""
+    mixtures: tuple = (
+        ("Qwen3-30B-A3B", (8192, 128, 8, 2048, 768)),
+        ("DeepSeek-V3", (16384, 8, 2, 7168, 2048)),
+    )
+    """Those fields again, for the layers on which the matmul's settings are timed."""
+    gated: tuple = (8192, 14336)
+    settings: int | None = None
+    """How many settings of each kernel are timed. By default all."""
     recipes: tuple = ()
     """For the casts, the layers and `doctor`. By default all."""
     job_recipes: tuple = ("rowwise", "tensorwise")
@@ -49,6 +57,9 @@ TINY = Size(
     layer=(32, 32, 64),
     cast=(32, 64),
     experts=(16, 2, 1, 32, 16),
+    mixtures=(("tiny", (16, 2, 1, 32, 16)),),
+    gated=(32, 64),
+    settings=2,
     recipes=("delayed", "rowwise"),
     job_recipes=("rowwise",),
     test_processes=1,
@@ -119,6 +130,29 @@ def rank_tasks(size, device, scratch):
     return tasks, Task("two ranks against one", "gpu_check.compare:ranks", (scratch,))
 
 
+def setting_tasks(size, device, scratch):
+    matmuls = [
+        Task(
+            f"matmul, {recipe}, {model}",
+            "gpu_check.settings:time_matmul",
+            (recipe, sizes, device, size.settings),
+        )
+        for model, sizes in size.mixtures
+        for recipe in ("blockwise", "tensorwise")
+        if recipe in size.recipes or recipe == "blockwise"
+    ]
+    gated = [
+        Task(
+            f"gated, {recipe}",
+            "gpu_check.settings:time_gated",
+            (recipe, size.gated, device, size.settings),
+        )
+        for recipe in ("rowwise", "tensorwise", "blockwise")
+        if recipe in size.recipes
+    ]
+    return matmuls + gated, None
+
+
 class Stage(NamedTuple):
     title: str
     share: float
@@ -132,6 +166,7 @@ STAGES = {
     "speed": Stage("Casts, one layer, and one of experts", 2, speed_tasks),
     "tests": Stage("doctor and the GPU tests", 2, correctness_tasks),
     "ranks": Stage("Two ranks that share the card", 1, rank_tasks),
+    "settings": Stage("Settings of the matmul and the gated kernels", 1, setting_tasks),
 }
 _COMPARE_SECONDS = 20
 

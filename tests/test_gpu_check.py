@@ -11,6 +11,7 @@ import pytest
 from gpu_check import compare, stages, turns
 from gpu_check.tasks import Results, Task, run_tasks
 from tests import conftest, ranks  # noqa: F401  (ranks has the fork server preload the imports)
+from tests.kernels.test_grouped import under_the_interpreter
 
 CONTEXT = multiprocessing.get_context("forkserver")
 SAYS = {
@@ -18,11 +19,12 @@ SAYS = {
     "speed": ["both ways", "of a copy", "times bf16", "grouped matmul"],
     "tests": ["All checks passed", "skipped"],
     "ranks": ["FSDP with float8 reduction  ", "tensor parallel  "],
+    "settings": ["Settings(tile=", "TFLOP/s in 6", "a tile of 32×128", "nothing was compared"],
 }
 
 
 def run_stage(stage, size, out):
-    if stage == "speed":
+    if stage in ("speed", "settings"):
         pytest.importorskip("triton", reason="Triton exists only for Linux")
     failed = stages.check([stage], size, "cpu", out, 500)
     results = (out / "results.md").read_text()
@@ -40,6 +42,26 @@ def test_a_stage(tmp_path, stage):
 @pytest.mark.parametrize(("stage", "said"), [("job", "rowwise-compiled"), ("speed", "torchao")])
 def test_a_stage_with_compile_and_torchrun(tmp_path, stage, said):
     assert said in run_stage(stage, stages.TINY, tmp_path)
+
+
+def test_a_setting_with_another_result_fails():
+    @under_the_interpreter
+    def _():
+        from fp8dist.kernels.producers.kernels import GELU
+        from gpu_check import settings
+
+        arguments, launch = ("tensorwise", (40, 64), "cpu", 2), settings.Launch
+        settings.time_gated(*arguments)
+
+        def gelu_in_low_tiles(*arguments, **options):
+            *others, activation, rows, cols = arguments
+            return launch(*others, GELU if rows == 32 else activation, rows, cols, **options)
+
+        with (
+            mock.patch.object(settings, "Launch", gelu_in_low_tiles),
+            pytest.raises(SystemExit, match="differ from the default's: a tile of 32×128"),
+        ):
+            settings.time_gated(*arguments)
 
 
 def test_tasks_go_on_after_a_crash_a_hang_or_a_missing_package(tmp_path):

@@ -1,5 +1,7 @@
 """`make gpu-check` gets through its stages on a card, so that no typo wastes a real one's time."""
 
+import contextlib
+import io
 import re
 import sys
 
@@ -7,6 +9,7 @@ import pytest
 
 from benchmarks.phantom import process
 from benchmarks.phantom.build import ROOT
+from tests.cuda import cards
 
 
 def failures(out, *arguments):
@@ -22,11 +25,28 @@ def failures(out, *arguments):
 
 
 def test_the_job_the_timings_and_two_ranks(tmp_path):
-    failed, results = failures(tmp_path, "job speed ranks --eager")
+    failed, results = failures(tmp_path, "job speed ranks settings --eager")
     assert failed == ["two ranks against one"], results  # which compares values
     assert "The limits are" in results
     for said in ("rowwise-eager", "loads the bf16 export", "rowwise (native)", "grouped matmul"):
         assert said in results
+    assert "tma=True" in results
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("sm", [89, 90, 100, 120])
+def test_every_setting_builds_at_its_real_size(sm):
+    def work():
+        from gpu_check import settings, stages
+
+        with contextlib.redirect_stdout(io.StringIO()) as said:
+            settings.time_matmul("blockwise", stages.Size().mixtures[0][1], "cuda")
+            settings.time_gated("rowwise", stages.Size().gated, "cuda")
+        return said.getvalue()
+
+    said = cards.run(work, sm=sm)
+    assert ("tma=True" in said, "does not fit" in said) == (sm >= 90, sm == 120), said
+    assert "registers=64" in said
 
 
 @pytest.mark.exhaustive
