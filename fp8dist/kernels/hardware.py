@@ -40,7 +40,7 @@ class Support(NamedTuple):
     """Whether float8 tensor cores add with float32's precision. sm_89 and sm_90 keep 13 bits."""
     flaws: tuple[Flaw, ...] = ()
     has_tma: bool = False
-    """Whether it has the Tensor Memory Accelerator, which copies whole tiles to shared memory."""
+    """Whether Triton can use the Tensor Memory Accelerator, which loads whole tiles."""
 
     def multiplies(self, kind: Kind | None, a: torch.dtype, b: torch.dtype) -> bool:
         """Whether there is a native matmul for this kind of scales and these float8 dtypes."""
@@ -111,9 +111,9 @@ def nvidia_support(
         kinds += ("mx",)
     grouped: tuple[GroupedKind, ...] = ()
     flaws: tuple[Flaw, ...] = ()
+    is_old = (pytorch or _version(torch.__version__)) < (2, 12)
     if capability == (8, 9):
-        hangs = (pytorch or _version(torch.__version__)) < (2, 12)
-        flaws = ("rowwise hangs",) if hangs else ("rowwise spills",)
+        flaws = ("rowwise hangs",) if is_old else ("rowwise spills",)
     elif capability[0] == 9:
         grouped, flaws = ("bf16", "rowwise"), ("grouped spills",)
     elif capability[0] == 10:
@@ -128,7 +128,8 @@ def nvidia_support(
         grouped_kinds=grouped,
         sums_in_float32=capability[0] >= 10,
         flaws=flaws,
-        has_tma=capability[0] >= 9,
+        # For sm_120, the Triton of torch 2.11 makes each TMA load a call, and spills around it.
+        has_tma=capability[0] >= 9 and not (capability[0] == 12 and is_old),
     )
 
 

@@ -36,7 +36,8 @@ GPUS = {
 def support_of(gpu):
     if gpu == "gfx942":
         return hardware.amd_support(gpu, (7, 0))
-    return hardware.nvidia_support(divmod(int(gpu.removeprefix("sm_")), 10), (12, 8), (2, 12))
+    pytorch = None if gpu == "sm_120" else (2, 12)  # there, TMA depends on the Triton that builds
+    return hardware.nvidia_support(divmod(int(gpu.removeprefix("sm_")), 10), (12, 8), pytorch)
 
 
 def matmuls_built(gpu, step, support=H100):

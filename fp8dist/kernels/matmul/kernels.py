@@ -90,8 +90,8 @@ def _tile(a, a_scale, b, b_scale, result, bias, owners, ends, left, right, out, 
         result += group.to(tl.int64) * out.rows * out.row_stride
     band, within = index // (BAND * across) * BAND, index % (BAND * across)
     height = tl.minimum(down - band, BAND)
-    top = (band + within % height).to(tl.int64) * HEIGHT
-    side = (within // height).to(tl.int64) * how.COLS
+    top = ((band + within % height) * HEIGHT).to(tl.int64)
+    side = (within // height * how.COLS).to(tl.int64)
     owner, is_owned = None, True
     if owners is not None:
         owner = tl.load(owners + top // TILE)
@@ -119,13 +119,16 @@ def _multiply(
     upper = tl.zeros((how.ROWS, how.COLS), tl.float32)
     lower = tl.zeros((how.ROWS, how.COLS), tl.float32)
     for at in tl.range(start, stop, how.STEP, num_stages=how.STAGES):
+        across = 1.0  # the halves share these scales
+        if left.SCALES_STEPS or right.SCALES_STEPS:
+            across = _scales(b_scale, right.scale, right, side, at, how.COLS)
         x = _load(a, None, left.data, top, at, stop, how.ROWS, how)
         y = _load(b, owner, right.data, side, at, stop, how.COLS, how).T
-        upper = _add(upper, x, y, a_scale, b_scale, left, right, top, side, at, how)
+        upper = _add(upper, x, y, a_scale, across, left, right, top, at, how)
         if how.HALVES:
             upper = _settled(upper)
             x = _load(a, None, left.data, middle, at, stop, how.ROWS, how)
-            lower = _add(lower, x, y, a_scale, b_scale, left, right, middle, side, at, how)
+            lower = _add(lower, x, y, a_scale, across, left, right, middle, at, how)
     _write(upper, a_scale, b_scale, result, bias, left, right, out, top, side, start)
     if how.HALVES:
         _write(lower, a_scale, b_scale, result, bias, left, right, out, middle, side, start)
@@ -165,10 +168,10 @@ def _load(source, owner, matrix, top, at, stop, ROWS: tl.constexpr, how):
 
 
 @triton.jit
-def _add(total, x, y, a_scale, b_scale, left, right, top, side, at, how):
+def _add(total, x, y, a_scale, across, left, right, top, at, how):
     """`total` with one step's product."""
     if left.SCALES_STEPS or right.SCALES_STEPS:
-        total += _scaled(tl.dot(x, y), a_scale, b_scale, left, right, top, side, at)
+        total += _scaled(tl.dot(x, y), a_scale, across, left, right, top, at)
     elif how.FAST_ACCUM:
         total = tl.dot(x, y, total, input_precision="ieee")
     else:
@@ -191,7 +194,8 @@ def _settled(total):
 def _write(total, a_scale, b_scale, result, bias, left, right, out, top, side, start):
     if a_scale is not None:  # noqa: SIM102  (Triton decides each of these as it builds)
         if not (left.SCALES_STEPS or right.SCALES_STEPS):
-            total = _scaled(total, a_scale, b_scale, left, right, top, side, start)
+            across = _scales(b_scale, right.scale, right, side, start, total.shape[1])
+            total = _scaled(total, a_scale, across, left, right, top, start)
     if bias is not None:
         col = side + tl.arange(0, total.shape[1])
         total += tl.load(bias + col, col < out.cols).to(tl.float32)[None, :]
@@ -200,10 +204,9 @@ def _write(total, a_scale, b_scale, result, bias, left, right, out, top, side, s
 
 
 @triton.jit
-def _scaled(product, a_scale, b_scale, left, right, top, side, at):
-    """A product times its operands' scales at column `at`."""
+def _scaled(product, a_scale, across, left, right, top, at):
+    """A product times its operands' scales at column `at`. `across` holds those of `b`."""
     down = _scales(a_scale, left.scale, left, top, at, product.shape[0])
-    across = _scales(b_scale, right.scale, right, side, at, product.shape[1])
     if not left.ONE_SCALE:
         down = down[:, None]
     if right.ONE_SCALE:  # one multiplication for each element
