@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 import numpy as np
-from torch import Tensor
+from numpy.typing import NDArray
 
 from fp8dist.launch.data import words
 from fp8dist.launch.data.corpus import Corpus
@@ -80,18 +80,20 @@ class Batches:
             seed: tuple[int, ...] = (self.job.train.seed, step, ours.start)
             seed += (self.cp_rank,) if self.cp_size > 1 else ()
             documents = _document_lengths(rows) if self.is_packed else None
-            yield MicroBatch(*self._tensors(rows), weight, seed, documents)
+            arrays = self._arrays(rows)
+            inputs, labels, places = upload(arrays, self.device_type)
+            own_targets = int(np.count_nonzero(arrays[1] != words.IGNORE))
+            yield MicroBatch(inputs, labels, places, weight, seed, documents, own_targets)
 
-    def _tensors(self, rows: Words) -> tuple[Tensor, Tensor, Tensor]:
+    def _arrays(self, rows: Words) -> NDArray[np.int64]:
+        """The inputs, targets and positions of this rank's stretch."""
         ids = (rows & words.ID).astype(np.int64)
         labels = np.where(rows & words.NO_TARGET, words.IGNORE, ids)
         columns = np.arange(rows.shape[1] - 1)
         last_start = np.maximum.accumulate(np.where(rows[:, :-1] & words.STARTS, columns, 0), 1)
         stretch = np.split(columns, self.cp_size)[self.cp_rank]
         arrays = (ids[:, :-1], labels[:, 1:], columns - last_start)
-        together = np.ascontiguousarray(np.stack(arrays)[:, :, stretch])
-        inputs, targets, positions = upload(together, self.device_type)
-        return inputs, targets, positions
+        return np.ascontiguousarray(np.stack(arrays)[:, :, stretch])
 
 
 def _document_lengths(rows: Words) -> tuple[int, ...]:

@@ -19,3 +19,5 @@ class MicroBatch(NamedTuple):
     """Seeds dropout. Tensor-parallel ranks share it, as they share the sequences."""
     documents: tuple[int, ...] | None = None
     """If they are packed, their lengths: in the whole sequences, and padding counts as one."""
+    target_count: int | None = None
+    """How many of `targets` are not `words.IGNORE`, if the host knows."""

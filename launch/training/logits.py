@@ -17,16 +17,18 @@ from torch.distributed.tensor import DTensor, Placement
 
 from fp8dist import compat
 from fp8dist.config import Float8LinearConfig
+from fp8dist.kernels.loss import Squash
 from fp8dist.launch.model import modules
 from fp8dist.layers.modes import autocast_dtype
 from fp8dist.runtime import weights_of
 
 Step = Callable[[Tensor], Tensor]
 
+_KEEP_THE_VALUES = ("float", "to", "contiguous", "clone")
 _ELEMENTWISE = {
     *("add", "sub", "mul", "div", "true_divide", "neg", "__rsub__"),
     *("tanh", "sigmoid", "clamp", "clip"),
-    *("float", "to", "contiguous", "clone"),
+    *_KEEP_THE_VALUES,
 }
 _METADATA = (
     *(Tensor.size, Tensor.dim),
@@ -39,10 +41,16 @@ class DeferredLogits(Tensor):
 
     source: Tensor
     """A row for each token: the head's input, or its output if it has to run whole."""
-    steps: tuple[Step, ...]
-    """They turn any rows of `source` into their logits."""
+    head: tuple[Step, ...]
+    """Its forward, unless that has run."""
+    after_head: tuple[Step, ...] = ()
+    """With `head`, they turn any rows of `source` into their logits."""
+    squash: Squash | None = Squash()
+    """What `after_head` comes to, if the loss's kernel can do it."""
     parameters: tuple[Tensor, ...]
-    """Those that the steps read."""
+    """Those that `head` reads."""
+    linear: tuple[Tensor, Tensor | None] | None = None
+    """The weight and bias, if `head` is that of a plain linear layer."""
     compute: Callable[[], Tensor]
     """Makes the tensor that the model would have had."""
     recompute: Callable[[], Tensor]
@@ -60,11 +68,10 @@ class DeferredLogits(Tensor):
                 self.computed = self.compute()
         return self.computed
 
-    def _then(self, op: Step, dtype: torch.dtype, *, on_chunks: bool) -> "DeferredLogits":
+    def _then(self, op: Step, dtype: torch.dtype) -> "DeferredLogits":
         after: DeferredLogits = DeferredLogits(self.shape, dtype, self.device)
         vars(after).update(vars(self), compute=lambda: op(self.whole()))
         after.recompute = lambda: op(self.recompute())
-        after.steps += (op,) * on_chunks
         return after.in_graph()
 
     def in_graph(self) -> "DeferredLogits":
@@ -89,7 +96,11 @@ class DeferredLogits(Tensor):
         ):
             op = functools.partial(_call_on, func, args[1:], kwargs)
             empty = op(torch.empty(0, dtype=first.dtype, device=first.device))
-            return first._then(op, empty.dtype, on_chunks=True)
+            after = first._then(op, empty.dtype)
+            after.after_head += (op,)
+            squash = first.squash if empty.is_floating_point() else None
+            after.squash = squash and _folded(squash, func.__name__, args[1:], kwargs)
+            return after
         args, kwargs = compat.tree_map(_whole, (args, kwargs))
         return func(*args, **kwargs)
 
@@ -107,17 +118,17 @@ class DeferredLogits(Tensor):
 
         if self.computed is not None:
             return op(self.computed)  # type: ignore[no-any-return]
-        after = self._then(op, self.dtype, on_chunks=False)
+        after = self._then(op, self.dtype)
         after.placements = tuple(placements)
         return after
 
     def to_local(self) -> Tensor:
-        after = self._then(DTensor.to_local, self.dtype, on_chunks=False)  # type: ignore[arg-type]
+        after = self._then(DTensor.to_local, self.dtype)  # type: ignore[arg-type]
         is_replicated = self.placements and all(p.is_replicate() for p in self.placements)
         return after if is_replicated and self.computed is None else after.whole()
 
     def full_tensor(self) -> Tensor:
-        after = self._then(DTensor.full_tensor, self.dtype, on_chunks=False)  # type: ignore[arg-type]
+        after = self._then(DTensor.full_tensor, self.dtype)  # type: ignore[arg-type]
         return after if self.computed is None else after.whole()
 
 
@@ -138,6 +149,20 @@ class _Link(torch.autograd.Function):
 
 def _call_on(func: Any, args: Sequence[Any], kwargs: dict[str, Any], logits: Tensor) -> Tensor:
     return func(logits, *args, **kwargs)  # type: ignore[no-any-return]
+
+
+def _folded(squash: Squash, name: str, args: Sequence[Any], kwargs: Any) -> Squash | None:
+    """`squash` and then an elementwise op, if that is a `Squash` too."""
+    if name in _KEEP_THE_VALUES:
+        return squash
+    if name == "tanh" and squash.cap is None:
+        return Squash(squash.scale, cap=1.0)
+    if name not in ("mul", "div", "true_divide") or kwargs or not args[0]:
+        return None
+    factor = args[0] if name == "mul" else 1 / args[0]
+    if squash.cap is None:
+        return Squash(squash.scale * factor)
+    return Squash(squash.scale, squash.cap * factor)
 
 
 def _whole(value: Any) -> Any:
@@ -180,7 +205,9 @@ def _defer(head: Any, forward: Step, input: Tensor) -> Tensor:
         source = forward(input)
     logits: DeferredLogits = DeferredLogits(shape, source.dtype, source.device)
     logits.source, logits.with_grad = source, torch.is_grad_enabled()
-    logits.steps = () if runs_whole else (forward,)
+    logits.head = () if runs_whole else (forward,)
+    if not runs_whole and getattr(forward, "__func__", None) is nn.Linear.forward:
+        logits.linear = head.weight, head.bias
     logits.parameters = () if runs_whole else tuple(head.parameters())
     logits.compute = logits.recompute = lambda: source if runs_whole else forward(source)
     return logits.in_graph()

@@ -29,7 +29,7 @@ def batch_of(length=21):
     generator = torch.Generator().manual_seed(0)
     inputs, targets = torch.randint(VOCABULARY, (2, 2, length), generator=generator)
     targets[0, :17] = -100  # a whole chunk without a target
-    return MicroBatch(inputs, targets, inputs, 0.03, (0,))
+    return MicroBatch(inputs, targets, inputs, 0.03, (0,), None, int((targets >= 0).sum()))
 
 
 def whole_loss(model, batch):
@@ -48,6 +48,7 @@ def check(model, *, whole=False, tolerance=1e-5, chunk=16, length=21):
     expected = results(model, whole_loss, batch)
     with (
         mock.patch.object(loss, "CHUNK_TOKENS", chunk),
+        mock.patch.object(loss, "_SKIPPED_TOKENS", 4),
         warnings.catch_warnings(record=True) as said,
     ):
         warnings.simplefilter("always")
@@ -117,6 +118,9 @@ def written_through_a_view(logits):
     ("after", "whole"),
     [
         (lambda z: 1 - 5 * (z.float() / z.shape[-1] ** 0.1).tanh().contiguous(), False),
+        (lambda z: torch.tanh(z.float() * -0.5).div(0.2) * 3, False),
+        (lambda z: (z.tanh() * 2).tanh(), False),
+        (lambda z: z * 0, False),
         (lambda z: z.mul_(2), True),
         (written_through_a_view, True),
         (lambda z: z + torch.linspace(0, 1, VOCABULARY), True),
@@ -144,6 +148,17 @@ def test_a_float8_head_rounds_as_it_does_on_all_tokens(recipe):
     torch.optim.SGD(model.parameters(), lr=0).step()  # fills the histories
     # Only values that underflow under one scale and not under another may differ.
     check(model, whole=recipe == "tensorwise", tolerance=1e-4, chunk=128, length=150)
+
+
+@pytest.mark.parametrize(("targets", "rows"), [(0, 128), (128, 128), (129, 256), (590, 600)])
+def test_the_head_skips_tokens_that_are_no_targets(targets, rows):
+    model, batch = Bigram(), batch_of(300)
+    batch.targets.copy_(batch.inputs).view(-1)[torch.randperm(600)[targets:]] = -100
+    expected = results(model, whole_loss, batch)
+    with Probe() as probe:
+        found = results(model, loss.loss_of, batch._replace(target_count=targets))
+    assert probe.counts["flops", "high precision"] == 3 * 2 * rows * model.head.weight.numel()
+    torch.testing.assert_close(found, expected)
 
 
 def test_the_model_is_left_as_it_was():
