@@ -36,7 +36,12 @@ def traffic(recipe):
     x, choices, weights, grad = routed(TOKENS, EXPERTS, WIDTH, seed=dist.get_rank())
     with Wire() as wire:
         expert_step(module, x.bfloat16(), choices, weights.bfloat16(), grad.bfloat16())
-    large = [call.bytes for call in wire.of("all_to_all") if call.bytes > WIDTH]
+    large = []
+    for call in wire.of("all_to_all")[1:]:  # the first has the counts
+        if large and call.bytes < large[-1] / 16:  # the scales of the one before
+            large[-1] += call.bytes
+        else:
+            large.append(call.bytes)
     return large, sum(call.bytes for call in wire.of("all_gather"))
 
 

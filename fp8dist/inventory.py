@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from fp8dist import fusing
 from fp8dist.config import recipe_name, travels_as_float8
-from fp8dist.fusing import describe
 from fp8dist.layers import readers
 from fp8dist.layers.experts import experts_kind
 from fp8dist.names import is_conv1d
@@ -39,7 +39,7 @@ class ConversionReport:
     float8_parameters: int
     total_parameters: int
     producers: tuple[tuple[str, str], ...] = ()
-    """After `fuse=True`, the name of each norm and gated activation, and what became of it."""
+    """After `fuse=True`, the name of each part that it could fuse, and what became of it."""
 
     @property
     def float8_share(self) -> float:
@@ -60,7 +60,7 @@ class ConversionReport:
             summary += f" experts=True would add {off / self.total_parameters:.1%}."
         text = f"{summary}\n{layer_table(outcomes)}".rstrip()
         if self.producers:
-            text += f"\nNorms and gated activations:\n{layer_table(dict(self.producers))}"
+            text += f"\nFusing:\n{layer_table(dict(self.producers))}"
         return text
 
 
@@ -90,8 +90,8 @@ def conversion_report(module: nn.Module) -> ConversionReport:
             matrices = sum(_count(p) for p in own if nn.parameter.is_lazy(p) or p.ndim > 1)
             layers.append(LayerReport(name, matrices, None, (reason,)))
     total = sum(_count(parameter) for parameter in module.parameters())
-    producers = [(name, note) for name, m in module.named_modules() if (note := describe(m))]
-    return ConversionReport(tuple(layers), sum(weights.values()), total, tuple(producers))
+    producers = tuple(fusing.outcomes(module))
+    return ConversionReport(tuple(layers), sum(weights.values()), total, producers)
 
 
 def _count(parameter: Tensor) -> int:

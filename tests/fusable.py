@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from fp8dist import convert_to_float8_training
+from fp8dist import CastConfig, Float8LinearConfig, ScalingType, convert_to_float8_training
 
 
 class MLP(nn.Module):
@@ -49,6 +49,12 @@ class Block(nn.Module):
 
 def fused(model, recipe="rowwise"):
     return convert_to_float8_training(copy.deepcopy(model), config=recipe, fuse=True, experts=True)
+
+
+def exact_recipe():
+    """Casts nothing, so that a fused module's own error shows."""
+    off = CastConfig(ScalingType.DISABLED)
+    return Float8LinearConfig(off, None, off, None, off, None)
 
 
 def gradients(model, x):

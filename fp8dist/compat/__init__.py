@@ -106,6 +106,7 @@ from fp8dist.compat.tensors import (
     foreach_copy_,
     foreach_zero_,
     grouped_mm,
+    is_wrapper,
     no_torch_function,
     plain_tensors,
     raw_device,
@@ -118,6 +119,7 @@ from fp8dist.compat.tensors import (
     tree_leaves,
     tree_map,
     without_dispatch_modes,
+    without_torch_function,
     wrapper_subclass,
     written_tensors,
 )

@@ -14,6 +14,7 @@ T = TypeVar("T")
 TRACING_TENSORS = (FakeTensor, FunctionalTensor)
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
+without_torch_function = torch._C.DisableTorchFunctionSubclass
 current_dispatch_mode = _get_current_dispatch_mode
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 without_dispatch_modes = torch.utils._python_dispatch._disable_current_modes
@@ -30,6 +31,11 @@ def wrapper_subclass(cls: type[T], like: Tensor, dtype: torch.dtype) -> T:
     """A tensor without storage that has the shape, strides and device of `like`."""
     make: Any = Tensor._make_wrapper_subclass
     return make(cls, like.shape, like.stride(), dtype=dtype, device=like.device)  # type: ignore[no-any-return]
+
+
+def is_wrapper(x: Tensor) -> bool:
+    """Whether `x` is of a subclass that gives ops a meaning of its own, as DTensor does."""
+    return type(x) not in (Tensor, torch.nn.Parameter, FakeTensor)
 
 
 @contextlib.contextmanager

@@ -15,7 +15,13 @@ from fp8dist.config import named_recipe, recipe_names
 from fp8dist.diagnostics import environment
 from fp8dist.diagnostics.device import find_device, grouped_path, matmul_path, quiet_emulation
 from fp8dist.diagnostics.kernel_checks import check_optimizer, check_reduction, recipe_checks
-from fp8dist.diagnostics.producer_checks import check_gates, check_norms
+from fp8dist.diagnostics.producer_checks import (
+    check_combine,
+    check_gates,
+    check_loss,
+    check_norms,
+    check_rotations,
+)
 from fp8dist.kernels import backend, hardware
 from fp8dist.kernels.matmul import dense
 
@@ -85,8 +91,14 @@ def _examine(on: torch.device, recipes: Sequence[str], report: _Report) -> bool:
     checks = {
         "norms": functools.partial(check_norms, configs, on),
         "gated activations": functools.partial(check_gates, configs, on),
+        "rotary embedding": functools.partial(check_rotations, on),
     }
     report.say(f"{'fuse':<50}{_run('fuse', checks, report, failures)}")
+    checks = {
+        "loss": functools.partial(check_loss, on),
+        "sum of experts": functools.partial(check_combine, on),
+    }
+    report.say(f"{'other':<50}{_run('other', checks, report, failures)}")
     has_triton = backend.uses_triton(torch.empty(0, device=on))
     for flaw, otherwise in map(_FLAWS.__getitem__, hardware.support(on).flaws):
         instead = "Triton's runs in its place" if has_triton else f"Without Triton, {otherwise}"

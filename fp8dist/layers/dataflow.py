@@ -1,28 +1,69 @@
-"""Which layers read a norm's output, as far as the `forward` of the module around it shows.
+"""Where a norm's input and output go, as far as the `forward` of the module around it shows.
 
-The answer only decides which casts the norm makes ahead. A wrong one costs time, and can at
-worst give layers with delayed scaling the larger of their scales.
+Its readers only decide which casts the norm makes ahead, and which sums it takes on. A wrong answer
+costs time, and can at worst give layers with delayed scaling the larger of their scales.
 """
 
-import contextlib
 import inspect
+import operator
 import warnings
+import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
 
-from fp8dist.layers.fused import plain_class
+from fp8dist.layers.fused import globals_of, plain_class
 from fp8dist.layers.recognize import stand_in
 
 
-def readers_of_children(parent: nn.Module) -> dict[nn.Module, list[nn.Linear]]:
-    """For each child, the linear layers that get its very output, however deep they lie."""
+class Flow(NamedTuple):
+    """Of one child."""
+
+    readers: tuple[nn.Linear, ...] = ()
+    """The linear layers that get its very output, however deep they lie."""
+    has_residual: bool = False
+    """Whether its input is also a term of a sum."""
+
+
+def flows_of_children(parent: nn.Module) -> dict[nn.Module, Flow]:
     return {
-        parent.get_submodule(str(node.target)): _readers(parent, node)
-        for node in _trace(parent).find_nodes(op="call_module")
+        parent.get_submodule(str(node.target)): Flow(
+            tuple(_readers(parent, node)),
+            any(user.target is operator.add for x in node.all_input_nodes for user in x.users),
+        )
+        for node in _trace(parent).graph.find_nodes(op="call_module")
     }
+
+
+def rotated_children(attention: nn.Module, function: str) -> tuple[str, ...]:
+    """The children whose output goes to the global `function`, and to nothing else.
+
+    On the way it may trade its second and third dim. This answer must be right, so no variable may
+    hold the output any more where the trace ends.
+    """
+
+    def record(*args: Any, **_: Any) -> fx.Proxy:
+        inputs = [x for x in args if isinstance(x, _Value)]
+        return inputs[0].tracer.create_proxy("call_function", record, args, {})
+
+    def is_only_rotated(node: fx.Node) -> bool:
+        if len(node.users) != 1 or node in tracer.held:
+            return False
+        (user,) = node.users
+        is_transpose = user.target == "transpose" and user.args[1:] in ((1, 2), (2, 1))
+        return user.target is record or (is_transpose and is_only_rotated(user))
+
+    scope = globals_of(plain_class(attention).forward)
+    own, scope[function] = scope[function], record
+    try:
+        tracer = _trace(attention, ["position_embeddings"])
+    finally:
+        scope[function] = own
+    calls = tracer.graph.find_nodes(op="call_module")
+    others = {node.target for node in calls if not is_only_rotated(node)}
+    return tuple(dict.fromkeys(str(node.target) for node in calls if node.target not in others))
 
 
 def _readers(module: nn.Module, value: fx.Node) -> list[nn.Linear]:
@@ -35,13 +76,13 @@ def _readers(module: nn.Module, value: fx.Node) -> list[nn.Linear]:
             found.append(child)
             continue
         keywords = [name for name, argument in user.kwargs.items() if argument is value]
-        for at, node in enumerate(_trace(child, keywords).find_nodes(op="placeholder")):
+        for at, node in enumerate(_trace(child, keywords).graph.find_nodes(op="placeholder")):
             if node.target in keywords or (at < len(user.args) and user.args[at] is value):
                 found += _readers(child, node)
     return found
 
 
-def _trace(module: nn.Module, given: list[str] | None = None) -> fx.Graph:
+def _trace(module: nn.Module, given: list[str] | None = None) -> "_Tracer":
     """The module's `forward`, with each child as one node, up to where it needs real values."""
     tracer = _Tracer(fx.Graph())
     children = {name: _Child(name, tracer) for name, _ in module.named_children()}
@@ -54,19 +95,34 @@ def _trace(module: nn.Module, given: list[str] | None = None) -> fx.Graph:
         and (at == 0 or p.default is p.empty or p.name in (given or ()))
     }
     copy = stand_in(module, {**children})
-    with contextlib.suppress(Exception), warnings.catch_warnings(), torch.random.fork_rng([]):
+    for name, _ in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+        setattr(copy, name, tracer.create_proxy("get_attr", name, (), {}))
+    with warnings.catch_warnings(), torch.random.fork_rng([]):
         warnings.simplefilter("ignore")
-        forward(copy, **inputs)
-    return tracer.graph
+        try:
+            tracer.note_held(forward(copy, **inputs))
+        except Exception as error:  # whose frames hold the variables
+            tracer.note_held(error)
+    return tracer
 
 
 class _Tracer(fx.proxy.GraphAppendingTracer):
+    def __init__(self, graph: fx.Graph) -> None:
+        super().__init__(graph)
+        self.values: list[weakref.ref[_Value]] = []
+        self.held: set[fx.Node] = set()
+        """What the code could still have used where the trace ended."""
+
+    def note_held(self, outcome: object) -> None:
+        self.held = {value.node for ref in self.values if (value := ref()) is not None}
+
     def create_arg(self, a: Any) -> Any:
-        is_structure = isinstance(a, fx.Proxy | tuple | list | dict)
-        return super().create_arg(a) if is_structure else None
+        is_kept = isinstance(a, fx.Proxy | tuple | list | dict | int)
+        return super().create_arg(a) if is_kept else None
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
-        return _Value(node, self)
+        self.values.append(weakref.ref(value := _Value(node, self)))
+        return value
 
     def iter(self, obj: fx.Proxy) -> Iterator[fx.Proxy]:
         return iter([obj[0], obj[1]])  # type: ignore[index]

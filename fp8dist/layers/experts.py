@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial
 
 from fp8dist import compat
+from fp8dist.kernels.combine import combine, combine_backward
 from fp8dist.kernels.rows import TILE
 from fp8dist.layers import fused, matmul, prepare
 from fp8dist.layers.base import Float8Layer, expose_histories
 from fp8dist.layers.layout import Local
+from fp8dist.layers.modes import Later, refuse_double_backward, saving_first
 from fp8dist.layers.routing import Order, Route, find_route
 from fp8dist.layers.spec import Routing
 from fp8dist.scaling.spans import Span
@@ -42,20 +44,18 @@ class Float8Experts(Float8Layer):
         choices, weights = top_k_index.reshape(shape), top_k_weights.reshape(shape)
         count = self.down_proj.shape[0]
         choices = torch.where(choices < 0, count, choices)  # -1 also marks a dropped choice
-        y = self._run_experts(x, choices)
         has_norm = getattr(self, "has_post_expert_norm", False)
-        if self.has_bias or has_norm:
+        order = Order.CHOICES if self.has_bias or has_norm else Order.MESSAGE
+        y, rows = self._run_experts(x, choices, order)
+        if order is Order.CHOICES:
             # Here, and not at the experts, so that no gradient of theirs has been through a cast.
             experts, weights = choices.reshape(-1).clamp_max(count - 1), weights * (choices < count)
             if self.has_bias:
                 y = y + self._local("down_proj_bias", whole=True).to(y.dtype)[experts]
             if has_norm:
                 y = self._apply_post_expert_norm(y, experts)
-        # The result must be no view: a model may add to it in place, which would drop FSDP's hook.
-        mixed: Tensor = (y.view(*shape, y.shape[1]) * weights[..., None]).unflatten(
-            0, hidden_states.shape[:-1]
-        )
-        return mixed.sum(-2).to(x.dtype)
+        result = (*hidden_states.shape[:-1], y.shape[1])
+        return saving_first(_Combine, y, rows.view(shape), weights, result, x.dtype)
 
     def extra_repr(self) -> str:
         return f"{self.down_proj.shape[0]} experts, {self._describe_recipe()}"
@@ -64,10 +64,10 @@ class Float8Experts(Float8Layer):
         first = "gate_up_proj" if self.has_gate else "up_proj"
         return {first: self.is_transposed, "down_proj": self.is_transposed}
 
-    def _run_experts(self, x: Tensor, choices: Tensor) -> Tensor:
-        """The output of each chosen expert, with a row for each choice."""
+    def _run_experts(self, x: Tensor, choices: Tensor, order: Order) -> tuple[Tensor, Tensor]:
+        """The outputs of the chosen experts in `order`, and the row of each choice."""
         if self._float8.expert_axis is not None and torch.compiler.is_compiling():
-            return _run_experts_eagerly(self, x, choices)  # the sizes of its messages vary
+            return _run_experts_eagerly(self, x, choices, order)  # the sizes of its messages vary
         x = x.dequantize() if is_float8(x) else x
         first, second = self._float8.weights
         route = find_route(choices, self.down_proj.shape[0], self._float8.expert_axis)
@@ -76,7 +76,8 @@ class Float8Experts(Float8Layer):
             bias = F.pad(self._local(f"{first}_bias").to(hidden.dtype), (0, 0, 0, 1))
             by_tile = bias[route.groups.owners, None]  # with zeros past the last group
             hidden = (hidden.unflatten(0, (-1, TILE)) + by_tile).flatten(0, 1)
-        return self._multiply(second, self._activate(hidden), route, Order.GROUPS, Order.CHOICES)
+        y = self._multiply(second, self._activate(hidden), route, Order.GROUPS, order)
+        return y, route.rows_of_choices(order)
 
     def _activate(self, hidden: Tensor) -> Tensor:
         if not self.has_gate:
@@ -133,11 +134,42 @@ class Float8Llama4Experts(Float8Experts):
         x, count = hidden_states.reshape(-1, hidden_states.shape[-1]), self.down_proj.shape[0]
         experts = torch.arange(count, device=x.device).repeat_interleave(x.shape[0] // count)
         # A row of zeros gives zeros and no gradient, so it is neither sent nor multiplied.
-        return self._run_experts(x, torch.where((x != 0).any(1), experts, count)[:, None])
+        choices = torch.where((x != 0).any(1), experts, count)[:, None]
+        return self._run_experts(x, choices, Order.CHOICES)[0]
 
     def _apply_gate(self, hidden: Tensor) -> Tensor:
         gate, up = hidden.chunk(2, dim=-1)
         return up * self.act_fn(gate)
+
+
+class _Combine(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        y: Tensor,
+        rows: Tensor,
+        weights: Tensor,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        later: Later | None,
+    ) -> Tensor:
+        ctx.save_for_backward(y if ctx.needs_input_grad[2] else None, rows, weights)
+        ctx.shape, ctx.dtype = y.shape, y.dtype
+
+        def result() -> Tensor:
+            # No view: a model may add to it in place, which would drop FSDP's hook.
+            return compat.reshape_new(combine(y, rows, weights, dtype), shape)
+
+        return result() if later is None else later(result, shape, dtype, y.device)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward("float8 experts", "Convert the model without experts=True.")
+        y, rows, weights = ctx.saved_tensors
+        if y is None:  # only the weights' gradient reads it
+            y = grad.new_zeros((), dtype=ctx.dtype).expand(ctx.shape)
+        grads = combine_backward(grad.reshape(rows.shape[0], y.shape[1]), y, rows, weights)
+        return grads[0], None, grads[1], None, None, None
 
 
 class _ScaleGradient(torch.autograd.Function):

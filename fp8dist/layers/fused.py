@@ -1,10 +1,11 @@
-"""The modules that `fuse=True` makes of RMSNorms and gated MLPs.
+"""The modules that `fuse=True` makes of RMSNorms, gated MLPs and attention.
 
 Each keeps its class as a base, whose `forward` serves any call that the kernels do not cover.
 """
 
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,14 +14,12 @@ from torch.distributed.tensor import DTensor, Partial, Placement
 
 from fp8dist import compat
 from fp8dist.kernels.producers import ACTIVATIONS, Activation, Norm
-from fp8dist.layers import producers, readers
+from fp8dist.layers import producers, readers, rotary
 from fp8dist.layers.linear import Float8Linear
-from fp8dist.layers.producers import Ahead
+from fp8dist.layers.producers import DTYPES, Ahead, NormCall
 from fp8dist.names import class_before
 from fp8dist.runtime import ModuleState
 from fp8dist.runtime.model import ensure_state
-
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class NormForm(NamedTuple):
@@ -36,6 +35,9 @@ class NormForm(NamedTuple):
     readers: tuple[Float8Linear, ...] = ()
     between: tuple[nn.Module, ...] = ()
     """The modules through which the output reaches them, such as attention."""
+    has_residual: bool = False
+    """Whether its input is also added to what comes after it."""
+    keeps_float8: bool = True
 
 
 class GateForm(NamedTuple):
@@ -51,12 +53,32 @@ class GateForm(NamedTuple):
     """Whether it calls up before gate. Hooks would see that, and so would an adapter's dropout."""
 
 
+class AttentionForm(NamedTuple):
+    """Where a module's `forward` rotates its queries and keys."""
+
+    function: str
+    """The name of the global that it calls."""
+    norms: tuple[str, ...] = ()
+    """The names of those whose output goes to that call alone."""
+
+
+Form = NormForm | GateForm | AttentionForm
+
+
 class Fused(nn.Module):
     """Goes before the class of a fused module. Its form is `_float8.fusion`."""
 
     _float8: ModuleState
 
-    def _fused_forward(self, x: Tensor) -> Tensor | None:
+    def _instead_of(self, own_forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        inputs = [*args, *kwargs.values()]
+        if len(inputs) == 1 and isinstance(inputs[0], Tensor) and not compat.is_exporting():
+            y = self._fused_forward(inputs[0])
+            if y is not None:
+                return y
+        return own_forward(self, *args, **kwargs)
+
+    def _fused_forward(self, x: Tensor) -> Any:
         """`None` leaves the call to the module's own `forward`."""
         raise NotImplementedError
 
@@ -66,23 +88,31 @@ class Fused(nn.Module):
 
 
 class FusedNorm(Fused):
-    def _fused_forward(self, x: Tensor) -> Tensor | None:
+    def _fused_forward(self, x: Tensor) -> Tensor | rotary.Unnormed | None:
         form: NormForm = self._float8.fusion
         weight = None if form.weight is None else getattr(self, form.weight)
-        if x.dtype not in _DTYPES or x.ndim == 0 or not _fits_norm(x, weight):
+        if x.dtype not in DTYPES or x.ndim == 0 or not _fits_norm(x, weight):
             return None
         dtype = x.dtype
         if weight is not None and form.promotes:
             dtype = torch.promote_types(dtype, weight.dtype)
         norm = Norm(compat.specialized(eps_of(self, form.eps)), form.offset, dtype)
-        layers = () if _casts_later() or _is_watched(self, form) else form.readers
-        ahead = readers.ahead_of_readers(layers)
+        is_plain = not torch.compiler.is_compiling() and not compat.is_wrapper(x)
+        if is_plain and self in rotary.waiting_norms.get():
+            return rotary.Unnormed(x, weight, norm)
+        is_unseen = not _casts_later() and not _is_watched(self, form)
+        ahead = readers.ahead_of_readers(form.readers if is_unseen else ())
+        call = NormCall(norm, ahead, form.keeps_float8)
+        if is_unseen and is_plain:
+            call = call._replace(takes_terms=len(form.readers) > 1)
+            if form.has_residual and x.grad_fn is not None:
+                call = call._replace(residual=readers.ahead_of_the_stream(form.readers))
         if not isinstance(x, DTensor):
-            return producers.rms_norm(x, weight, norm, ahead)
+            return producers.rms_norm(x, weight, call)
         if isinstance(weight, DTensor):
             grads = [Partial() if at.is_shard() else at for at in x.placements]
             weight = weight.to_local(grad_placements=grads)
-        return _like(x, producers.rms_norm(x.to_local(), weight, norm, ahead), ahead)
+        return _like(x, producers.rms_norm(x.to_local(), weight, call), ahead)
 
 
 class FusedGatedMLP(Fused):
@@ -117,6 +147,25 @@ class FusedGatedMLP(Fused):
         return down(_like(gate, producers.gated(gate.to_local(), up.to_local(), call), output))  # type: ignore[no-any-return]
 
 
+class FusedAttention(Fused):
+    _waiting: Sequence[str] = ()
+
+    def _instead_of(self, own_forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # a compiler fuses the rotation by itself
+            return own_forward(self, *args, **kwargs)
+        form: AttentionForm = self._float8.fusion
+        if not compat.in_backward():  # a recomputation must save what its forward did
+            self.__dict__["_waiting"] = [name for name in form.norms if _can_wait(self, name)]
+        norms = [getattr(self, name) for name in self._waiting]
+        with rotary.standing_in(globals_of(own_forward), form.function, norms):
+            return own_forward(self, *args, **kwargs)
+
+
+def globals_of(forward: Callable[..., Any]) -> dict[str, Any]:
+    """Those of the function itself, and not of a decorator."""
+    return getattr(inspect.unwrap(forward), "__globals__", {})
+
+
 def gate_of_experts(experts: nn.Module, both: Tensor) -> Tensor | None:
     """The gated activation of grouped rows, or `None` if the experts are not fused."""
     form = ensure_state(experts).fusion
@@ -133,11 +182,11 @@ def gate_of_experts(experts: nn.Module, both: Tensor) -> Tensor | None:
     return producers.gated(both, None, call)
 
 
-def fuse(module: nn.Module, form: NormForm | GateForm) -> None:
+def fuse(module: nn.Module, form: Form) -> None:
     """Turns the module itself into a fused one, so that all that refers to it stays valid."""
     if not isinstance(module, Fused):
-        kind = FusedNorm if isinstance(form, NormForm) else FusedGatedMLP
-        module.__class__ = _fused_class(kind, type(module))  # type: ignore[arg-type]
+        kinds = {NormForm: FusedNorm, GateForm: FusedGatedMLP, AttentionForm: FusedAttention}
+        module.__class__ = _fused_class(kinds[type(form)], type(module))  # type: ignore[arg-type]
     ensure_state(module).fusion = form
 
 
@@ -173,6 +222,12 @@ def _is_unseen(module: nn.Module) -> bool:
     return all([_is_unseen(child) for child in module.children()])  # noqa: C419
 
 
+def _can_wait(attention: nn.Module, name: str) -> bool:
+    """Whether nothing but attention's own code would meet what this norm returns."""
+    norm = getattr(attention, name)
+    return isinstance(norm, FusedNorm) and _is_unseen(norm) and not compat.is_compiled(norm)
+
+
 def _is_watched(norm: nn.Module, form: NormForm) -> bool:
     """Whether a hook gets the output. A write through `.data` would miss casts made ahead."""
     return any(map(compat.runs_foreign_hooks, (norm, *form.between, *form.readers)))
@@ -184,13 +239,8 @@ def _fused_class(kind: type[Fused], plain: type[nn.Module]) -> type[Fused]:
 
     # With the signature of the original, since a caller or a style may name the input.
     @functools.wraps(own_forward)
-    def forward(self: Fused, *args: Any, **kwargs: Any) -> Tensor:
-        inputs = [*args, *kwargs.values()]
-        if len(inputs) == 1 and isinstance(inputs[0], Tensor) and not compat.is_exporting():
-            y = self._fused_forward(inputs[0])
-            if y is not None:
-                return y
-        return own_forward(self, *args, **kwargs)
+    def forward(self: Fused, *args: Any, **kwargs: Any) -> Any:
+        return self._instead_of(own_forward, args, kwargs)
 
     return type(f"Fused{plain.__name__}", (kind, plain), {"forward": forward})
 
@@ -202,7 +252,7 @@ def _casts_later() -> bool:
 
 def _fits_norm(x: Tensor, weight: Tensor | None) -> bool:
     """Whether each rank has whole rows, and the whole weight."""
-    if weight is not None and (weight.shape != x.shape[-1:] or weight.dtype not in _DTYPES):
+    if weight is not None and (weight.shape != x.shape[-1:] or weight.dtype not in DTYPES):
         return False
     if not isinstance(x, DTensor):
         return not isinstance(weight, DTensor) and not x.is_nested
@@ -219,7 +269,7 @@ def _splits_rows_only(placement: Placement, ndim: int) -> bool:
 
 def _fits_gate(gate: Tensor, up: Tensor | None) -> bool:
     """Whether each rank has the same elements of both, and not a part of a sum."""
-    if gate.dtype not in _DTYPES or gate.shape[-1] == 0:
+    if gate.dtype not in DTYPES or gate.shape[-1] == 0:
         return False
     if up is not None and (up.dtype != gate.dtype or up.shape != gate.shape):
         return False

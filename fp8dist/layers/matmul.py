@@ -1,7 +1,6 @@
 """The three matmuls of any float8 layer, as one autograd function on local tensors."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +9,8 @@ from torch import Tensor
 from fp8dist import compat, kernels
 from fp8dist.config import Float8GemmConfig, travels_as_float8
 from fp8dist.kernels import Operand, Quantized, Rows, Target
-from fp8dist.layers import compiling
-from fp8dist.layers.modes import refuse_double_backward, without_autocast
+from fp8dist.layers import compiling, pending
+from fp8dist.layers.modes import Later, refuse_double_backward, saving_first, without_autocast
 from fp8dist.layers.operands import Saved, observed_amax, schedule, warn_if_cast_otherwise
 from fp8dist.layers.routing import Order
 from fp8dist.layers.spec import MatmulSpec, Scatter
@@ -47,23 +46,7 @@ def matmul(
         if spec.trains and spec.weight.histories:
             _record(spec, [("input", casts.x_amax), ("weight", casts.weight_amax)])
         return _output(casts.x, casts.weight, bias, x.shape, spec)
-    if not compat.may_be_checkpointed():
-        return _Matmul.apply(x, weight, bias, spec, known, None)  # type: ignore[no-any-return]
-    # Recomputation stops once a region's last tensor is saved, and a function saves as it returns.
-    # Returning before the matmul spares a region's last layer that matmul and its scatter.
-    later: list[Callable[[], Tensor]] = []
-    stand_in = _Matmul.apply(x, weight, bias, spec, known, later)
-    return _Finish.apply(stand_in, later[0])  # type: ignore[no-any-return]
-
-
-class _Finish(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, stand_in: Tensor, compute: Callable[[], Tensor]) -> Tensor:
-        return compute()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
+    return saving_first(_Matmul, x, weight, bias, spec, known)
 
 
 class _Matmul(torch.autograd.Function):
@@ -75,7 +58,7 @@ class _Matmul(torch.autograd.Function):
         bias: Tensor | None,
         spec: MatmulSpec,
         known: KnownCasts | None,
-        later: list[Callable[[], Tensor]] | None,
+        later: Later | None,
     ) -> Tensor:
         casts = _cast_for_forward(x, weight, spec, known)
         x_tensors, ctx.x_layout = casts.saved_x.split()
@@ -87,14 +70,14 @@ class _Matmul(torch.autograd.Function):
             ctx.x_known = known.for_backward.setdefault(source, KnownCasts())
         if later is None:
             return _output(casts.x, casts.weight, bias, x.shape, spec)
-        later.append(functools.partial(_output, casts.x, casts.weight, bias, x.shape, spec))
         shape = [*x.shape[:-1], weight.shape[-2]]
         if spec.routing is not None:
             shape[0] = spec.routing.route.rows(spec.routing.outputs)
         if spec.scatter is not None:
             dim = spec.scatter.dim
             shape[dim] = Span(shape[dim], (spec.scatter.axis,)).bounds()[1]
-        return torch.empty_strided(shape, [0] * len(shape), dtype=spec.dtype, device=x.device)
+        output = functools.partial(_output, casts.x, casts.weight, bias, x.shape, spec)
+        return later(output, shape, spec.dtype, x.device)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -122,7 +105,14 @@ class _Matmul(torch.autograd.Function):
         if not torch.compiler.is_compiling() and not compat.graph_is_retained():
             # Autograd frees only saved tensors. A loss that is kept would hold casts and amaxes.
             ctx.spec = ctx.x_layout = ctx.w_layout = ctx.x_known = None
+        if dx is not None and not torch.compiler.is_compiling() and _goes_to_a_sum(ctx):
+            dx = pending.pending_sum(dx)
         return dx, dw, db, None, None, None
+
+
+def _goes_to_a_sum(ctx: Any) -> bool:
+    """Whether the input came from a fused norm that adds up its readers' gradients."""
+    return getattr(ctx.next_functions[0][0], "takes_terms", False)
 
 
 def _cast_for_forward(
@@ -199,8 +189,10 @@ def _gradients(
     history = spec.weight.histories.get("grad_output")
     # A pass for `dx` alone that needs no cast must leave the one for `dW`, which could otherwise
     # only be derived from the float8 gradient.
-    takes = g_targets[0] is not None or g_targets[1] is not None
+    takes = g_targets[0] is not None or x is not None
     known = spec.cache.take(rows, history) if spec.cache is not None and takes else None
+    if x is not None and known is not None and second is not None and second[:2] in known.casts:
+        g_targets = g_targets[0], second  # also where a transpose of the first would do
     requests = [_of_tokens(rows, g_targets, spec.outs, spec, known)]
     if weight is not None:
         assert weight.operand is not None
@@ -241,6 +233,7 @@ def _product(
     if spec.routing is not None:
         spans = dims == (0, 0) and kernels.all_span_rows(cast, spec.casts.input_for_grad_weight)
         groups = spec.routing.route.groups
+        leaves_as = spec.routing.outputs if dims == (1, 1) else spec.routing.inputs
         return kernels.grouped_mm(
             a,
             b,
@@ -250,6 +243,7 @@ def _product(
             fast_accum=fast,
             emulate=emulate,
             scales_span_groups=spans,
+            clears=leaves_as is Order.GROUPS,  # any other order picks the rows that it needs
         )
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         a, b = a if dims[0] == 1 else a.t(), b if dims[1] == 0 else b.t()

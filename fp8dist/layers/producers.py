@@ -5,7 +5,7 @@ the forward pass's cache, where the float8 layers find them. Only a result that 
 see leaves out its high-precision values, and is a `Float8Tensor`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,15 +14,17 @@ from torch import Tensor
 from fp8dist import compat
 from fp8dist.config.casts import native_dtype
 from fp8dist.kernels import Format, Quantized, producers
-from fp8dist.kernels.producers import Activation, Norm, Result, Wanted
+from fp8dist.kernels.producers import Activation, Around, Norm, Result, Wanted
 from fp8dist.kernels.quantized import from_parts
-from fp8dist.layers.modes import refuse_double_backward
+from fp8dist.kernels.rope import Rotation
+from fp8dist.layers import modes, pending
 from fp8dist.scaling.cache import CastCache, KnownCasts
 from fp8dist.scaling.delayed import AmaxHistory
 from fp8dist.tensor import blocks
 from fp8dist.tensor.float8_tensor import high_precision, unwrap, wrap
 
-_NO_DOUBLE_BACKWARD = "a fused norm or activation", "Convert the model without fuse=True."
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+"""Those that the kernels take."""
 
 
 class Ahead(NamedTuple):
@@ -34,6 +36,20 @@ class Ahead(NamedTuple):
     """Those for which its delayed casts hold."""
 
 
+class NormCall(NamedTuple):
+    """One call of a norm."""
+
+    norm: Norm
+    ahead: Ahead = Ahead()
+    keeps_float8: bool = True
+    """Whether backward gets the input in float8, or as it is."""
+    takes_terms: bool = False
+    """Whether the layers that read the result leave it to its backward to add their gradients."""
+    residual: Ahead | None = None
+    """If its backward waits to add the gradient of the residual stream: who will read that sum."""
+    rotation: Rotation | None = None
+
+
 class Gate(NamedTuple):
     """One call of a gated activation."""
 
@@ -43,9 +59,16 @@ class Gate(NamedTuple):
     """For the layers that made gate and up, or for the one that made both."""
 
 
-def rms_norm(x: Tensor, weight: Tensor | None, norm: Norm, ahead: Ahead) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor | None, call: NormCall) -> Tensor:
     """Normalizes a local tensor along its last dim."""
-    return _RMSNorm.apply(x, weight, norm, ahead, _has_backward(x, weight))  # type: ignore[no-any-return]
+    keeps = _has_backward(x, weight)
+    if call.residual is not None and keeps and weight is not None and weight.requires_grad:
+        weight = pending.Settled.apply(weight)
+    return _RMSNorm.apply(x, weight, call, keeps)  # type: ignore[no-any-return]
+
+
+def refuse_double_backward() -> None:
+    modes.refuse_double_backward("a fused module", "Convert the model without fuse=True.")
 
 
 def gated(gate: Tensor, up: Tensor | None, call: Gate) -> Tensor:
@@ -55,24 +78,67 @@ def gated(gate: Tensor, up: Tensor | None, call: Gate) -> Tensor:
 
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor | None, norm: Norm, ahead: Ahead, keeps: bool
-    ) -> Tensor:
-        keep = _kept_format() if keeps else None
-        result, inverse_rms, kept = producers.rms_norm(_matrix(x), weight, norm, ahead.wanted, keep)
-        if kept is not None:
-            ctx.save_for_backward(inverse_rms, weight, *_to_save(kept))
-            ctx.offset, ctx.dtype, ctx.grid = norm.offset, x.dtype, kept.grid
-        return _deliver(result, ahead, x.shape, norm.dtype)
+    def forward(ctx: Any, x: Tensor, weight: Tensor | None, call: NormCall, keeps: bool) -> Tensor:
+        norm, matrix, rotation = call.norm, _matrix(x), call.rotation
+        keep = _kept_format() if keeps and call.keeps_float8 else None
+        wanted = call.ahead.wanted
+        result, inverse_rms, kept = producers.rms_norm(matrix, weight, norm, wanted, keep, rotation)
+        if keeps:
+            tables = (None, None) if rotation is None else rotation[:2]
+            parts = [x] if kept is None else _to_save(kept)
+            ctx.save_for_backward(inverse_rms, weight, *tables, *parts)
+            ctx.offset, ctx.dtype, ctx.grid = norm.offset, x.dtype, kept and kept.grid
+            ctx.rotation = rotation and rotation[2:]
+            ctx.takes_terms, ctx.residual = call.takes_terms, call.residual
+        return _deliver(result, call.ahead, x.shape, norm.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward(*_NO_DOUBLE_BACKWARD)
-        inverse_rms, weight, *parts = ctx.saved_tensors
-        x_grad, weight_grad = producers.rms_norm_backward(
-            _matrix(grad), from_parts(parts, ctx.grid), inverse_rms, weight, ctx.offset, ctx.dtype
-        )
-        return compat.reshape_new(x_grad, grad.shape), weight_grad, None, None, None
+        refuse_double_backward()
+        inverse_rms, weight, cos, sin, *parts = ctx.saved_tensors
+        x = _matrix(parts[0]) if ctx.grid is None else from_parts(parts, ctx.grid)
+        rotation = None if cos is None else Rotation(cos, sin, *ctx.rotation)
+        grad, *terms = (grad,) if torch.compiler.is_compiling() else pending.terms_of(grad)
+        offset, dtype, ahead = ctx.offset, ctx.dtype, ctx.residual or Ahead()
+        amaxes = producers.amaxes_for(ahead.wanted, grad.shape[-1])
+
+        def gradients(residual: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+            addend = None if residual is None else _matrix(residual)
+            around = Around(tuple([_matrix(term) for term in terms]), rotation, addend, amaxes)
+            x_grad, weight_grad = producers.rms_norm_backward(
+                _matrix(grad), x, inverse_rms, weight, offset, dtype, around
+            )
+            return _deliver(x_grad, ahead, grad.shape, dtype), weight_grad
+
+        if ctx.residual is None or torch.compiler.is_compiling():
+            return *gradients(), None, None
+        return *_with_the_residuals(gradients, grad, dtype, weight), None, None
+
+
+def _with_the_residuals(
+    gradients: Callable[..., tuple[Tensor, Any]],
+    like: Tensor,
+    dtype: torch.dtype,
+    weight: Tensor | None,
+) -> tuple[Tensor, Tensor | None]:
+    """Puts the kernel off until autograd adds the gradient of the residual stream to that of `x`.
+
+    It does so right after the norm's backward, and so before anything reads the weight's gradient.
+    """
+    of_weight: list[Tensor] = []
+
+    def of_x(residual: Tensor | None = None) -> Tensor:
+        x_grad, weight_grad = gradients(residual)
+        of_weight.append(weight_grad)
+        return x_grad
+
+    def settle() -> Tensor:
+        if not of_weight:  # nothing was added
+            x_grad.value()
+        return of_weight[0]
+
+    x_grad = pending.deferred(like, dtype, of_x, plus=of_x)
+    return x_grad, None if weight is None else pending.deferred(weight, weight.dtype, settle)
 
 
 class _Gated(torch.autograd.Function):
@@ -88,7 +154,7 @@ class _Gated(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward(*_NO_DOUBLE_BACKWARD)
+        refuse_double_backward()
         parts, ahead = ctx.saved_tensors, ctx.ahead
         half = len(parts) // 2
         z, u = from_parts(parts[:half], ctx.grid), from_parts(parts[half:], ctx.grid)

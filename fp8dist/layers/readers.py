@@ -78,6 +78,16 @@ def ahead_of_readers(readers: Sequence[Float8Linear]) -> Ahead:
     return Ahead(Wanted(tuple(targets)), ahead.cache, histories)
 
 
+def ahead_of_the_stream(neighbours: Sequence[Float8Linear]) -> Ahead:
+    """For a gradient of the residual stream, which goes to whichever layer last added to that.
+
+    This guesses that it has the recipe of these layers, and so suits amaxes but no casts.
+    """
+    if not neighbours or not isinstance(neighbours[0], Float8Linear):
+        return Ahead()
+    return _ahead(neighbours[0], "weight", "grad_output")._replace(histories=())
+
+
 def ahead_of(layer: nn.Module, tensor: str) -> Ahead:
     """For an `input` or `grad_output` that goes to this module alone."""
     # A hook's write through `.data` would miss a cast that was made ahead.
@@ -111,16 +121,17 @@ def _ahead(
     targets = tuple([target for target in planned if target is not None])
     needs_values = len(targets) < len(planned) or bool(weight.probes)
     float8_only = is_alone and not needs_values and targets[0].format.block[0] in (1, None)
-    if float8_only and targets[0].format == targets[-1].format:
+    is_offered = cache is not None and tensor == "grad_output"
+    if float8_only and targets[0].format == targets[-1].format and not is_offered:
         targets = targets[:1]  # the layer transposes what arrives in float8
     elif cache is None:  # through which alone any further cast reaches the layer
         return Ahead()
     elif tensor == "input":  # it would be saved as it arrives, and its second cast be gone by then
         float8_only = False
     history = weight.histories.get(tensor)
-    return Ahead(
-        Wanted(targets, is_split, float8_only), cache, () if history is None else (history,)
-    )
+    shares_tokens = weight.config.reduce_amax_over_data_parallel or state.model.context_parallel
+    wanted = Wanted(targets, is_split, float8_only, bool(shares_tokens))
+    return Ahead(wanted, cache, () if history is None else (history,))
 
 
 def batch_axes(reader: nn.Linear, tensor_parallel: MeshAxis) -> tuple[MeshAxis, ...]:

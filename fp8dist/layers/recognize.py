@@ -4,21 +4,19 @@ It runs on a stand-in with made-up weights, on the CPU. So the module may be on 
 meta device too, and neither its hooks nor the random number generators notice anything.
 """
 
-import contextlib
 import inspect
 import itertools
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+import re
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fp8dist import compat
 from fp8dist.kernels.producers import ACTIVATIONS, Activation
-from fp8dist.layers.fused import GateForm, NormForm, eps_of, plain_class
+from fp8dist.layers import trial
+from fp8dist.layers.fused import AttentionForm, GateForm, NormForm, eps_of, globals_of, plain_class
+from fp8dist.layers.rotary import rotary_form
 
-T = TypeVar("T")
 _EPS_NAMES = ("eps", "variance_epsilon", "epsilon")
 _NOT_A_NORM = "it does not compute an RMSNorm with a gain of w or 1 + w"
 _NOT_A_GATE = "it does not compute SiLU or GELU of the gate, times up"
@@ -40,19 +38,40 @@ def is_gated_mlp(module: nn.Module) -> bool:
     )
 
 
+def rotary_functions(module: nn.Module) -> list[str]:
+    """The globals that the module's `forward` calls, and that are named as a rotary embedding."""
+    forward = inspect.unwrap(plain_class(module).forward)
+    names = forward.__code__.co_names if inspect.isfunction(forward) else ()
+    scope = globals_of(forward)
+    return [name for name in names if re.search("rotary|rope", name) and callable(scope.get(name))]
+
+
+def attention_form(module: nn.Module) -> AttentionForm | str:
+    """The form of a module that has `rotary_functions`, or why no kernel computes them."""
+    name, *others = rotary_functions(module)
+    if "forward" in vars(module):
+        return "its forward was replaced"
+    if others:
+        return "it has several rotary embeddings"
+    function = globals_of(plain_class(module).forward)[name]
+    if rotary_form(function, 2, ()) or rotary_form(function, 1, ()):
+        return AttentionForm(name)
+    return f"{name} does not turn pairs of columns by a cosine and a sine"
+
+
 def norm_form(module: nn.Module) -> NormForm | str:
     """The form of a norm, or why no kernel computes it."""
-    return _obstacle(module) or _tried(_norm_form, module)
+    return _obstacle(module) or trial.tried(_norm_form, module)
 
 
 def gate_form(module: nn.Module) -> GateForm | str:
     """The form of a gated MLP, or why no kernel computes it."""
-    return _obstacle(module) or _tried(_gate_form, module)
+    return _obstacle(module) or trial.tried(_gate_form, module)
 
 
 def experts_form(module: nn.Module) -> GateForm | str:
     """The form of the gate of float8 experts, or why no kernel computes it."""
-    return _tried(_experts_form, module)
+    return trial.tried(_experts_form, module)
 
 
 def stand_in(module: nn.Module, members: dict[str, nn.Module | nn.Parameter | None]) -> nn.Module:
@@ -88,29 +107,6 @@ def _obstacle(module: nn.Module) -> str | None:
     return None
 
 
-def _tried(check: Callable[[nn.Module], T], module: nn.Module) -> T | str:
-    try:
-        with _on_its_own():
-            return check(module)
-    except Exception as error:  # whatever a forward raises, it is not the one that we look for
-        return f"its forward could not be tried on the CPU ({type(error).__name__})"
-
-
-@contextlib.contextmanager
-def _on_its_own() -> Iterator[None]:
-    with (
-        compat.plain_tensors(),
-        torch.device("cpu"),
-        torch.enable_grad(),
-        torch.autocast("cpu", enabled=False),
-        torch.random.fork_rng(devices=[]),
-        warnings.catch_warnings(),
-    ):
-        warnings.simplefilter("ignore")
-        torch.default_generator.manual_seed(0)  # so that all ranks decide alike
-        yield
-
-
 def _norm_form(module: nn.Module) -> NormForm | str:
     parameters = dict(module.named_parameters())
     eps = next((name for name in _EPS_NAMES if hasattr(module, name)), None)
@@ -118,7 +114,7 @@ def _norm_form(module: nn.Module) -> NormForm | str:
         return _NOT_A_NORM
     name = next(iter(parameters), None)
     width = len(parameters[name]) if name else getattr(module, "normalized_shape", [64])[-1]
-    x, weight = _values(width), torch.randn(width, dtype=torch.float32)
+    x, weight = trial.values(width), torch.randn(width, dtype=torch.float32)
 
     def run(x: Tensor, weight: Tensor, *, training: bool = True) -> Tensor:
         gain = nn.Parameter(weight) if name else None
@@ -128,10 +124,12 @@ def _norm_form(module: nn.Module) -> NormForm | str:
     half, half_weight = x.bfloat16(), weight.bfloat16()
     for offset in (0, 1):
         wanted = normed * (weight + offset) if name else normed
-        if all(_agrees(run(x, weight, training=mode), wanted, [x]) for mode in (True, False)):
+        if all(trial.agrees(run(x, weight, training=mode), wanted, [x]) for mode in (True, False)):
             in_half = run(half, half_weight)
             dtypes = in_half.dtype, run(x, half_weight).dtype
-            if dtypes != (torch.bfloat16, torch.float32) or not _is_close(in_half, wanted, 0.05):
+            if dtypes != (torch.bfloat16, torch.float32) or not trial.is_close(
+                in_half, wanted, 0.05
+            ):
                 return "it treats bfloat16 in a way of its own"
             return NormForm(name, eps, offset, promotes=run(half, weight).dtype == torch.float32)
     return _NOT_A_NORM
@@ -139,18 +137,18 @@ def _norm_form(module: nn.Module) -> NormForm | str:
 
 def _gate_form(module: nn.Module) -> GateForm | str:
     projections, skipped = _projections(module), _skipped(module)
-    outputs = {name: _values(layer.out_features) for name, layer in projections.items()}
+    outputs = {name: trial.values(layer.out_features) for name, layer in projections.items()}
     forms = set()
     for training in (True, False):
         calls: list[nn.Module] = []
         layers = {name: _Layer(output, calls) for name, output in outputs.items()}
-        x = _values(next(iter(projections.values())).in_features)
+        x = trial.values(next(iter(projections.values())).in_features)
         y = stand_in(module, {**skipped, **layers}).train(training).forward(x)
         if any(len(layer.inputs) != 1 for layer in layers.values()):
             return _NOT_A_GATE
         ups = [name for name, layer in layers.items() if layer.inputs[0] is x]
         downs = [name for name in layers if name not in ups]
-        if len(downs) != 1 or not _agrees(y, outputs[downs[0]], [outputs[downs[0]]]):
+        if len(downs) != 1 or not trial.agrees(y, outputs[downs[0]], [outputs[downs[0]]]):
             return "it changes its input or its output"
         hidden, kinds = layers[downs[0]].inputs[0], _kinds(module, skipped)
         found = [
@@ -165,7 +163,7 @@ def _gate_form(module: nn.Module) -> GateForm | str:
 def _experts_form(module: nn.Module) -> GateForm | str:
     skipped = _skipped(module)
     width = module.get_parameter("down_proj").shape[1 if module.is_transposed else 2]
-    both = _values(2 * width).detach().flatten(0, 1).requires_grad_()
+    both = trial.values(2 * width).detach().flatten(0, 1).requires_grad_()
     found = {
         _activation(stand_in(module, {**skipped}).train(mode)._apply_gate(both), [both])  # type: ignore[operator]
         for mode in (True, False)
@@ -179,30 +177,9 @@ def _activation(hidden: Tensor, sources: list[Tensor]) -> Activation | None:
     """The activation that makes `hidden` of gate and up, which may be the halves of one tensor."""
     gate, up = sources if len(sources) == 2 else sources[0].chunk(2, dim=-1)
     matches = (
-        name for name, act in ACTIVATIONS.items() if _agrees(hidden, act(gate) * up, sources)
+        name for name, act in ACTIVATIONS.items() if trial.agrees(hidden, act(gate) * up, sources)
     )
     return next(matches, None)
-
-
-def _values(width: int) -> Tensor:
-    """Rows of many magnitudes, to bring out an eps or a clamp, and with a mean that is not 0."""
-    magnitudes = torch.logspace(-4, 4, 9, dtype=torch.float32)[:, None]
-    values = torch.randn(2, 9, width, dtype=torch.float32) + 0.5
-    return (values * magnitudes).requires_grad_()
-
-
-def _agrees(got: Tensor, wanted: Tensor, inputs: Sequence[Tensor]) -> bool:
-    """Whether two results are equal, and so are their gradients."""
-    if got.dtype != wanted.dtype or not _is_close(got, wanted, 1e-5):
-        return False
-    grad = torch.randn_like(wanted)
-    grads = [torch.autograd.grad(y, inputs, grad, retain_graph=True) for y in (got, wanted)]
-    return all(_is_close(a, b, 1e-3) for a, b in zip(*grads, strict=True))
-
-
-def _is_close(got: Tensor, wanted: Tensor, tolerance: float) -> bool:
-    bound = tolerance * wanted.abs().amax(-1, keepdim=True)
-    return got.shape == wanted.shape and bool(((got - wanted).abs() <= bound).all())
 
 
 def _inputs(module: nn.Module) -> list[inspect.Parameter]:

@@ -17,7 +17,7 @@ from torch import Tensor
 from fp8dist import compat, kernels
 from fp8dist.kernels import Groups, Operand, Quantized, Rows, Target
 from fp8dist.kernels.grid import ceil_div
-from fp8dist.kernels.quantized import from_parts
+from fp8dist.kernels.quantized import data_of, from_parts
 from fp8dist.kernels.rows import TILE
 from fp8dist.scaling.dynamic import CastRequest, cast_together
 from fp8dist.scaling.grouped import TokenGroups
@@ -34,6 +34,7 @@ class Order(enum.Enum):
 
     TOKENS = "one for each token"
     CHOICES = "one for each choice of each token"
+    MESSAGE = "as they travel between ranks; on one rank, as CHOICES"
     GROUPS = "grouped by expert, and padded"
 
 
@@ -63,6 +64,12 @@ class _Exchange(NamedTuple):
     """Of each row that it sends."""
     sends: list[int]
     receives: list[int]
+
+    def to_experts(self, rows: Tensor) -> Tensor:
+        return collectives.all_to_all([rows], self.sends, self.receives, self.axis.group)[0]
+
+    def to_tokens(self, rows: Tensor) -> Tensor:
+        return collectives.all_to_all([rows], self.receives, self.sends, self.axis.group)[0]
 
 
 class Route(NamedTuple):
@@ -102,16 +109,14 @@ class Route(NamedTuple):
             index = index // self.choices_per_token  # which keeps -1
         if exchange is None:
             return Rows(x, index)
-        counts = exchange.sends, exchange.receives, exchange.axis.group
+        sent = x if order is Order.MESSAGE else Rows(x, index)
         if cast is None:
-            (received,) = collectives.all_to_all([kernels.take_rows(x, index)], *counts)
-            return Rows(received, items)
+            return Rows(exchange.to_experts(data_of(kernels.gathered(sent))), items)
         groups = TokenGroups(exchange.experts, 1, self.total, (exchange.axis, *batch_axes))
-        ((q,),) = cast_together(CastRequest(Rows(x, index), (cast,), groups=groups))
+        ((q,),) = cast_together(CastRequest(sent, (cast,), groups=groups))
         assert isinstance(q, Quantized)
-        parts = [
-            kernels.take_rows(part, items) for part in collectives.all_to_all(q.parts, *counts)
-        ]
+        # One message for data and scales would take a copy of the data, and misalign its rows.
+        parts = [kernels.take_rows(exchange.to_experts(part), items) for part in q.parts]
         q = from_parts(parts, q.grid, q.amax)
         if cast.format.block[0] is None:  # all rows of an expert have the same scale
             return q._replace(scale=q.scale[::TILE], block=(TILE, q.block[1]))
@@ -123,8 +128,9 @@ class Route(NamedTuple):
             return grouped
         index = self.placement.row_of_item
         if (exchange := self.exchange) is not None:
-            counts = exchange.receives, exchange.sends, exchange.axis.group
-            (grouped,) = collectives.all_to_all([kernels.take_rows(grouped, index)], *counts)
+            grouped = exchange.to_tokens(kernels.take_rows(grouped, index))
+            if order is Order.MESSAGE:
+                return grouped
             index = exchange.message.row_of_item
         if order is Order.TOKENS:
             index = index.view(-1, self.choices_per_token)
@@ -135,8 +141,16 @@ class Route(NamedTuple):
         if order is Order.GROUPS:
             return self.placement.item_of_row.shape[0]
         placement = self.placement if self.exchange is None else self.exchange.message
+        if order is Order.MESSAGE and self.exchange is not None:
+            return placement.item_of_row.shape[0]
         choices = placement.row_of_item.shape[0]
-        return choices if order is Order.CHOICES else choices // self.choices_per_token
+        return choices // self.choices_per_token if order is Order.TOKENS else choices
+
+    def rows_of_choices(self, order: Order) -> Tensor:
+        """Where each choice lies in a tensor in `CHOICES` or `MESSAGE`, or -1."""
+        if order is Order.MESSAGE and self.exchange is not None:
+            return self.exchange.message.row_of_item
+        return torch.arange(self.rows(Order.CHOICES), device=self.groups.ends.device)
 
 
 def find_route(choices: Tensor, count: int, axis: MeshAxis | None) -> Route:

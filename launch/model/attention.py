@@ -21,6 +21,7 @@ from fp8dist.launch.job import Job, JobError
 from fp8dist.launch.job.seeds import seed_everything
 from fp8dist.launch.model import hub
 from fp8dist.launch.model.microbatch import MicroBatch
+from fp8dist.layers.fused import plain_class
 
 NAME = "fp8dist"
 _WITHOUT_FLASH = ("llama4_text",)
@@ -44,7 +45,7 @@ def replace_attention(job: Job, model: Any) -> None:
 
 def _has_foreign_reader(model: nn.Module) -> bool:
     """Whether a layer that is not transformers' takes the mask, and so may expect a tensor."""
-    kinds = {type(module) for module in model.modules() if module is not model}
+    kinds = {plain_class(module) for module in model.modules() if module is not model}
     foreign = (
         kind for kind in kinds if not kind.__module__.startswith(("transformers.", "torch."))
     )

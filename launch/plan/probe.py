@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fp8dist import Float8Tensor, compat, kernels
+from fp8dist.layers.pending import Pending
 from fp8dist.tensor.float8_tensor import quantized
 
-_WRAPPERS = (DTensor, Float8Tensor, compat.AsyncCollectiveTensor)
+_WRAPPERS = (DTensor, Float8Tensor, Pending, compat.AsyncCollectiveTensor)
 _KERNELS = f"{kernels.__name__}."
 
 
@@ -94,11 +95,12 @@ class Probe(compat.DispatchMode):
             self._from_forward = None
             self.begin_phase()
         result = op(*args, **(kwargs or {}))
-        in_kernel = _in_kernel()
+        kernel = _kernel()
         if (collective := compat.collective(op, args)) is not None:
             self._count_collective(*collective)
         elif flops := _flops(op, args):
-            self.counts["flops", "float8" if in_kernel else "high precision"] += flops * self.weight
+            precision = "float8" if kernel == "matmul" else "high precision"
+            self.counts["flops", precision] += flops * self.weight
         elif "grouped_mm" in op.overloadpacket.__name__:  # with the padding of each expert's rows
             precision = "float8" if args[0].element_size() == 1 else "high precision"
             for kind in ("flops", "expert flops"):
@@ -106,7 +108,7 @@ class Probe(compat.DispatchMode):
         for tensor in compat.tree_leaves(result):
             if isinstance(tensor, Tensor) and not isinstance(tensor, _WRAPPERS):
                 self._note(tensor)
-        if not in_kernel:
+        if kernel is None:
             held = _total(self._storages)
             self.peaks[-1] = max(self.peaks[-1], held)
             if self._before_loss is not None:
@@ -139,18 +141,20 @@ def _total(storages: Iterable[torch.UntypedStorage]) -> int:
     return sum(storage.nbytes() for storage in storages)
 
 
-def _in_kernel() -> bool:
-    """Whether the op comes from a module of `fp8dist.kernels`, at any depth of folders."""
+def _kernel() -> str | None:
+    """The folder or file of `fp8dist.kernels` that the op comes from, if any."""
     frame = inspect.currentframe()
-    while frame is not None and not frame.f_globals.get("__name__", "").startswith(_KERNELS):
+    while frame is not None:
+        if (module := frame.f_globals.get("__name__", "")).startswith(_KERNELS):
+            return str(module.removeprefix(_KERNELS).partition(".")[0])
         frame = frame.f_back
-    return frame is not None
+    return None
 
 
 def _flops(op: Any, args: Sequence[Any]) -> int:
     """Of matmuls and attention. The rest is bound by memory, not by arithmetic."""
     name = op.overloadpacket.__name__
-    if name in ("mm", "bmm", "addmm", "baddbmm"):
+    if name in ("mm", "bmm", "addmm", "addmm_", "baddbmm"):
         a, b = args[-2:]
         return 2 * math.prod(a.shape) * int(b.shape[-1])
     if "scaled_dot_product" in name:

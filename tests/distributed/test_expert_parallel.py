@@ -118,7 +118,11 @@ def test_tokens_gradients_and_weights_travel_as_one_byte():
     for recipe in ALL_FLOAT8:
         wire = traffic(recipe)
         (counts, *ours), (_, *theirs) = wire.of("all_to_all"), plain.of("all_to_all")
-        ratios = [a.bytes / b.bytes for a, b in zip(ours, theirs, strict=True)]
+        # Tokens and their gradients each travel as data, and then scales.
+        sent = [
+            sum(call.bytes for call in ours[a:b]) for a, b in ((0, 2), (2, 3), (3, 5), (5, None))
+        ]
+        ratios = [a / b.bytes for a, b in zip(sent, theirs, strict=True)]
         assert counts.bytes == 4 * 8
         assert max(ratios[0], ratios[2]) <= 0.53
         assert ratios[1::2] == [1, 1]

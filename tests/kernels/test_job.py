@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 
 from fp8dist.config import recipe_names
+from fp8dist.kernels import loss, producers
 from tests.kernels import cublas, interpreter
 
 pytest.importorskip("triton", reason="Triton exists only for Linux")
@@ -41,16 +42,27 @@ def train(recipe, folder, *overrides):
     return jobs.trajectory(jobs.metrics(folder))
 
 
+def only_exact_kernels():
+    """Leaves out those whose sums and exponentials differ from PyTorch's in float32's last bit."""
+    stack = contextlib.ExitStack()
+    for operation in (loss, producers):
+        stack.enter_context(mock.patch.object(operation, "_uses_triton", return_value=False))
+    return stack
+
+
 def train_interpreted(recipe, folder):
     from tests.kernels.test_triton import launches
 
     runs = {}
-    for backend in ("triton", "reference"):
+    for name in ("triton", "all triton", "reference"):
+        backend = name.split()[-1]
+        chosen = only_exact_kernels() if name == "triton" else contextlib.nullcontext()
         # The stand-in for cuBLAS sums in float64, so the operands' strides change no bit.
-        with mock.patch.dict(os.environ, FP8DIST_BACKEND=backend), cublas.checking():
+        with chosen, mock.patch.dict(os.environ, FP8DIST_BACKEND=backend), cublas.checking():
             with launches() as names:
-                runs[backend] = train(recipe, folder / backend, *SMALL)
-            assert ("quantize" in names) == (backend == "triton")
+                runs[name] = train(recipe, folder / name, *SMALL)
+            assert ({"quantize", "rotate"} <= set(names)) == (backend == "triton")
+            assert ({"loss_gradient", "rms_norm", "gated"} <= set(names)) == (name == "all triton")
     return runs
 
 
@@ -58,6 +70,8 @@ def train_interpreted(recipe, folder):
 def test_the_interpreted_kernels_give_the_references_losses(recipe, tmp_path):
     runs = interpreter.run(train_interpreted, recipe=recipe, folder=tmp_path)
     assert runs["triton"] == runs["reference"]
+    for got, wanted in zip(runs["all triton"], runs["reference"], strict=True):
+        assert got == pytest.approx(wanted, rel=1e-3)
     (_, first, *_), *_, (last_step, last, *_) = runs["triton"]
     assert last_step == STEPS
     assert last < first

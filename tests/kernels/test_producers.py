@@ -8,7 +8,7 @@ import torch
 
 from fp8dist.kernels import backend, hardware, producers
 from fp8dist.kernels.cast import reference
-from fp8dist.kernels.producers import Norm, Wanted
+from fp8dist.kernels.producers import Around, Norm, Wanted
 from tests.kernels.cases import E4M3, WHOLE, assert_same, assert_same_cast, dtypes, target
 from tests.kernels.interpreter import on_triton
 
@@ -36,6 +36,11 @@ def both(function, *args):
         got = function(*args)
     with mock.patch.object(backend, "uses_triton", return_value=False):
         return got, function(*args)
+
+
+def norm_backward(*args):
+    result, weight_grad = producers.rms_norm_backward(*args)
+    return result.values, weight_grad
 
 
 def assert_close(got, wanted):
@@ -73,7 +78,7 @@ def test_norm(device):
         assert y.casts or WHOLE in y.amaxes
         assert_close(factor, ours[1])
         assert_same_cast(kept, ours[2])
-        grads = both(producers.rms_norm_backward, grad, kept, factor, weight, norm.offset, dtype)
+        grads = both(norm_backward, grad, kept, factor, weight, norm.offset, dtype)
         for got, expected in zip(*grads, strict=True):
             if got is not None or expected is not None:
                 assert_close(got, expected)
@@ -86,9 +91,41 @@ def test_programs_of_the_norms_backward_take_turns(device):
     x, weight = values(131, 72, torch.float32, device), torch.randn(72, device=device)
     _, factor, kept = producers.rms_norm(x, weight, Norm(1e-5, 0, x.dtype), Wanted(), keep(device))
     with mock.patch.object(producer_launchers, "_NORM_PROGRAMS", 2):
-        grads = both(producers.rms_norm_backward, x.flip(0), kept, factor, weight, 0, x.dtype)
+        grads = both(norm_backward, x.flip(0), kept, factor, weight, 0, x.dtype)
     for got, wanted in zip(*grads, strict=True):
         assert_close(got, wanted)
+
+
+@on_triton
+def test_the_norms_backward_adds_as_autograd_would(device):
+    x, *grads, residual = (values(19, 200, torch.bfloat16, device) for _ in range(5))
+    weight, norm = torch.randn_like(x[0]), Norm(1e-5, 0, x.dtype)
+    _, factor, kept = producers.rms_norm(x, weight, norm, Wanted(), keep(device))
+    for source in (kept, x):
+        saved = source, factor, weight, 0, x.dtype
+        (x_grad, weight_grad), ours = both(norm_backward, sum(grads), *saved)
+        assert_close(x_grad, ours[0])
+        around = Around(tuple(grads[1:]), addend=residual.t().contiguous().t())
+        got = norm_backward(grads[0], *saved, around)
+        assert_same(got[0], x_grad + residual)
+        assert_same(got[1], weight_grad)
+
+
+@on_triton
+def test_the_norms_backward_finds_the_amaxes_of_its_result(device):
+    from fp8dist.kernels.producers import launchers as producer_launchers
+
+    x, grad, residual = (values(131, 72, torch.bfloat16, device) for _ in range(3))
+    _, factor, kept = producers.rms_norm(x, None, Norm(1e-5, 0, x.dtype), Wanted(), keep(device))
+    for kind, blocks in (("rowwise", 2), ("tensorwise", 1), ("rowwise", 2), ("1x128", 0)):
+        around = Around(addend=residual, amaxes=producers.amaxes_for(wants(kind, [1, 0]), 72))
+        with mock.patch.object(producer_launchers, "_NORM_PROGRAMS", 2):
+            result, _ = producers.rms_norm_backward(grad, kept, factor, None, 0, x.dtype, around)
+        assert len(result.amaxes) == blocks
+        for block, amax in result.amaxes.items():
+            assert_same(amax, reference.amax(result.values, block, (0, 0)))
+        if kind == "tensorwise":
+            residual[77, 3] = torch.nan
 
 
 @on_triton
@@ -129,6 +166,21 @@ def test_casts_without_values_are_the_same_casts(device):
 
 
 @on_triton
+def test_two_passes_give_the_casts_of_gradients_that_are_never_written(device):
+    kept_as, (gate, up, grad) = keep(device), values(70, 384, torch.bfloat16, device).chunk(3, 1)
+    _, *kept = producers.gated(gate, up, "silu", Wanted(), kept_as)
+    for kind, count in (("rowwise", 2), ("rowwise", 1), ("tensorwise", 2)):
+        wanted = wants(kind, [1, 0], kept_as.dtype, float8_only=True)
+        full = producers.gated_backward(grad, *kept, "silu", (Wanted(),) * count)
+        bare = producers.gated_backward(grad, *kept, "silu", (wanted,) * count)
+        for got, plain in zip(bare, full, strict=True):
+            assert got.values is None
+            expected = reference.quantize(plain.values, wanted.targets, (0, 0))
+            for (_, cast), each in zip(got.casts, expected, strict=True):
+                assert_same_cast(cast, each)
+
+
+@on_triton
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_a_value_that_is_not_finite_shows_in_every_result(device, bad):
     kept_as, x = keep(device), values(4, 70, torch.float32, device)
@@ -140,7 +192,7 @@ def test_a_value_that_is_not_finite_shows_in_every_result(device, bad):
     for result in (
         reference.dequantize(normed.casts[0][1]),
         reference.dequantize(gated.casts[0][1]),
-        producers.rms_norm_backward(ones, kept, factor, None, 0, x.dtype)[0],
+        norm_backward(ones, kept, factor, None, 0, x.dtype)[0],
         producers.gated_backward(ones, *halves, "silu", (Wanted(),))[0].values,
     ):
         assert result.isfinite().all(1).tolist() == [True, False, True, True]
@@ -155,13 +207,14 @@ def build(gpu, kind, width=4096, hidden=14336, activation="silu"):
     forward = wants(kind, [1], dtype, "meta", float8_only=True)
     backward = wants(kind, [1, 0], dtype, "meta", float8_only=True)
     kept_as = producers.kept_format(dtype)
+    around = Around((x, x), addend=x, amaxes=producers.amaxes_for(backward, width))
     with builds.building_for(gpu) as built:
         _, factor, kept = producers.rms_norm(x, x[0], Norm(1e-5, 0, x.dtype), forward, kept_as)
-        producers.rms_norm_backward(x, kept, factor, x[0], 0, x.dtype)
+        producers.rms_norm_backward(x, kept, factor, x[0], 0, x.dtype, around)
         _, *halves = producers.gated(z, z, activation, forward, kept_as)
         producers.gated_backward(z, *halves, activation, (backward, backward))
     names = ["rms_norm", "rms_norm_backward", "gated", "gated_backward"]
-    assert [kernel.name for kernel in built] == names
+    assert [*dict.fromkeys(kernel.name for kernel in built)] == names
     return built
 
 
@@ -189,7 +242,8 @@ def test_hopper_moves_vectors_without_spills(kind, width, activation):
         if kernel.name == "gated_backward" and kind != "1x128":  # whose tile is 128×128
             assert builds.programs_on_an_sm(kernel) >= 2
         assert re.search(r"ld\.global\.(v4\.b32|v2\.b64)", ptx), kernel.name
-        assert re.search(r"st\.global\.(v4\.b32|v2\.b64)", ptx), kernel.name
+        only_finds_amaxes = kernel is built[3] and len(built) == 5
+        assert only_finds_amaxes or re.search(r"st\.global\.(v4\.b32|v2\.b64)", ptx), kernel.name
         assert set(re.findall(r"cvt\.rn\.satfinite\.e\dm\dx2\.(\w+)", ptx)) <= {"f32"}
 
 

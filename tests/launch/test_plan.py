@@ -236,7 +236,7 @@ def test_experts_are_planned_under_a_stated_load(apart):
     figures, baseline, text = apart(whole_plan, job, 4, expert_load=2)
     route, rows, width = Collective("all_to_all", (0, 1, 2, 3)), 64 * 2, 128
     # The counts, then tokens and gradients on their way out, and twice as many on their way back.
-    assert figures["calls", route] == baseline["calls", route] == 5
+    assert figures["calls", route] - 2 == baseline["calls", route] == 5  # and twice the scales
     assert figures["bytes", route] == 4 * 8 + 2 * rows * (width + 4) + 4 * rows * 2 * width
     assert baseline["bytes", route] == 4 * 8 + 6 * rows * 2 * width
     assert figures["flops", "float8"] > 6 * 2 * rows * 3 * width * width

@@ -205,6 +205,8 @@ interpreter.patch()
 from triton.runtime.interpreter import InterpretedFunction as Kernel
 from unittest import mock
 from fp8dist.launch.run import worker
+from tests.kernels.test_job import only_exact_kernels
+chosen = only_exact_kernels()
 with mock.patch.object(Kernel, "run", autospec=True, side_effect=Kernel.run) as launches:
     assert worker.run(sys.argv[1], sys.argv[2:]) == 0
 assert launches.call_count > 20

@@ -20,7 +20,17 @@ from fp8dist.kernels import backend
 from fp8dist.layers import readers
 from fp8dist.layers.producers import Ahead
 from tests import architectures
-from tests.fusable import MLP, Block, assert_near, fused, gradients, kept_bytes, saved_bytes, snr
+from tests.fusable import (
+    MLP,
+    Block,
+    assert_near,
+    exact_recipe,
+    fused,
+    gradients,
+    kept_bytes,
+    saved_bytes,
+    snr,
+)
 from tests.kernels.interpreter import on_triton
 
 
@@ -59,17 +69,15 @@ def test_forward_is_the_unfused_models_and_the_casts_are_the_layers_own(recipe, 
 
 def test_gradients_lose_only_the_rounding_of_what_is_kept():
     plain, x = Block(), torch.randn(2, 70, 64)
-    off = fp8dist.CastConfig(fp8dist.ScalingType.DISABLED)
-    exact = fp8dist.Float8LinearConfig(off, None, off, None, off, None)
-    assert_near(gradients(fused(plain, exact), x), gradients(plain, x), decibels=25)
+    assert_near(gradients(fused(plain, exact_recipe()), x), gradients(plain, x), decibels=25)
 
 
 @pytest.mark.parametrize(
     ("recipe", "spared"),
     [
         ("blockwise", {"cast": 3 + 4}),
-        ("rowwise", {"cast": 3, "amax": 4}),
-        ("tensorwise", {"amax": 2 * 5}),
+        ("rowwise", {"cast": 3 + 4, "amax": 2}),
+        ("tensorwise", {"cast": 4, "amax": 2 * 4}),
     ],
 )
 def test_layers_do_not_repeat_what_a_producer_has_done(recipe, spared):
@@ -125,7 +133,7 @@ def test_transformers_families(family, casts_ahead, gate):
         plain = architectures.tiny(family)
     model, ids = fused(plain, "mxfp8"), torch.randint(256, (2, 24))
     found = {name.removeprefix("model.layers.0."): note for name, note in notes(model).items()}
-    assert found.pop("model.norm").startswith("not fused: no float8 layer")
+    assert found.pop("model.norm") == "fused: keeps its input as it is"
     assert all(note.startswith("fused") for name, note in found.items() if "norm" in name)
     assert [name for name, note in found.items() if "casts for" in note] == casts_ahead
     assert any(f"{name}: {note}".startswith(gate) for name, note in found.items())

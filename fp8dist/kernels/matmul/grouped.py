@@ -32,6 +32,7 @@ def grouped_mm(
     fast_accum: bool = False,
     emulate: bool = False,
     scales_span_groups: bool = False,
+    clears: bool = True,
 ) -> Tensor:
     """Multiplies group by group. Both operands are float8, or both have `out_dtype`.
 
@@ -44,11 +45,12 @@ def grouped_mm(
     | (0, 0) | (M, N) | (M, K)    | (E, N, K)                                 |
 
     Along M, a block of scales is at most `TILE` long. `scales_span_groups` says that, for
-    (0, 0), all tiles of a group have equal scales.
+    (0, 0), all tiles of a group have equal scales. Without `clears`, the rows past the last group
+    may hold anything.
     """
     a, b = a if dims[0] == 1 else _turned(a), b if dims[1] == 1 else _turned(b)
     x = data_of(a)
-    flags = fast_accum, emulate, scales_span_groups
+    flags = fast_accum, emulate, scales_span_groups, clears
     if not compat.is_intercepted(x):
         return _multiply(a, b, out_dtype, groups.ends, groups.owners, *flags)
     if compat.is_tracing() and not emulate and dense.is_accelerator(x.device):
@@ -65,6 +67,7 @@ def _multiply(
     fast_accum: bool,
     emulate: bool,
     scales_span_groups: bool,
+    clears: bool,
 ) -> Tensor:
     x, y, groups = data_of(a), data_of(b), Groups(ends, owners)
     shape = _result_shape(x, y, ends)
@@ -76,7 +79,10 @@ def _multiply(
         raise ValueError("An operand of a grouped matmul cannot start inside a block of scales.")
     if not emulate:
         if kind := native_kind(a, b, len(groups.ends), out_dtype, fast_accum, scales_span_groups):
-            return native_grouped.grouped_mm(_row_major(a), _row_major(b), groups, kind, fast_accum)
+            out = native_grouped.grouped_mm(_row_major(a), _row_major(b), groups, kind, fast_accum)
+            if clears and out.ndim == 2:
+                native_grouped.clear_unowned(out, groups)
+            return out
         if suits_triton(a, b, out_dtype, scales_span_groups):
             return _by_triton(a, b, groups, out_dtype, fast_accum, scales_span_groups)
         if dense.is_accelerator(x.device):

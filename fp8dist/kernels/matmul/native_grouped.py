@@ -71,20 +71,16 @@ def grouped_mm(
         scales = _mx_scales if kind == "mx" else _row_scales
         scale_a, scale_b = scales(a, groups, along_k), scales(b, groups, along_k)
         x, y, fast_accum = _dense(a.data), _dense(b.data), fast_accum and kind == "rowwise"
-        out = compat.scaled_grouped_mm(x, y.mT, scale_a, scale_b, groups.ends, fast_accum)
-    else:
-        out = compat.grouped_mm(data_of(a), data_of(b).mT, groups.ends)
-    if not along_k:
-        _clear_unowned(out, groups)
-    return out
+        return compat.scaled_grouped_mm(x, y.mT, scale_a, scale_b, groups.ends, fast_accum)
+    return compat.grouped_mm(data_of(a), data_of(b).mT, groups.ends)
 
 
-def _clear_unowned(out: Tensor, groups: Groups) -> None:
+def clear_unowned(out: Tensor, groups: Groups) -> None:
     """The kernels leave the rows past the last group as they find them, which may be NaN."""
     if backend.uses_triton(out):
-        from fp8dist.kernels.matmul.launchers import clear_unowned
+        from fp8dist.kernels.matmul import launchers
 
-        clear_unowned(out, groups)
+        launchers.clear_unowned(out, groups)
     else:
         unowned = groups.owners >= len(groups.ends)
         out.unflatten(0, (-1, TILE)).masked_fill_(unowned[:, None, None], 0)

@@ -11,10 +11,23 @@ import torch
 from torch import Tensor
 
 from fp8dist.kernels import backend
+from fp8dist.kernels.grid import Block
 from fp8dist.kernels.producers import reference
-from fp8dist.kernels.producers.reference import ACTIVATIONS, Activation, Norm, Result, Writes
-from fp8dist.kernels.quantized import Format, Quantized, Target, needs_amax
+from fp8dist.kernels.producers.reference import (
+    ACTIVATIONS,
+    Activation,
+    Around,
+    Norm,
+    Result,
+    Writes,
+)
+from fp8dist.kernels.quantized import Format, Operand, Quantized, Target, needs_amax
+from fp8dist.kernels.rope import Rotation
 from fp8dist.kernels.tiles.tiling import MAX_EXTENT, MAX_ROW
+
+MAX_TERMS = 3
+"""The most gradients that a norm's backward adds up, such as those of q, k and v."""
+_NOTHING = Around()
 
 
 class Wanted(NamedTuple):
@@ -25,6 +38,8 @@ class Wanted(NamedTuple):
     """Whether other ranks hold the rest of each row."""
     float8_only: bool = False
     """Whether the casts are all that anyone reads."""
+    shares_tokens: bool = False
+    """Whether a scale that spans the tokens spans those of other ranks too."""
 
 
 def kept_format(dtype: torch.dtype) -> Format:
@@ -33,31 +48,44 @@ def kept_format(dtype: torch.dtype) -> Format:
 
 
 def rms_norm(
-    x: Tensor, weight: Tensor | None, norm: Norm, wanted: Wanted, keep: Format | None
+    x: Tensor,
+    weight: Tensor | None,
+    norm: Norm,
+    wanted: Wanted,
+    keep: Format | None,
+    rotation: Rotation | None = None,
 ) -> tuple[Result, Tensor, Quantized | None]:
     """The norm of each row, the reciprocal of its root mean square, and `x` as `keep`."""
     writes = _one_pass(wanted, by_rows=True)._replace(values=True)
     if x.shape[1] <= MAX_ROW and _uses_triton(x, [writes], keep):
         from fp8dist.kernels.producers.launchers import launch_rms_norm
 
-        return launch_rms_norm(x, weight, norm, writes, keep)
-    return reference.rms_norm(x, weight, norm, writes, keep)
+        return launch_rms_norm(x, weight, norm, writes, keep, rotation)
+    return reference.rms_norm(x, weight, norm, writes, keep, rotation)
 
 
 def rms_norm_backward(
     grad: Tensor,
-    x: Quantized,
+    x: Operand,
     inverse_rms: Tensor,
     weight: Tensor | None,
     offset: int,
     dtype: torch.dtype,
-) -> tuple[Tensor, Tensor | None]:
+    around: Around = _NOTHING,
+) -> tuple[Result, Tensor | None]:
     """The gradient of `x`, as `dtype`, and that of the weight."""
-    if grad.shape[1] <= MAX_ROW and _uses_triton(grad, [], kept_format(x.data.dtype)):
+    kept = kept_format(x.data.dtype) if isinstance(x, Quantized) else None
+    if grad.shape[1] <= MAX_ROW and _uses_triton(grad, [], kept):
         from fp8dist.kernels.producers.launchers import launch_rms_norm_backward
 
-        return launch_rms_norm_backward(grad, x, inverse_rms, weight, offset, dtype)
-    return reference.rms_norm_backward(grad, x, inverse_rms, weight, offset, dtype)
+        return launch_rms_norm_backward(grad, x, inverse_rms, weight, offset, dtype, around)
+    return reference.rms_norm_backward(grad, x, inverse_rms, weight, offset, dtype, around)
+
+
+def amaxes_for(wanted: Wanted, width: int) -> tuple[Block, ...]:
+    """Those that a norm's backward can find for these casts of its result."""
+    blocks = _one_pass(wanted, by_rows=False).amaxes if width <= MAX_ROW // 2 else ()  # registers
+    return tuple([block for block in blocks if set(block) <= {1, None}])
 
 
 def gated(
@@ -80,7 +108,7 @@ def gated_backward(
     """The gradients of gate and up. For a single `wanted` they are one matrix, side by side."""
     if len(wanted) == 1 and wanted[0].targets and grad.shape[1] % MAX_EXTENT:
         wanted = (Wanted(),)  # a tile would straddle the two halves
-    writes = [_one_pass(each, by_rows=False) for each in wanted]
+    writes = [_two_passes(each) or _one_pass(each, by_rows=False) for each in wanted]
     if _uses_triton(grad, writes, kept_format(gate.data.dtype)):
         from fp8dist.kernels.producers.launchers import launch_gated_backward
 
@@ -105,6 +133,16 @@ def _one_pass(wanted: Wanted, *, by_rows: bool) -> Writes:
             amaxes.append(block)
     is_complete = wanted.float8_only and 0 < len(casts) == len(wanted.targets)
     return Writes(not is_complete, tuple(casts), tuple(amaxes))
+
+
+def _two_passes(wanted: Wanted) -> Writes | None:
+    """All casts and no values, if a first pass that only finds amaxes allows that.
+
+    Reading the kernel's float8 inputs twice moves less than writing its result and reading that.
+    """
+    is_whole = wanted.float8_only and not (wanted.is_split or wanted.shares_tokens)
+    is_dynamic = all([needs_amax(t) and t.earlier is None for t in wanted.targets])  # noqa: C419
+    return Writes(False, wanted.targets, ()) if is_whole and is_dynamic and wanted.targets else None
 
 
 def _uses_triton(x: Tensor, writes: list[Writes], kept: Format | None) -> bool:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from fp8dist.kernels.rope.kernels import rotated
 from fp8dist.kernels.tiles.ops import (
     Grid,
     Matrix,
@@ -18,6 +19,7 @@ from fp8dist.kernels.tiles.ops import (
     clear_spare,
     element_pointers,
     load_values,
+    magnitude_bits,
     raise_amaxes,
     tile_corner,
     write_cast,
@@ -38,10 +40,10 @@ class Written(NamedTuple):
 # fmt: off
 @triton.jit
 def rms_norm(
-    source, weight, inverse_rms, kept_data, kept_scale,
+    source, weight, cos, sin, inverse_rms, kept_data, kept_scale,
     values, data_0, scale_0, amax_0, data_1, scale_1, amax_1,
     found, spare,
-    x, kept, out, length, eps, OFFSET: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    x, kept, out, table, length, eps, OFFSET: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):
     """Each program normalizes whole rows."""
     top = tl.program_id(0).to(tl.int64) * ROWS
@@ -55,6 +57,8 @@ def rms_norm(
     if weight is not None:
         y *= _gain(weight, x.cols, OFFSET, COLS)
     y = y.to(values.dtype.element_ty)
+    if cos is not None:
+        y = rotated(y.to(tl.float32), cos, sin, table, top, False).to(values.dtype.element_ty)
     _write(y, values, data_0, scale_0, amax_0, data_1, scale_1, amax_1, found, out, top, 0)
     if found is not None:
         clear_spare(spare, length)
@@ -62,27 +66,42 @@ def rms_norm(
 
 @triton.jit
 def rms_norm_backward(
-    grad, kept_data, kept_scale, inverse_rms, weight, x_grad, weight_grads,
-    g, x, x_grid, out, OFFSET: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    grad, term_0, term_1, cos, sin, addend,
+    kept_data, kept_scale, inverse_rms, weight, x_grad, weight_grads, found, spare,
+    g, x, x_grid, result, table, length,
+    OFFSET: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):
     """The programs take turns at the rows. Each writes a row of `weight_grads`, to be added up.
 
-    Atomics would add them in an order that varies from run to run.
+    Atomics would add them in an order that varies from run to run. The terms and the addend are
+    laid out as the result.
     """
-    total = tl.zeros((ROWS, COLS), tl.float32)
+    out = result.matrix
+    total, largest = tl.zeros((ROWS, COLS), tl.float32), tl.zeros((ROWS, COLS), tl.int32)
     top = tl.program_id(0).to(tl.int64) * ROWS
     while top < g.rows:
         rows = top + tl.arange(0, ROWS)
         factor = tl.load(inverse_rms + rows, rows < g.rows, other=0.0)[:, None]
         normed = load_values(kept_data, kept_scale, x, x_grid, top, 0, ROWS, COLS) * factor
         tile = load_values(grad, None, g, None, top, 0, ROWS, COLS)
+        tile = _plus(_plus(tile, term_0, out, top), term_1, out, top)
+        if cos is not None:
+            tile = _rounded(rotated(tile, cos, sin, table, top, True), grad)
         if weight is not None:
             total += tile * normed
             tile *= _gain(weight, g.cols, OFFSET, COLS)
         tile = (tile - normed * (tl.sum(tile * normed, 1) / g.cols)[:, None]) * factor
+        tile = _plus(_rounded(tile, x_grad), addend, out, top)
         pointers, inside = element_pointers(x_grad, out, top, 0, ROWS, COLS)
         tl.store(pointers, tile.to(x_grad.dtype.element_ty), inside)
+        if found is not None:
+            tile = tl.where(inside, tile, 0.0)
+            _raise_some(tile, found, result, top, 1)
+            largest = tl.maximum(largest, magnitude_bits(tile))
         top += tl.num_programs(0).to(tl.int64) * ROWS
+    if found is not None:  # blocks that span the rows get one atomic from each program
+        _raise_some(largest.to(tl.float32, bitcast=True), found, result, 0, 0)
+        clear_spare(spare, length)
     if weight is not None:
         cols = tl.arange(0, COLS)
         tl.store(weight_grads + tl.program_id(0) * g.cols + cols, tl.sum(total, 0), cols < g.cols)
@@ -161,6 +180,30 @@ def _write(tile, values, data_0, scale_0, amax_0, data_1, scale_1, amax_1, found
         write_cast(exact, data_1, scale_1, amax_1, None, out.casts[1], out.matrix, top, left)
     for i in tl.static_range(len(out.amaxes)):
         raise_amaxes(exact, found, out.amaxes[i], out.matrix, top, left, ROWS, COLS)
+
+
+@triton.jit
+def _raise_some(rows, found, out, top, HEIGHT: tl.constexpr):
+    """`raise_amaxes` of whole rows, for the blocks of this height."""
+    for i in tl.static_range(len(out.amaxes)):
+        if out.amaxes[i].ROWS == HEIGHT:
+            raise_amaxes(
+                rows, found, out.amaxes[i], out.matrix, top, 0, rows.shape[0], rows.shape[1]
+            )
+
+
+@triton.jit
+def _plus(tile, term, matrix, top):
+    """Adds whole rows of `term`, if there is one, and rounds as an op of its own would."""
+    if term is not None:
+        tile += load_values(term, None, matrix, None, top, 0, tile.shape[0], tile.shape[1])
+        tile = _rounded(tile, term)
+    return tile
+
+
+@triton.jit
+def _rounded(tile, like):
+    return tile.to(like.dtype.element_ty).to(tl.float32)
 
 
 @triton.jit

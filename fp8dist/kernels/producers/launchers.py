@@ -11,10 +11,12 @@ from fp8dist.kernels.cast import launchers, plans
 from fp8dist.kernels.cast.plans import CastPlan
 from fp8dist.kernels.grid import Block, ceil_div, grid_shape
 from fp8dist.kernels.producers import kernels
-from fp8dist.kernels.producers.reference import Activation, Norm, Result, Writes
-from fp8dist.kernels.quantized import Format, Quantized, Target
+from fp8dist.kernels.producers.reference import Activation, Around, Norm, Result, Writes
+from fp8dist.kernels.quantized import Format, Operand, Quantized, Target, needs_amax
+from fp8dist.kernels.rope import Rotation
+from fp8dist.kernels.rope import kernels as rope
 from fp8dist.kernels.tiles import tiling, zeros
-from fp8dist.kernels.tiles.arguments import MAX_PLANS, Pair, grid, matrix
+from fp8dist.kernels.tiles.arguments import MAX_PLANS, Pair, Source, describe, grid, matrix
 from fp8dist.kernels.tiles.launch import Launch, Varying
 from fp8dist.kernels.tiles.ops import Output
 from fp8dist.kernels.tiles.tiling import Tile
@@ -45,34 +47,46 @@ class _Plan(NamedTuple):
 
 
 def launch_rms_norm(
-    x: Tensor, weight: Tensor | None, norm: Norm, writes: Writes, keep: Format | None
+    x: Tensor,
+    weight: Tensor | None,
+    norm: Norm,
+    writes: Writes,
+    keep: Format | None,
+    rotation: Rotation | None,
 ) -> tuple[Result, Tensor, Quantized | None]:
     """`reference.rms_norm` in one launch."""
-    plan = _plan_norm(x.shape, x.stride(), norm, _requests(writes), keep)
+    sizes, tables = _rotating(rotation)
+    plan = _plan_norm(x.shape, x.stride(), norm, _requests(writes), keep, sizes)
     inverse_rms, kept = x.new_empty((len(x), 1), dtype=torch.float32), _new(plan.kept, x)
     tensors = _allocate(plan.results[0], writes, x, norm.dtype)
     weight = None if weight is None else weight.contiguous()
-    found = _run(plan, x, weight, inverse_rms, *_parts(kept), *tensors)
+    found = _run(plan, x, weight, *tables, inverse_rms, *_parts(kept), *tensors)
     return _result(plan.results[0], writes, tensors, found), inverse_rms, kept
 
 
 def launch_rms_norm_backward(
     grad: Tensor,
-    x: Quantized,
+    x: Operand,
     inverse_rms: Tensor,
     weight: Tensor | None,
     offset: int,
     dtype: torch.dtype,
-) -> tuple[Tensor, Tensor | None]:
+    around: Around,
+) -> tuple[Result, Tensor | None]:
     """`reference.rms_norm_backward` in one launch, and a sum for the weight."""
-    launch = _plan_norm_backward(grad.shape, grad.stride(), _kept_layout(x), offset)
-    x_grad = grad.new_empty(grad.shape, dtype=dtype)
-    if weight is None:
-        launch(grad, x.data, x.scale, inverse_rms, None, x_grad, None)
-        return x_grad, None
-    sums = grad.new_empty((launch.programs, grad.shape[1]), dtype=torch.float32)
-    launch(grad, x.data, x.scale, inverse_rms, weight.contiguous(), x_grad, sums)
-    return x_grad, sums.sum(0).to(weight.dtype)
+    (data, scale, _, source), (sizes, tables) = describe(x), _rotating(around.rotation)
+    plan = _plan_norm_backward(grad.stride(), source, offset, sizes, around.amaxes)
+    terms = [term.contiguous() for term in around.terms] + [None] * (2 - len(around.terms))
+    addend = None if around.addend is None else around.addend.contiguous()
+    x_grad, sums = grad.new_empty(grad.shape, dtype=dtype), None
+    if weight is not None:
+        weight = weight.contiguous()
+        sums = grad.new_empty((plan.launch.programs, grad.shape[1]), dtype=torch.float32)
+    found = _run(
+        plan, grad, *terms, *tables, addend, data, scale, inverse_rms, weight, x_grad, sums
+    )
+    result = _result(plan.results[0], Writes(True, (), around.amaxes), [x_grad], found)
+    return result, None if sums is None or weight is None else sums.sum(0).to(weight.dtype)
 
 
 def launch_gated(
@@ -96,13 +110,33 @@ def launch_gated(
 def launch_gated_backward(
     grad: Tensor, gate: Quantized, up: Quantized, activation: Activation, writes: list[Writes]
 ) -> list[Result]:
-    """`reference.gated_backward` in one launch. `gate` and `up` are as `gated` has kept them."""
-    requests = tuple([_requests(each) for each in writes])
-    plan = _plan_gated_backward(grad.shape, grad.stride(), _kept_layout(gate), activation, requests)
-    pairs = list(zip(plan.results, writes, strict=True))
-    tensors = [_allocate(*pair, grad, grad.dtype) for pair in pairs]
-    found = _run(plan, grad, *_parts(gate), *_parts(up), *tensors[0], *tensors[-1])
-    return [_result(*pair, own, found) for pair, own in zip(pairs, tensors, strict=True)]
+    """`reference.gated_backward` in one launch, after one for the amaxes of blocks that outgrow a
+    tile. `gate` and `up` are as `gated` has kept them.
+    """
+
+    def launch(writes: list[Writes]) -> list[Result]:
+        requests, kept = tuple([_requests(each) for each in writes]), _kept_layout(gate)
+        plan = _plan_gated_backward(grad.shape, grad.stride(), kept, activation, requests)
+        pairs = list(zip(plan.results, writes, strict=True))
+        tensors = [_allocate(*pair, grad, grad.dtype) for pair in pairs]
+        found = _run(plan, grad, *_parts(gate), *_parts(up), *tensors[0], *tensors[-1])
+        return [_result(*pair, own, found) for pair, own in zip(pairs, tensors, strict=True)]
+
+    first = [Writes(False, (), _large_blocks(each.casts)) for each in writes]
+    if not any(each.amaxes for each in first):
+        return launch(writes)
+    pairs = zip(writes, launch(first), strict=True)
+    return launch([_with_amaxes(each, found.amaxes) for each, found in pairs])
+
+
+def _large_blocks(targets: Sequence[Target]) -> tuple[Block, ...]:
+    blocks = [t.format.block for t in targets if needs_amax(t) and None in t.format.block]
+    return tuple(dict.fromkeys(blocks))
+
+
+def _with_amaxes(writes: Writes, found: dict[Block, Tensor]) -> Writes:
+    casts = [t._replace(amax=found.get(t.format.block, t.amax)) for t in writes.casts]
+    return writes._replace(casts=tuple(casts))
 
 
 # Tensors
@@ -110,6 +144,10 @@ def launch_gated_backward(
 
 def _requests(writes: Writes) -> _Requests:
     return launchers.requests_of(writes.casts), writes.amaxes
+
+
+def _rotating(rotation: Rotation | None) -> tuple[rope.Sizes | None, tuple[Tensor | None, ...]]:
+    return (None, (None, None)) if rotation is None else (rope.sizes_of(rotation), rotation[:2])
 
 
 def _kept_layout(q: Quantized) -> tuple[Pair, Pair, Block]:
@@ -166,11 +204,16 @@ def _result(
 
 @functools.lru_cache(MAX_PLANS)
 def _plan_norm(
-    shape: Pair, strides: Pair, norm: Norm, requests: _Requests, keep: Format | None
+    shape: Pair,
+    strides: Pair,
+    norm: Norm,
+    requests: _Requests,
+    keep: Format | None,
+    rotation: rope.Sizes | None,
 ) -> _Plan:
     result, (kept, kept_output) = _plan_result(shape, requests), _plan_kept(shape, keep)
-    tile = tiling.whole_rows(shape[1])
-    fixed = matrix(shape, strides), kept_output, result.written, _length(result)
+    tile, table = tiling.whole_rows(shape[1]), rotation and rope.table_of(rotation)
+    fixed = matrix(shape, strides), kept_output, result.written, table, _length(result)
     programs = ceil_div(_padded([result], kept)[0], tile.rows)
     launch = Launch(
         kernels.rms_norm, programs, *fixed, float(norm.eps), norm.offset, *tile, warps=_warps(tile)
@@ -180,20 +223,24 @@ def _plan_norm(
 
 @functools.lru_cache(MAX_PLANS)
 def _plan_norm_backward(
-    shape: Pair, strides: Pair, kept: tuple[Pair, Pair, Block], offset: int
-) -> Launch:
-    tile, (data_strides, scale_strides, block) = tiling.whole_rows(shape[1]), kept
-    return Launch(
+    strides: Pair, x: Source, offset: int, rotation: rope.Sizes | None, amaxes: tuple[Block, ...]
+) -> _Plan:
+    shape, data_strides, scales = x
+    tile, result = tiling.whole_rows(shape[1]), _plan_result(shape, ((), amaxes))
+    launch = Launch(
         kernels.rms_norm_backward,
         min(ceil_div(shape[0], tile.rows), _NORM_PROGRAMS),
         matrix(shape, strides),
         matrix(shape, data_strides),
-        grid(scale_strides, block),
-        matrix(shape, (shape[1], 1)),
+        scales and grid(*scales[:2]),
+        result.written,
+        rotation and rope.table_of(rotation),
+        _length(result),
         offset,
         *tile,
         warps=_warps(tile),
     )
+    return _Plan(launch, (result,))
 
 
 @functools.lru_cache(MAX_PLANS)

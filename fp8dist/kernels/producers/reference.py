@@ -10,7 +10,8 @@ from torch import Tensor
 
 from fp8dist.kernels.cast.reference import amax, dequantize, quantize
 from fp8dist.kernels.grid import Block
-from fp8dist.kernels.quantized import Format, Quantized, Target
+from fp8dist.kernels.quantized import Format, Operand, Quantized, Target
+from fp8dist.kernels.rope.reference import Rotation, rotate
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -45,31 +46,59 @@ class Norm(NamedTuple):
     dtype: torch.dtype
 
 
+class Around(NamedTuple):
+    """What a norm's backward does before and after its own work. Each step rounds its result."""
+
+    terms: tuple[Tensor, ...] = ()
+    """Are added to the gradient that arrives, from left to right."""
+    rotation: Rotation | None = None
+    """Of the norm's result."""
+    addend: Tensor | None = None
+    """Is added to the gradient of the input."""
+    amaxes: tuple[Block, ...] = ()
+    """To find of that sum. Each block spans a whole row, a whole column, or both."""
+
+
 def rms_norm(
-    x: Tensor, weight: Tensor | None, norm: Norm, writes: Writes, keep: Format | None
+    x: Tensor,
+    weight: Tensor | None,
+    norm: Norm,
+    writes: Writes,
+    keep: Format | None,
+    rotation: Rotation | None,
 ) -> tuple[Result, Tensor, Quantized | None]:
     values = x.float()
     inverse_rms = torch.rsqrt(values.square().mean(1, keepdim=True) + norm.eps)
     y = values * inverse_rms
     if weight is not None:
         y = y * (weight.float() + norm.offset)
-    return _write(y.to(norm.dtype), writes), inverse_rms, _keep(x, keep)
+    y = y.to(norm.dtype)
+    if rotation is not None:
+        y = rotate(y, rotation, norm.dtype, backward=False)
+    return _write(y, writes), inverse_rms, _keep(x, keep)
 
 
 def rms_norm_backward(
     grad: Tensor,
-    x: Quantized,
+    x: Operand,
     inverse_rms: Tensor,
     weight: Tensor | None,
     offset: int,
     dtype: torch.dtype,
-) -> tuple[Tensor, Tensor | None]:
-    normed, g, weight_grad = dequantize(x) * inverse_rms, grad.float(), None
+    around: Around,
+) -> tuple[Result, Tensor | None]:
+    for term in around.terms:
+        grad = grad + term
+    if around.rotation is not None:
+        grad = rotate(grad, around.rotation, grad.dtype, backward=True)
+    normed = (dequantize(x) if isinstance(x, Quantized) else x.float()) * inverse_rms
+    g, weight_grad = grad.float(), None
     if weight is not None:
         weight_grad = (g * normed).sum(0).to(weight.dtype)
         g = g * (weight.float() + offset)
-    x_grad = (g - normed * (g * normed).mean(1, keepdim=True)) * inverse_rms
-    return x_grad.to(dtype), weight_grad
+    x_grad = ((g - normed * (g * normed).mean(1, keepdim=True)) * inverse_rms).to(dtype)
+    x_grad = x_grad if around.addend is None else x_grad + around.addend
+    return _write(x_grad, Writes(True, (), around.amaxes)), weight_grad
 
 
 def gated(
