@@ -100,6 +100,9 @@ class _RMSNorm(torch.autograd.Function):
         rotation = None if cos is None else Rotation(cos, sin, *ctx.rotation)
         grad, *terms = (grad,) if torch.compiler.is_compiling() else pending.terms_of(grad)
         offset, dtype, ahead = ctx.offset, ctx.dtype, ctx.residual or Ahead()
+        waits = ctx.residual is not None and not torch.compiler.is_compiling()
+        if waits and weight is not None and not compat.wanted_gradients(ctx, 2)[1]:
+            weight = weight.clone()  # no `Settled` runs the kernel before FSDP frees the weight
         amaxes = producers.amaxes_for(ahead.wanted, grad.shape[-1])
 
         def gradients(residual: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
@@ -110,7 +113,7 @@ class _RMSNorm(torch.autograd.Function):
             )
             return _deliver(x_grad, ahead, grad.shape, dtype), weight_grad
 
-        if ctx.residual is None or torch.compiler.is_compiling():
+        if not waits:
             return *gradients(), None, None
         return *_with_the_residuals(gradients, grad, dtype, weight), None, None
 

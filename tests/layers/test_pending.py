@@ -138,6 +138,19 @@ def test_a_frozen_gain_and_a_gain_with_a_hook():
     assert_equal(gradients(model, x), by_autograd(gradients, model, x))
 
 
+@pytest.mark.parametrize("trains", [False, True])
+def test_the_gain_may_be_gone_before_the_gradient_is_read(trains):
+    """FSDP frees it at the input of its module, which the gradient passes without a reader."""
+    kept = {}
+    model = fused(Block(extra=lambda x, normed: kept.update(x=x, normed=normed) or 0))
+    model.norm.weight.requires_grad_(trains)
+    model(torch.randn(9, 32))
+    wanted = torch.autograd.grad(kept["normed"].sum(), kept["x"], retain_graph=True)[0].clone()
+    (got,) = torch.autograd.grad(kept["normed"].sum(), kept["x"])
+    model.norm.weight.data.zero_()
+    assert_equal(got.clone(), wanted)
+
+
 @pytest.mark.gpu
 def test_readers_and_a_residual_on_other_streams():
     model, side = fused(Block()).cuda(), torch.cuda.Stream()
