@@ -93,8 +93,11 @@ def _fuse_rotation_of(attention: nn.Module) -> None:
 
 
 def _loss_function(module: nn.Module) -> Any:
-    """That of a transformers model. One without a `loss_type` would warn if it were asked."""
-    return getattr(module, "loss_function", None) if getattr(module, "loss_type", None) else None
+    """That of a transformers model. One without a `loss_type` would warn if it were asked.
+
+    A wrapper such as PEFT's hands out its model's attributes, and has no loss of its own.
+    """
+    return getattr(module, "loss_function", None) if vars(module).get("loss_type") else None
 
 
 def _apply(module: nn.Module, form: Form | str) -> None:

@@ -77,6 +77,8 @@ def _is_plain(x: Tensor, dtypes: Sequence[torch.dtype]) -> bool:
 
 def _cross_entropy(logits: Tensor, targets: Tensor, ignore_index: int, reduction: str) -> Tensor:
     is_target = targets != ignore_index
+    is_known = (targets >= 0) & (targets < logits.shape[1])
+    compat.assert_async((is_known | ~is_target).all(), "A label lies outside the vocabulary.")
     losses: Tensor = _TokenLosses.apply(logits, targets)
     total = losses.where(is_target, 0.0).sum()
     return total if reduction == "sum" else total / is_target.sum()

@@ -57,9 +57,20 @@ def test_any_other_use_of_the_logits_gets_float32(formula, uses_the_kernel):
     compare(own, uses_the_kernel=uses_the_kernel)
 
 
-def test_a_label_outside_the_vocabulary_makes_the_loss_infinite():
+@pytest.mark.parametrize("label", [50, -1])
+def test_a_label_outside_the_vocabulary_is_refused(label):
+    """Its gradient would be finite, and transformers' Trainer leaves infinite losses unlogged."""
     loss = fused(architectures.tiny("llama")).loss_function
-    assert loss(torch.randn(1, 3, 50), torch.tensor([[1, 2, 50]]), 50).isinf()
+    with pytest.raises(RuntimeError, match="outside the vocabulary"):
+        loss(torch.randn(1, 3, 50), torch.tensor([[1, 2, label]]), 50)
+
+
+def test_a_wrapper_that_hands_out_its_models_attributes_has_no_loss_of_its_own():
+    from peft import LoraConfig, get_peft_model
+
+    model = get_peft_model(fused(architectures.tiny("llama")), LoraConfig())
+    names = [name for name, _ in conversion_report(model).producers if "loss" in name]
+    assert names == ["base_model.model.loss_function"]
 
 
 def test_a_model_keeps_no_float32_logits_and_gets_its_own_loss_back():
