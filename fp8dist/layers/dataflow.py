@@ -8,7 +8,7 @@ import inspect
 import operator
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -41,28 +41,36 @@ def rotated_children(attention: nn.Module, function: str) -> tuple[str, ...]:
     """The children whose output goes to the global `function`, and to nothing else.
 
     On the way it may trade its second and third dim. This answer must be right, so no variable may
-    hold the output any more where the trace ends.
+    hold the output any more where the trace ends. It must also be right in evaluation, and if any
+    one argument is `None` that was not, or the other way round.
     """
 
     def record(*args: Any, **_: Any) -> fx.Proxy:
         inputs = [x for x in args if isinstance(x, _Value)]
         return inputs[0].tracer.create_proxy("call_function", record, args, {})
 
-    def is_only_rotated(node: fx.Node) -> bool:
+    def is_only_rotated(node: fx.Node, tracer: _Tracer) -> bool:
         if len(node.users) != 1 or node in tracer.held:
             return False
         (user,) = node.users
         is_transpose = user.target == "transpose" and user.args[1:] in ((1, 2), (2, 1))
-        return user.target is record or (is_transpose and is_only_rotated(user))
+        return user.target is record or (is_transpose and is_only_rotated(user, tracer))
 
     scope = globals_of(plain_class(attention).forward)
     own, scope[function] = scope[function], record
     try:
-        tracer = _trace(attention, ["position_embeddings"])
+        usual = _trace(attention, ["position_embeddings"])
+        changes = ["training", *[p.name for p in _parameters(attention)[1:]]]
+        variants = [_trace(attention, ["position_embeddings"], change) for change in changes]
     finally:
         scope[function] = own
-    calls = tracer.graph.find_nodes(op="call_module")
-    others = {node.target for node in calls if not is_only_rotated(node)}
+    others = {
+        node.target
+        for tracer in (usual, *[each for each in variants if not each.lacks_an_argument])
+        for node in tracer.graph.find_nodes(op="call_module")
+        if not is_only_rotated(node, tracer)
+    }
+    calls = usual.graph.find_nodes(op="call_module")
     return tuple(dict.fromkeys(str(node.target) for node in calls if node.target not in others))
 
 
@@ -82,19 +90,29 @@ def _readers(module: nn.Module, value: fx.Node) -> list[nn.Linear]:
     return found
 
 
-def _trace(module: nn.Module, given: list[str] | None = None) -> "_Tracer":
-    """The module's `forward`, with each child as one node, up to where it needs real values."""
+def _parameters(module: nn.Module) -> list[inspect.Parameter]:
+    _, *parameters = inspect.signature(plain_class(module).forward).parameters.values()
+    return [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+
+def _trace(module: nn.Module, given: Sequence[str] = (), change: str | None = None) -> "_Tracer":
+    """The module's `forward`, with each child as one node, up to where it needs real values.
+
+    `change` is "training" to trace evaluation. Or it names an argument, which is then given if it
+    would not be, and else `None`.
+    """
     tracer = _Tracer(fx.Graph())
     children = {name: _Child(name, tracer) for name, _ in module.named_children()}
     forward = plain_class(module).forward
-    _, *parameters = inspect.signature(forward).parameters.values()
-    inputs = {
-        p.name: tracer.create_proxy("placeholder", p.name, (), {})
-        for at, p in enumerate(parameters)
-        if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-        and (at == 0 or p.default is p.empty or p.name in (given or ()))
-    }
+    inputs: dict[str, fx.Proxy | None] = {}
+    for at, p in enumerate(_parameters(module)):
+        is_given = at == 0 or p.default is p.empty or p.name in given
+        if is_given != (p.name == change):
+            inputs[p.name] = tracer.create_proxy("placeholder", p.name, (), {})
+        elif is_given:
+            inputs[p.name] = None
     copy = stand_in(module, {**children})
+    copy.training = change != "training"
     for name, _ in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
         setattr(copy, name, tracer.create_proxy("get_attr", name, (), {}))
     with warnings.catch_warnings(), torch.random.fork_rng([]):
@@ -103,6 +121,8 @@ def _trace(module: nn.Module, given: list[str] | None = None) -> "_Tracer":
             tracer.note_held(forward(copy, **inputs))
         except Exception as error:  # whose frames hold the variables
             tracer.note_held(error)
+            is_withheld = any(value is None for value in inputs.values())
+            tracer.lacks_an_argument = is_withheld and "NoneType" in str(error)
     return tracer
 
 
@@ -112,6 +132,8 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
         self.values: list[weakref.ref[_Value]] = []
         self.held: set[fx.Node] = set()
         """What the code could still have used where the trace ended."""
+        self.lacks_an_argument = False
+        """Whether it failed on a `None`, as a real call would."""
 
     def note_held(self, outcome: object) -> None:
         self.held = {value.node for ref in self.values if (value := ref()) is not None}

@@ -98,7 +98,7 @@ class FusedNorm(Fused):
             dtype = torch.promote_types(dtype, weight.dtype)
         norm = Norm(compat.specialized(eps_of(self, form.eps)), form.offset, dtype)
         is_plain = not torch.compiler.is_compiling() and not compat.is_wrapper(x)
-        if is_plain and self in rotary.waiting_norms.get():
+        if is_plain and self in (rotary.waiting_norms.get() or ()):
             return rotary.Unnormed(x, weight, norm)
         is_unseen = not _casts_later() and not _is_watched(self, form)
         ahead = readers.ahead_of_readers(form.readers if is_unseen else ())

@@ -8,6 +8,8 @@ its place. It uses the kernel if a trial has shown that the function computes th
 import contextlib
 import functools
 import itertools
+import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -31,8 +33,12 @@ _SPREADS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 """The ways from `cos` or `sin` to a value for each column that turns."""
 
-waiting_norms: ContextVar[Sequence[nn.Module]] = ContextVar("waiting_norms", default=())
-"""Those that leave their work to the rotary embedding of the attention that is running."""
+waiting_norms: ContextVar[Sequence[nn.Module] | None] = ContextVar("waiting_norms", default=None)
+"""Those that leave their work to the rotary embedding, if this thread is in a fused attention."""
+
+_calls: Counter[tuple[int, str]] = Counter()
+"""How many calls need each stand-in, by the id of its scope and its name."""
+_lock = threading.Lock()
 
 
 class RotaryForm(NamedTuple):
@@ -61,17 +67,22 @@ class Unnormed(NamedTuple):
 
 @contextlib.contextmanager
 def standing_in(scope: dict[str, Any], name: str, norms: Sequence[nn.Module]) -> Iterator[None]:
-    """Replaces the global `name`, unless another thread or an outer module has done so."""
-    own = scope[name]
-    if getattr(own, "func", None) is _rotate_all:
-        yield
-        return
-    scope[name], token = functools.partial(_rotate_all, own), waiting_norms.set(norms)
+    """Replaces the global `name` until the last call that needs it ends, in whichever thread."""
+    key = id(scope), name
+    with _lock:
+        if not _calls[key]:
+            scope[name] = functools.partial(_rotate_all, scope[name])
+        _calls[key] += 1
+        stand_in = scope[name]
+    token = waiting_norms.set(norms)
     try:
         yield
     finally:
-        scope[name] = own
         waiting_norms.reset(token)
+        with _lock:
+            _calls[key] -= 1
+            if not _calls[key]:
+                scope[name] = stand_in.args[0]
 
 
 @functools.lru_cache(64)
@@ -88,6 +99,8 @@ def rotary_form(function: Callable[..., Any], inputs: int, options: Options) -> 
 
 
 def _rotate_all(own: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    if waiting_norms.get() is None:  # it stands in for another thread
+        return own(*args, **options)
     inputs, tables, form = args[:-2], args[-2:], None
     if len(inputs) in (1, 2) and all(type(value) is int for value in options.values()):
         form = rotary_form(own, len(inputs), tuple(options.items()))

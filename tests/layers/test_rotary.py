@@ -4,6 +4,7 @@ import contextlib
 import copy
 import importlib
 import io
+import threading
 from collections import Counter
 from unittest import mock
 
@@ -217,3 +218,55 @@ def test_a_norm_waits_only_if_nothing_else_reads_it(kind, learns_angles, way):
     assert +counts == ({way: 1} if way else {})
     with with_its_own_rotation():
         assert_near(got, gradients(model, x), decibels=110)
+
+
+class MayGetNoTables(Attention):
+    def forward(self, x, position_embeddings):
+        normed = self.queries(x)
+        if position_embeddings is not None:
+            normed = my_rope(normed, *position_embeddings, unsqueeze_dim=2)
+        return normed[0]
+
+
+class MayCacheItUnrotated(Attention):
+    def forward(self, x, cache=None):
+        x = self.queries(x)
+        x = my_rope(x if cache is None else x + cache, *self.tables, unsqueeze_dim=2)
+        return x + 1
+
+
+class ScalesInEvaluation(Attention):
+    def forward(self, x, unused=None):
+        x = self.queries(x)
+        x = my_rope(x if self.training else x / 2, *self.tables, unsqueeze_dim=2)
+        return x + 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "argument"),
+    [(MayGetNoTables, None), (MayCacheItUnrotated, torch.ones(16)), (ScalesInEvaluation, None)],
+)
+def test_a_norm_does_not_wait_if_another_branch_reads_it(kind, argument):
+    plain, x = kind(), torch.randn(2, 5, 16)
+    model = fused(plain, exact_recipe())
+    torch.testing.assert_close(model.eval()(x, argument), plain.eval()(x, argument))
+
+
+def test_another_thread_in_attention_changes_nothing():
+    """A recomputation must save what its forward did, and so rotate in the same way."""
+    plain, x, own = Attention(), torch.randn(2, 5, 16), my_rope
+    model, other = fused(plain), fused(plain)
+    entered, may_leave = threading.Event(), threading.Event()
+    other.q.register_forward_hook(lambda *_: entered.set() or (may_leave.wait(60) and None))
+    thread = threading.Thread(target=other, args=[x])
+    thread.start()
+    try:
+        assert entered.wait(60)
+        with counting() as counts:
+            ys = [checkpoint(each, x, use_reentrant=False) for each in (model, plain)]
+    finally:
+        may_leave.set()
+        thread.join()
+    assert +counts == {"in a norm": 1}
+    sum(ys).sum().backward()
+    assert my_rope is own
