@@ -186,7 +186,8 @@ def fuse(module: nn.Module, form: Form) -> None:
     """Turns the module itself into a fused one, so that all that refers to it stays valid."""
     if not isinstance(module, Fused):
         kinds = {NormForm: FusedNorm, GateForm: FusedGatedMLP, AttentionForm: FusedAttention}
-        module.__class__ = _fused_class(kinds[type(form)], type(module))  # type: ignore[arg-type]
+        plain = type(module)
+        module.__class__ = _fused_class(kinds[type(form)], plain, plain.forward)  # type: ignore[arg-type]
     ensure_state(module).fusion = form
 
 
@@ -198,7 +199,7 @@ def plain_class(module: nn.Module) -> type[nn.Module]:
 
 def new_fused(kind: type[Fused], plain: type[nn.Module]) -> Fused:
     """An empty module, for pickle and `copy` to fill."""
-    return object.__new__(_fused_class(kind, plain))  # type: ignore[arg-type]
+    return object.__new__(_fused_class(kind, plain, plain.forward))  # type: ignore[arg-type]
 
 
 def eps_of(norm: nn.Module, name: str) -> float:
@@ -234,12 +235,14 @@ def _is_watched(norm: nn.Module, form: NormForm) -> bool:
 
 
 @functools.cache
-def _fused_class(kind: type[Fused], plain: type[nn.Module]) -> type[Fused]:
-    own_forward: Callable[..., Tensor] = plain.forward
-
+def _fused_class(
+    kind: type[Fused], plain: type[nn.Module], own_forward: Callable[..., Any]
+) -> type[Fused]:
     # With the signature of the original, since a caller or a style may name the input.
     @functools.wraps(own_forward)
     def forward(self: Fused, *args: Any, **kwargs: Any) -> Any:
+        if plain.forward is not own_forward:  # the class has been patched since
+            return plain.forward(self, *args, **kwargs)
         return self._instead_of(own_forward, args, kwargs)
 
     return type(f"Fused{plain.__name__}", (kind, plain), {"forward": forward})

@@ -270,3 +270,14 @@ def test_another_thread_in_attention_changes_nothing():
     assert +counts == {"in a norm": 1}
     sum(ys).sum().backward()
     assert my_rope is own
+
+
+def test_a_patch_of_the_class_applies_whether_it_comes_before_or_after_conversion():
+    """Libraries for context parallelism and faster kernels replace attention's `forward`."""
+    plain, x = Attention(), torch.randn(2, 5, 16)
+    before = fused(plain, exact_recipe())
+    with mock.patch.object(Attention, "forward", Scales.forward):
+        torch.testing.assert_close(before(x), plain(x))
+        with counting() as counts:
+            torch.testing.assert_close(fused(plain, exact_recipe())(x), plain(x))
+    assert +counts == {"alone": 1}
