@@ -54,8 +54,19 @@ class Values(PlainOps):
     """Issues each op to the phantom, and computes it on the CPU if all its tensors are small.
 
     Any other small result is zero, and so is one that would not be finite. Triton's and Inductor's
-    kernels are no ops, so what they write stays as the allocator left it.
+    kernels are no ops, so what they write stays as the allocator left it, unless it
+    is a small float32 tensor from `new_empty`, which gets a falling ramp.
     """
+
+    def __torch_dispatch__(
+        self, op: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        out = super().__torch_dispatch__(op, types, args, kwargs)
+        is_new = op is torch.ops.aten.new_empty.default and type(out) is Tensor and out.is_cuda
+        if is_new and out.dtype == torch.float32 and _are_small([out]):
+            # A job's loss is the difference of two such rows, and should be positive and repeat.
+            torch.linspace(2, 0, out.numel(), out=host_view(out).view(-1), device="cpu")
+        return out
 
     def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if op is torch.ops.aten.index.Tensor:
