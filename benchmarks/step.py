@@ -22,6 +22,7 @@ from unittest import mock
 import torch
 import torch._inductor.config
 
+from benchmarks.peer import with_torchao
 from benchmarks.phantom import device, process, traffic
 from benchmarks.phantom.job import take_steps
 from benchmarks.phantom.values import Values
@@ -76,7 +77,7 @@ def measure(job: str, overrides: list[str], world_size: int, row: Row, timed: in
     def build_model(*args: Any) -> torch.nn.Module:
         model = build.build_model(*args)
         step.blocks = len(list(modules.blocks(model)))
-        return _with_torchao(model, row.torchao) if row.torchao else model
+        return with_torchao(model, row.torchao) if row.torchao else model
 
     @contextlib.contextmanager
     def count_bytes() -> Iterator[None]:
@@ -106,18 +107,6 @@ def measure(job: str, overrides: list[str], world_size: int, row: Row, timed: in
         take_steps(job, [*overrides, *row.overrides], Path(folder), watchers)
     step.peak, step.reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
     return step
-
-
-def _with_torchao(model: torch.nn.Module, recipe: str) -> torch.nn.Module:
-    """Converts the layers that a job would: not the head, and no adapter."""
-    from torchao import float8
-
-    head = modules.head(model)
-    return float8.convert_to_float8_training(
-        model,
-        config=float8.Float8LinearConfig.from_recipe_name(recipe),
-        module_filter_fn=lambda layer, name: layer is not head and "lora_" not in name,
-    )
 
 
 def measure_apart(*args: Any) -> Step:

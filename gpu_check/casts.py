@@ -36,19 +36,25 @@ def measure(recipe, shape, device):
     device = find_device(device)
     with building():
         x = torch.randn(shape, dtype=torch.bfloat16, device=device)
-        casts = dict(cases(recipe, x))
-        for cast in casts.values():
-            cast()
+        casts = {f"{recipe}, {name}": cast for name, cast in cases(recipe, x)}
+    print_bandwidths(casts, x)
+
+
+def print_bandwidths(calls, x):
+    """Of each call's kernels, beside that of a copy of `x`."""
+    with building():
+        for call in calls.values():
+            call()
     with timing():
         copy = functools.partial(torch.empty_like(x).copy_, x)
-        for name, cast in casts.items():
+        for name, call in calls.items():
             with recording() as launches:
-                cast()
-            seconds = time_in_turns({"copy": copy, "cast": cast}, device)
-            rate = sum(size for _, size in launches) / seconds["cast"]
+                call()
+            seconds = time_in_turns({"copy": copy, "call": call}, x.device)
+            rate = sum(size for _, size in launches) / seconds["call"]
             share = rate / (2 * x.nbytes / seconds["copy"])
-            figures = f"{seconds['cast'] * 1e3:.3f} ms, {rate / 1e9:.0f} GB/s"
-            print(f"{recipe}, {name}: {figures}, {share:.0%} of a copy")
+            figures = f"{seconds['call'] * 1e3:.3f} ms, {rate / 1e9:.0f} GB/s"
+            print(f"{name}: {figures}, {share:.0%} of a copy")
 
 
 def main():

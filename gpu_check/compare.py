@@ -22,6 +22,7 @@ LAYOUTS = {
 }
 # These catch a lost or doubled gradient. They say nothing of the last bits, as the CPU tests do.
 MAX_LOSS_GAP, MAX_NORM_GAP = 0.02, 0.05
+RIVALS = {"none": "speed ÷ compiled bf16", "torchao": "÷ compiled torchao"}
 
 
 def job_folder(scratch, recipe, compile):
@@ -55,16 +56,23 @@ def describe_job(steps):
 
 
 def jobs(size, scratch):
-    """The target is 1.3 times the tokens per second of bf16."""
-    rows = [("job", "speed", "peak memory", "loss of the second half")]
+    """The targets are 1.3 times the tokens per second of compiled bf16, and 1.05 of torchao."""
+
+    def ratio(steps, key, recipe, compile):
+        other = read_steps(job_folder(scratch, recipe, compile))
+        is_whole = len(other) == size.steps
+        return f"{settled(steps, key) / settled(other, key):.3f}×" if is_whole else ""
+
+    rows = [("job", "speed", "peak memory", "loss of the second half", *RIVALS.values())]
     for compile in (False, True):
         baseline = read_steps(job_folder(scratch, "none", compile))
         for recipe in size.job_recipes:
             steps = read_steps(folder := job_folder(scratch, recipe, compile))
             if len(steps) == len(baseline) == size.steps:
                 keys = ("tokens_per_second", "peak_memory_gib", "loss")
-                ratios = (settled(steps, key) / settled(baseline, key) for key in keys)
-                rows.append((folder.name, *(f"{ratio:.3f}×" for ratio in ratios)))
+                ratios = [ratio(steps, key, "none", compile) for key in keys]
+                ratios += [ratio(steps, keys[0], rival, compile=True) for rival in RIVALS]
+                rows.append((folder.name, *ratios))
     if len(rows) == 1:
         sys.exit("No float8 job finished along with its baseline.")
     print(table(rows, figures=True))

@@ -12,8 +12,10 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+from benchmarks.peer import with_torchao
 from fp8dist.launch.distributed import torchrun
 from fp8dist.launch.export.command import export_run
+from fp8dist.launch.model import build
 from fp8dist.launch.run import checkpoint, worker
 from gpu_check import compare
 from gpu_check.turns import building, timing
@@ -68,8 +70,18 @@ def train(words, *, save=False):
         torch.cuda.reset_peak_memory_stats()
 
 
-def time_job(size, scratch, recipe, compile):
-    folder = compare.job_folder(scratch, recipe, compile)
+def time_torchao(size, scratch):
+    """The peer's fastest recipe, in the same job."""
+
+    def build_model(*args):
+        return with_torchao(build.build_model(*args), "tensorwise")
+
+    with mock.patch("fp8dist.launch.run.train.build_model", build_model):
+        time_job(size, scratch, "none", compile=True, name="torchao")
+
+
+def time_job(size, scratch, recipe, compile, name=None):
+    folder = compare.job_folder(scratch, name or recipe, compile)
     variant = (f"float8.recipe={recipe}", f"train.compile={compile}", "validation.every=0")
     with building():  # one block has the kernels of all
         train(overrides(size._replace(layers=1, steps=2), f"{folder}-build", *variant))

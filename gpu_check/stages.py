@@ -4,6 +4,7 @@ python -m gpu_check [job] [speed] [tests] [ranks] [settings]
 """
 
 import argparse
+import importlib.util
 import multiprocessing
 import os
 import signal
@@ -30,6 +31,8 @@ class Size(NamedTuple):
     layer: tuple = (16384, 4096, 14336)
     """Tokens, inputs and outputs."""
     cast: tuple = (32768, 14336)
+    fused: tuple = (8192, 4096, 14336, 128256)
+    """Tokens, width, hidden width and vocabulary."""
     experts: tuple = ()
     """The fields of `benchmarks.experts.Sizes`, which has the defaults."""
     mixtures: tuple = (
@@ -56,6 +59,7 @@ TINY = Size(
     steps=2,
     layer=(32, 32, 64),
     cast=(32, 64),
+    fused=(32, 128, 64, 80),
     experts=(16, 2, 1, 32, 16),
     mixtures=(("tiny", (16, 2, 1, 32, 16)),),
     gated=(32, 64),
@@ -77,6 +81,8 @@ def job_tasks(size, device, scratch):
         for recipe in ("none", *size.job_recipes)
         for compile in modes
     ]
+    if size.compile and importlib.util.find_spec("torchao"):
+        timed.append(Task("torchao, compiled", "gpu_check.job:time_torchao", (size, scratch)))
     resume = "gpu_check.job:resume_and_export"
     compare = Task("float8 against bf16", "gpu_check.compare:jobs", (size, scratch))
     return [*timed, Task("resume and export", resume, (size, scratch))], compare
@@ -100,7 +106,8 @@ def speed_tasks(size, device, scratch):
         Task(f"experts, {recipe}", "gpu_check.experts:measure", (recipe, size.experts, device))
         for recipe in size.recipes
     ]
-    return casts + layers + experts, None
+    fused = Task("between the layers", "gpu_check.fused:measure", (size.fused, device))
+    return [*casts, fused, *layers, *experts], None
 
 
 def correctness_tasks(size, device, scratch):
@@ -163,7 +170,7 @@ class Stage(NamedTuple):
 
 STAGES = {
     "job": Stage("The main job", 4.5, job_tasks),
-    "speed": Stage("Casts, one layer, and one of experts", 2, speed_tasks),
+    "speed": Stage("Kernels, one layer, and one of experts", 2, speed_tasks),
     "tests": Stage("doctor and the GPU tests", 2, correctness_tasks),
     "ranks": Stage("Two ranks that share the card", 1, rank_tasks),
     "settings": Stage("Settings of the matmul and the gated kernels", 1, setting_tasks),

@@ -16,7 +16,7 @@ from tests.kernels.test_grouped import under_the_interpreter
 CONTEXT = multiprocessing.get_context("forkserver")
 SAYS = {
     "job": ["tokens/s", "rowwise-eager", "resumed", "transformers loads the bf16 export"],
-    "speed": ["both ways", "of a copy", "times bf16", "grouped matmul"],
+    "speed": ["both ways", "of a copy", "loss, gradient", "times bf16", "grouped matmul"],
     "tests": ["All checks passed", "skipped"],
     "ranks": ["FSDP with float8 reduction  ", "tensor parallel  "],
     "settings": ["Settings(tile=", "TFLOP/s in 6", "a tile of 32×128", "nothing was compared"],
@@ -39,7 +39,9 @@ def test_a_stage(tmp_path, stage):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("stage", "said"), [("job", "rowwise-compiled"), ("speed", "torchao")])
+@pytest.mark.parametrize(
+    ("stage", "said"), [("job", "torchao, compiled**: ok"), ("speed", "torchao")]
+)
 def test_a_stage_with_compile_and_torchrun(tmp_path, stage, said):
     assert said in run_stage(stage, stages.TINY, tmp_path)
 
