@@ -54,6 +54,7 @@ def convert_to_float8_training(
             that span all tokens then span these ranks.
         fuse: have the RMSNorms and gated activations beside float8 layers make those layers' casts
             themselves, and keep float8 for their own backward. That halves a block's activations.
+            The rotary embedding and a transformers model's loss become kernels too.
     """
     recipe = load_recipe(Float8LinearConfig() if config is None else config)
     kinds = {
