@@ -12,6 +12,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -54,15 +55,19 @@ class RotaryForm(NamedTuple):
     """Whether it takes heads that are wider than the tables, and leaves the rest as it is."""
 
 
-class Unnormed(NamedTuple):
-    """What a waiting norm returns. All that the model does with it is to transpose it."""
+@dataclass
+class Unnormed:
+    """What a waiting norm returns. All that the model does with it is to transpose it.
+
+    It is no tensor and no tuple, so that any other use would raise.
+    """
 
     x: Tensor
     weight: Tensor | None
     norm: Norm
 
     def transpose(self, first: int, second: int) -> "Unnormed":
-        return self._replace(x=self.x.transpose(first, second))
+        return Unnormed(self.x.transpose(first, second), self.weight, self.norm)
 
 
 @contextlib.contextmanager

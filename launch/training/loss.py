@@ -27,22 +27,23 @@ _SKIPPED_TOKENS = 128
 """Tokens are skipped so many at a time, which keeps the matmuls' shapes few and aligned."""
 
 
-def loss_of(model: nn.Module, batch: MicroBatch) -> Tensor:
+def loss_of(model: nn.Module, batch: MicroBatch, *, is_kept: bool = False) -> Tensor:
     """The summed cross-entropy times the batch's weight.
 
     The loss is part of the forward, so the head's weight is gathered, and FSDP's backward begins
-    where it should.
+    where it should. `is_kept` says that the graph may outlast other micro-batches, and so should
+    not hold the head's gradient in float32.
     """
 
     def to_loss(module: nn.Module, args: Any, output: Any) -> Tensor:
-        return _loss(head_of(getattr(output, "logits", output)), batch)
+        return _loss(head_of(getattr(output, "logits", output)), batch, is_kept)
 
     with deferring_logits(model), compat.forward_hook_before_fsdp(model, to_loss):
         loss: Tensor = attention.call(model, batch)
     return loss
 
 
-def _loss(head: Head, batch: MicroBatch) -> Tensor:
+def _loss(head: Head, batch: MicroBatch, is_kept: bool) -> Tensor:
     source, targets = head.source.flatten(0, -2), batch.targets.flatten()
     if head.weight is None and not head.parameters and len(targets) > CHUNK_TOKENS:
         warnings.warn(
@@ -59,7 +60,7 @@ def _loss(head: Head, batch: MicroBatch) -> Tensor:
     parts = zip(chunks, targets.split(CHUNK_TOKENS), factors.split(CHUNK_TOKENS), strict=True)
     losses = torch.cat([sums.add_chunk(*part) for part in parts])
     loss = losses.where(is_target, 0.0).sum() * batch.weight
-    inputs, grads = sums.of_parameters()
+    inputs, grads = sums.of_parameters(rounded=is_kept)
     inputs += chunks if sums.of_rows else ()
     return _WithGradients.apply(loss, grads + sums.of_rows, *inputs)  # type: ignore[no-any-return]
 
@@ -105,12 +106,13 @@ class _Sums:
             self._add(list(torch.autograd.grad(logits, inputs, grad)) if inputs else [])
         return totals - picked
 
-    def of_parameters(self) -> tuple[list[Tensor], list[Tensor]]:
+    def of_parameters(self, *, rounded: bool) -> tuple[list[Tensor], list[Tensor]]:
         """Those that train, and their gradients."""
         grads = [total.to(p.dtype) for total, p in zip(self.of_trained, self.trained, strict=True)]
         if self.head.weight is None or self.of_weight is None:
             return [*self.trained], grads
-        return [*self.trained, self.head.weight], [*grads, self.of_weight]
+        of_weight = self.of_weight.to(self.head.weight.dtype) if rounded else self.of_weight
+        return [*self.trained, self.head.weight], [*grads, of_weight]
 
     def _add(self, grads: list[Tensor]) -> None:
         if self.wants_rows:

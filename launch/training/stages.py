@@ -82,7 +82,7 @@ class Stage(nn.Module):
             self.balance.batch = batch
         with replaced(self.model, self._stand_ins(message, batch)):
             if self.is_last:
-                return loss_of(self.model, batch)
+                return loss_of(self.model, batch, is_kept=True)
             output = attention.call(self.model.model, batch)
         return self.stream.pack(output.last_hidden_state)
 

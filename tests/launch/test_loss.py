@@ -1,6 +1,7 @@
 """The chunked loss gives what cross-entropy on all logits gives."""
 
 import copy
+import functools
 import warnings
 from unittest import mock
 
@@ -159,6 +160,15 @@ def test_the_head_skips_tokens_that_are_no_targets(targets, rows):
         found = results(model, loss.loss_of, batch._replace(target_count=targets))
     assert probe.counts["flops", "high precision"] == 3 * 2 * rows * model.head.weight.numel()
     torch.testing.assert_close(found, expected)
+
+
+def test_a_graph_that_is_kept_holds_the_heads_gradient_in_its_own_dtype():
+    model, batch = Bigram().bfloat16(), batch_of()
+    kept = functools.partial(loss.loss_of, is_kept=True)
+    value = kept(model, batch)
+    assert {x.dtype for x in value.grad_fn.saved_tensors} == {torch.bfloat16}
+    expected = results(model, loss.loss_of, batch)
+    torch.testing.assert_close(results(model, kept, batch), expected, rtol=0, atol=0)
 
 
 def test_the_model_is_left_as_it_was():
