@@ -26,6 +26,9 @@ class ForwardPass:
         tables = amax.agree(list(weights.values())) if weights else []
         self.weight_amaxes = dict(zip(weights, tables, strict=True))
         """The amax of each block of each global weight."""
+        scales = amax.gathered_scales(list(weights.values()), tables)
+        self.weight_scales = dict(zip(weights, scales, strict=True))
+        """The scales of those blocks, for most weights that FSDP gathers."""
         self._versions = {weight: _version(sharded.weight) for weight, sharded in weights.items()}
         self._agreed: torch.Event | None = None
         if tables and tables[-1].is_cuda:

@@ -75,11 +75,12 @@ def _before_gather(
             _begin_at_fsdp_root(module)
         if weight.gathers_float8():  # unless it was tied after its conversion
             checks.compare_new_recipes([weight])
-            table = None
+            parameter, table, scales = getattr(module, name), None, None
             if (forward := state.current_forward()) is not None:
                 forward.wait_for_amaxes()
-                table = forward.amaxes_of(weight, getattr(module, name))
-            return fsdp.before_gather(weight, getattr(module, name), shard, mesh, outer_size, table)
+                table = forward.amaxes_of(weight, parameter)
+                scales = None if table is None else forward.weight_scales[weight]
+            return fsdp.before_gather(weight, parameter, shard, mesh, outer_size, table, scales)
     shard = shard.to(mp_policy.param_dtype or shard.dtype)
     return (fsdp.pad_shard(shard, mesh, outer_size),), None
 

@@ -4,12 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from fp8dist import compat, kernels
-from fp8dist.kernels import Block, needs_amax
+from fp8dist.kernels import Block, Format, needs_amax
+from fp8dist.kernels.cast import reference
 from fp8dist.kernels.grid import first_blocks, grid_shape
 from fp8dist.scaling import dynamic
 from fp8dist.scaling.spans import Spans, joint_groups
@@ -23,6 +25,8 @@ class ShardedWeight(NamedTuple):
     weight: DTensor
     spans: Spans
     block: Block
+    gathered_as: Format | None = None
+    """If FSDP gathers its cast, whose scales follow from the amaxes alone."""
 
 
 def needing_agreement(
@@ -37,7 +41,9 @@ def needing_agreement(
     sharded = ShardedWeight(weight, state.spans(weight), target.format.block)
     if under_fsdp:
         # A weight gathered in high precision may be rounded on the way, which changes its amax.
-        return sharded if state.gathers_float8() and not scales_travel_with_data(sharded) else None
+        if not state.gathers_float8() or scales_travel_with_data(sharded):
+            return None
+        return sharded._replace(gathered_as=target.format) if target.earlier is None else sharded
     return sharded if dynamic.splitting_groups(sharded.spans, sharded.block) else None
 
 
@@ -46,7 +52,7 @@ def scales_travel_with_data(sharded: ShardedWeight) -> bool:
 
     It does so where a table of all amaxes would be large: for small blocks, and for experts.
     """
-    weight, spans, block = sharded
+    weight, spans, block, _ = sharded
     has_many_blocks = len(block) > 2 or block[1] is not None
     if block[0] != 1 or not has_many_blocks or not spans[0].axes:
         return False
@@ -70,6 +76,27 @@ def agree(weights: Sequence[ShardedWeight]) -> list[Tensor]:
     return [tables[index] for index in range(len(weights))]
 
 
+def gathered_scales(
+    weights: Sequence[ShardedWeight], tables: Sequence[Tensor]
+) -> list[Tensor | None]:
+    """The scales that go with each table, where `gathered_as` says how.
+
+    They take a few launches for all weights of one format, and would take as many for each.
+    """
+    formats: dict[Format, list[int]] = {}
+    for index, sharded in enumerate(weights):
+        if sharded.gathered_as is not None:
+            formats.setdefault(sharded.gathered_as, []).append(index)
+    scales: list[Tensor | None] = [None] * len(tables)
+    for format, indices in formats.items():
+        _, flat = reference.scales(torch.cat([tables[at].reshape(-1) for at in indices]), format)
+        for at, own in zip(
+            indices, flat.split([tables[at].numel() for at in indices]), strict=True
+        ):
+            scales[at] = own.view(tables[at].shape)
+    return scales
+
+
 def shard_amax(table: Tensor, spans: Spans, block: Block) -> Tensor:
     """The part of a weight's table that this rank's shard touches."""
     starts, lengths = zip(*(span.bounds() for span in spans), strict=True)
@@ -81,7 +108,7 @@ def shard_amax(table: Tensor, spans: Spans, block: Block) -> Tensor:
 def _agree_on(mesh: DeviceMesh, weights: list[ShardedWeight]) -> list[Tensor]:
     shards = [
         (compat.local_tensor(weight).detach(), block, dynamic.offset(spans, block))
-        for weight, spans, block in weights
+        for weight, spans, block, _ in weights
     ]
     tables = [
         dynamic.to_table(amax, sharded.spans, sharded.block, everywhere=True)

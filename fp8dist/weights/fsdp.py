@@ -25,6 +25,8 @@ class Gathering(NamedTuple):
     state: WeightState
     weight: Quantized
     """The gathered weight, with a meta tensor in place of its bytes."""
+    source: Tensor | None
+    """The forward's scales, if its own are among those."""
 
 
 def pad_shard(shard: Tensor, mesh: DeviceMesh, whole: torch.Size) -> Tensor:
@@ -45,10 +47,12 @@ def before_gather(
     mesh: DeviceMesh,
     whole: torch.Size,
     table: Tensor | None,
+    scales: Tensor | None,
 ) -> tuple[tuple[Tensor, ...], Gathering]:
     """Casts a shard, and returns the tensors to gather over `mesh` into the shape `whole`.
 
-    `table` holds the weight's amaxes, if the ranks have agreed on them for this forward.
+    `table` holds the weight's amaxes, if the ranks have agreed on them for this forward. Its
+    `scales` may then be known too.
     """
     target, spans = state.stored_cast(), state.spans(weight)
     assert target is not None
@@ -67,7 +71,8 @@ def before_gather(
         (q,) = dynamic.cast_shard(shard, [own], spans)
         # Every rank works the gathered weight's scales out from the table.
         after = spans_after_gather(spans, mesh)
-        _, scale = reference.scales(amax.shard_amax(table, after, block), target.format)
+        whole_scales = reference.scales(table, target.format)[1] if scales is None else scales
+        scale = amax.shard_amax(whole_scales, after, block)
         offset, straddles = dynamic.offset(after, block), dynamic.straddles(after, block)
         gathered = q._replace(scale=scale, offset=offset, straddles=straddles)
     probe = state.probes.get("weight")
@@ -77,7 +82,8 @@ def before_gather(
         probe(shard, q, spans)
     data = pad_shard(q.data, mesh, whole).view(torch.uint8)
     gathered = gathered._replace(data=torch.empty(whole, dtype=q.data.dtype, device="meta"))
-    return (data, q.scale.contiguous()) if scales_travel else (data,), Gathering(state, gathered)
+    tensors = (data, q.scale.contiguous()) if scales_travel else (data,)
+    return tensors, Gathering(state, gathered, scales)
 
 
 def after_gather(
@@ -101,7 +107,9 @@ def _after_first_gather(
     """The weight that the layer sees. Its bytes stay in FSDP's buffer, which FSDP refills."""
     q = _on_this_stream(gathering.weight)
     with torch.inference_mode(False):  # later gathers write to these, in any mode
-        scale = outputs[1] if len(outputs) > 1 else q.scale.clone()
+        scale = (
+            outputs[1] if len(outputs) > 1 else q.scale.clone(memory_format=torch.contiguous_format)
+        )
         seen = None if q.amax is None else q.amax.clone()
     data = outputs[0].view(q.data.dtype).as_strided(q.shape, q.data.stride())
     return GatheredWeight.of(q._replace(data=data, scale=scale, amax=seen), dtype, gathering.state)
@@ -112,7 +120,9 @@ def _after_later_gather(outputs: tuple[Tensor, ...], gathering: Gathering, out: 
     q = _on_this_stream(gathering.weight)
     weight = compat.local_tensor(out)
     assert isinstance(weight, GatheredWeight)
-    weight.update(scale=None if len(outputs) > 1 else q.scale, amax=q.amax)
+    has_them = gathering.source is not None and gathering.source is weight.source_of_scales
+    weight.update(scale=None if has_them or len(outputs) > 1 else q.scale, amax=q.amax)
+    weight.source_of_scales = gathering.source
 
 
 def _on_this_stream(q: Quantized) -> Quantized:

@@ -28,6 +28,8 @@ class GatheredWeight(ReadableWeight):
     _amax: Tensor | None
     _state: WeightState | None = None
     """Unknown in a graph. Were it part of the tensor there, each layer would be compiled anew."""
+    source_of_scales: Tensor | None = None
+    """That of its last gather. Backward's gather has the same, and need not copy them again."""
 
     @staticmethod
     def of(q: Quantized, dtype: torch.dtype, state: WeightState | None) -> "GatheredWeight":

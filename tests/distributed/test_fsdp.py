@@ -2,6 +2,7 @@
 
 import io
 import tempfile
+from unittest import mock
 
 import pytest
 import torch
@@ -18,7 +19,9 @@ from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils.checkpoint import checkpoint
 
 from fp8dist import convert_to_float8_training, strip_float8_state
+from fp8dist.kernels.cast import reference
 from fp8dist.parallel_styles import Float8ColwiseParallel, fully_shard_float8
+from fp8dist.weights.gathered import GatheredWeight
 from tests import ranks
 from tests.helpers import (
     RECIPES,
@@ -336,3 +339,26 @@ def test_a_custom_forward_method_sees_the_current_weights(gather):
         y.sum().backward()
         for parameter in (*model.parameters(), *single.parameters()):
             parameter.data.mul_(4)
+
+
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "blockwise"])
+@on_ranks(2)
+def test_one_forward_works_out_all_gathered_scales_at_once_and_copies_each_once(recipe):
+    def calls(owner, name):
+        return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+
+    model, one = pair(recipe, "float8", mlp(16, 32, 8, bias=False), reshard_after_forward=True)
+    x = torch.randn(5, 16, generator=torch.Generator().manual_seed(0))
+    for _ in range(3):
+        with (
+            calls(reference, "scales") as scales,
+            calls(reference, "_cast") as casts,
+            calls(GatheredWeight, "update") as updates,
+        ):
+            (y := model(x)).sum().backward()
+        assert_identical(y, one(x))
+        with torch.no_grad():
+            for weight in (*model.parameters(), *one.parameters()):
+                weight.mul_(3)
+    assert scales.call_count - casts.call_count == 1
+    assert [call.kwargs["scale"] is not None for call in updates.call_args_list] == [1, 1, 0, 0]
