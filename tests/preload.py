@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import os
 
 gc.disable()  # a third of the time of these imports would go to walking what they made
 
@@ -9,6 +10,8 @@ import torch  # noqa: E402
 
 # A forked process would wait for good on OpenMP threads that only its parent has.
 torch.set_num_threads(1)
+# A fork drops PyTorch's own pool, and two threads that make the next one at once can abort.
+os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 for name in (
     "peft",
     "tests.helpers",

@@ -45,7 +45,8 @@ def described(name):
     if isinstance(value, enum.Enum):
         return f"{name} = {value.value}"
     is_only_a_type = isinstance(value, enum.EnumMeta) or value is fp8dist.Float8Tensor
-    is_ours = not inspect.isclass(value) or value.__init__.__module__.startswith("fp8dist")
+    author = getattr(value.__init__, "__module__", "")  # a built-in class's has none
+    is_ours = not inspect.isclass(value) or author.startswith("fp8dist")
     return name + (signature(value) if callable(value) and is_ours and not is_only_a_type else "")
 
 

@@ -15,6 +15,7 @@ from torch.utils import checkpoint
 
 import fp8dist
 from fp8dist import Float8Tensor, conversion_report, convert_to_float8_training, kernels
+from fp8dist.compat.compiler import BEFORE_2_13
 from fp8dist.config import recipe_names
 from fp8dist.kernels import backend
 from fp8dist.layers import readers
@@ -409,6 +410,7 @@ def test_copies_and_the_way_back():
     assert_equal(gradients(model, x), gradients(plain, x))
 
 
+@pytest.mark.skipif(BEFORE_2_13, reason="its split backward takes no custom function")
 @pytest.mark.parametrize("recipe", ["blockwise", "rowwise"])
 def test_a_backward_that_is_split_as_zero_bubble_splits_it_equals_a_whole_one(recipe):
     model, x = fused(Block(128, 256), recipe), torch.randn(256, 128, requires_grad=True)
