@@ -119,7 +119,7 @@ def _agree(requests: Sequence[CastRequest]) -> list[dict[Block, Tensor]]:
             source, _, spans, known, _ = requests[index]
             own = None if known is None else known.amaxes.get(block)
             local.append(kernels.amax(source, block, offset(spans, block)) if own is None else own)
-            tables.append(to_table(local[-1], spans, block, everywhere=False))
+            tables.append(to_table(local[-1], spans, block))
         for at, table in enumerate(all_reduce_amax(tables, groups)):
             index, block = keys[at]
             first = first_blocks(start(requests[index].spans, block), block)
@@ -166,14 +166,11 @@ def straddles(spans: Spans, block: Block) -> bool:
     return any(block[dim] and span.splits(block[dim]) for dim, span in enumerate(spans))
 
 
-def to_table(amax: Tensor, spans: Spans, block: Block, *, everywhere: bool) -> Tensor:
-    """Places a shard's amaxes in a grid of zeros that is global along the dims that need it.
-
-    Those are the dims where blocks straddle shards, or with `everywhere`, all split dims.
-    """
+def to_table(amax: Tensor, spans: Spans, block: Block) -> Tensor:
+    """Places a shard's amaxes in a grid of zeros that is global where blocks straddle shards."""
     for dim, span in enumerate(spans):
         extent = block[dim]
-        if extent is not None and span.size and span.axes and (everywhere or span.splits(extent)):
+        if extent is not None and span.size and span.splits(extent):
             before = span.bounds()[0] // extent
             after = count_blocks(span.size, extent) - before - amax.shape[dim]
             amax = pad(amax, dim, before, after)

@@ -91,9 +91,9 @@ def gathered_scales(
     for format, indices in formats.items():
         _, flat = reference.scales(torch.cat([tables[at].reshape(-1) for at in indices]), format)
         for at, own in zip(
-            indices, flat.split([tables[at].numel() for at in indices]), strict=True
+            indices, _split(flat, [tables[at].shape for at in indices]), strict=True
         ):
-            scales[at] = own.view(tables[at].shape)
+            scales[at] = own
     return scales
 
 
@@ -110,11 +110,19 @@ def _agree_on(mesh: DeviceMesh, weights: list[ShardedWeight]) -> list[Tensor]:
         (compat.local_tensor(weight).detach(), block, dynamic.offset(spans, block))
         for weight, spans, block, _ in weights
     ]
-    tables = [
-        dynamic.to_table(amax, sharded.spans, sharded.block, everywhere=True)
-        for amax, sharded in zip(kernels.amax_many(shards), weights, strict=True)
-    ]
-    if tables[0].device.type not in (mesh.device_type, "meta"):  # offloaded to the CPU
-        tables = [table.to(mesh.device_type, non_blocking=True) for table in tables]
-    groups = {group for sharded in weights for span in sharded.spans for group in span.groups()}
-    return dynamic.all_reduce_amax(tables, joint_groups(mesh, sorted(groups))) if groups else tables
+    own = kernels.amax_many(shards)
+    shapes = [grid_shape(w.weight.shape, w.block, (0,) * len(w.block)) for w in weights]
+    # One buffer of zeros and one copy fill all tables, where padding takes two launches for each.
+    flat = own[0].new_zeros(sum(map(math.prod, shapes)))
+    pairs = zip(_split(flat, shapes), weights, strict=True)
+    compat.foreach_copy_([shard_amax(table, w.spans, w.block) for table, w in pairs], own)
+    if flat.device.type not in (mesh.device_type, "meta"):  # offloaded to the CPU
+        flat = flat.to(mesh.device_type, non_blocking=True)
+    if groups := {group for w in weights for span in w.spans for group in span.groups()}:
+        (flat,) = dynamic.all_reduce_amax([flat], joint_groups(mesh, sorted(groups)))
+    return _split(flat, shapes)
+
+
+def _split(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+    parts = flat.split([math.prod(shape) for shape in shapes])
+    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]

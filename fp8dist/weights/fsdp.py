@@ -37,7 +37,8 @@ def pad_shard(shard: Tensor, mesh: DeviceMesh, whole: torch.Size) -> Tensor:
 
 
 def spans_after_gather(spans: Spans, mesh: DeviceMesh) -> Spans:
-    return tuple(span.without(mesh.get_group().group_name) for span in spans)
+    group = mesh.get_group().group_name
+    return tuple(span.without(group) for span in spans)
 
 
 def before_gather(
