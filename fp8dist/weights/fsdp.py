@@ -25,7 +25,7 @@ class Gathering(NamedTuple):
     state: WeightState
     weight: Quantized
     """The gathered weight, with a meta tensor in place of its bytes."""
-    source: Tensor | None
+    source: Tensor | None = None
     """The forward's scales, if its own are among those."""
 
 
