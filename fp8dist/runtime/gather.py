@@ -1,6 +1,7 @@
 """Has FSDP gather a plain shard as float8, through its all-gather extension."""
 
 import functools
+import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -49,10 +50,12 @@ def _extend(shard: Tensor, name: str) -> Tensor:
 
         return call
 
+    before: Any = functools.partial(_before_gather, this, name)
+    before.__signature__ = inspect.signature(before)  # FSDP asks for it at every gather
     vars(shard).update(
         # FSDP pads, pins and moves the shard with these, and then looks for the extension.
         {method: extending(method) for method in ("new_zeros", "narrow", "pin_memory", "to")},
-        fsdp_pre_all_gather=functools.partial(_before_gather, this, name),
+        fsdp_pre_all_gather=before,
         fsdp_post_all_gather=fsdp.after_gather,
         __reduce_ex__=lambda protocol: this().detach().__reduce_ex__(protocol),
         __deepcopy__=lambda memo: this().detach().clone(),
