@@ -238,7 +238,7 @@ def _plan_norm_backward(
         _length(result),
         offset,
         *tile,
-        warps=_warps(tile),
+        warps=min(2 * _warps(tile), 16),  # it holds more tiles at once than the others
     )
     return _Plan(launch, (result,))
 
