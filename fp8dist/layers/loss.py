@@ -14,7 +14,6 @@ from fp8dist.kernels.loss import Squash
 from fp8dist.layers import producers
 
 _RESHAPES = (Tensor.view, Tensor.reshape, Tensor.contiguous)
-_PLAIN_OPTIONS = {"weight": None, "size_average": None, "reduce": None, "label_smoothing": 0.0}
 
 
 class FusedLoss:
@@ -64,7 +63,7 @@ class _WithoutWidening(TorchFunctionMode):
 
 
 def _suits_the_kernel(logits: Tensor, targets: Tensor, **options: Any) -> bool:
-    is_plain = all(type(options[key]) is type(value) for key, value in _PLAIN_OPTIONS.items())
+    is_plain = all(options[key] is None for key in ("weight", "size_average", "reduce"))
     if not is_plain or options["label_smoothing"] or options["reduction"] not in ("sum", "mean"):
         return False
     is_matrix = logits.ndim == 2 and targets.shape == logits.shape[:1]

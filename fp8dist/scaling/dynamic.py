@@ -3,6 +3,7 @@
 The one rule: amax is reduced over exactly the mesh axes that split a block.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -144,8 +145,13 @@ def all_reduce_amax(amaxes: Sequence[Tensor], groups: Sequence[str]) -> list[Ten
         bits = compat.all_reduce(bits.contiguous(), "max", group)
     if len(amaxes) == 1:
         return [bits.view(torch.float32)]
-    parts = bits.view(torch.float32).split([amax.numel() for amax in amaxes])
-    return [part.view(amax.shape) for part, amax in zip(parts, amaxes, strict=True)]
+    return split_into(bits.view(torch.float32), [amax.shape for amax in amaxes])
+
+
+def split_into(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+    """Views of consecutive parts of a vector."""
+    parts = flat.split([math.prod(shape) for shape in shapes])
+    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
 def splitting_groups(spans: Spans, block: Block) -> tuple[str, ...]:

@@ -90,9 +90,8 @@ def gathered_scales(
     scales: list[Tensor | None] = [None] * len(tables)
     for format, indices in formats.items():
         _, flat = reference.scales(torch.cat([tables[at].reshape(-1) for at in indices]), format)
-        for at, own in zip(
-            indices, _split(flat, [tables[at].shape for at in indices]), strict=True
-        ):
+        parts = dynamic.split_into(flat, [tables[at].shape for at in indices])
+        for at, own in zip(indices, parts, strict=True):
             scales[at] = own
     return scales
 
@@ -114,15 +113,10 @@ def _agree_on(mesh: DeviceMesh, weights: list[ShardedWeight]) -> list[Tensor]:
     shapes = [grid_shape(w.weight.shape, w.block, (0,) * len(w.block)) for w in weights]
     # One buffer of zeros and one copy fill all tables, where padding takes two launches for each.
     flat = own[0].new_zeros(sum(map(math.prod, shapes)))
-    pairs = zip(_split(flat, shapes), weights, strict=True)
+    pairs = zip(dynamic.split_into(flat, shapes), weights, strict=True)
     compat.foreach_copy_([shard_amax(table, w.spans, w.block) for table, w in pairs], own)
     if flat.device.type not in (mesh.device_type, "meta"):  # offloaded to the CPU
         flat = flat.to(mesh.device_type, non_blocking=True)
     if groups := {group for w in weights for span in w.spans for group in span.groups()}:
         (flat,) = dynamic.all_reduce_amax([flat], joint_groups(mesh, sorted(groups)))
-    return _split(flat, shapes)
-
-
-def _split(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
-    parts = flat.split([math.prod(shape) for shape in shapes])
-    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+    return dynamic.split_into(flat, shapes)

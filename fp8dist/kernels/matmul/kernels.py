@@ -102,8 +102,7 @@ def _tile(a, a_scale, b, b_scale, result, bias, owners, ends, left, right, out, 
             owner, top, side, start, stop, how,
         )
     else:
-        writes, inside = element_pointers(result, out, top, side, HEIGHT, how.COLS)
-        tl.store(writes, 0.0, inside)
+        _clear_tile(result, out, top, side, HEIGHT, how.COLS)
 
 
 @triton.jit
@@ -140,12 +139,12 @@ def clear_unowned(result, owners, out, count):
     """Writes zeros to the tiles of rows that belong to none of the `count` groups."""
     top, side = tile_corner(tl.program_id(0), out.cols, (0, 0), TILE, TILE)
     if tl.load(owners + top // TILE) >= count:
-        _clear_tile(result, out, top, side)
+        _clear_tile(result, out, top, side, TILE, TILE)
 
 
 @triton.jit
-def _clear_tile(result, out, top, side):
-    writes, inside = element_pointers(result, out, top, side, TILE, TILE)
+def _clear_tile(result, out, top, side, ROWS: tl.constexpr, COLS: tl.constexpr):
+    writes, inside = element_pointers(result, out, top, side, ROWS, COLS)
     tl.store(writes, 0.0, inside)
 
 
