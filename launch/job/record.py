@@ -27,7 +27,8 @@ MAY_CHANGE = (
     *("output_dir", "parallel.", "checkpoint.", "log.", "validation.every"),
     *("train.steps", "train.epochs", "train.micro_batch_size", "train.max_skipped_steps"),
     *("train.activation_checkpointing", "train.compile", "float8.fuse", "optimizer.decay_until"),
-    *("model.plan", "model.trust_remote_code", "data.cache_dir", "data.max_skipped"),
+    *("train.cuda_graphs", "model.plan", "model.trust_remote_code"),
+    *("data.cache_dir", "data.max_skipped"),
     # These are compared by their content instead, so files can move.
     *("data.files", "data.tokenizer", "float8.recipe"),
     *("data.dataset", "data.subset", "data.split", "data.mixture", "data.chat_template"),

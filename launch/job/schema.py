@@ -102,6 +102,7 @@ class Lora(Section):
     dropout: Fraction = 0.0
     rslora: bool = False
     targets: Annotated[OneOrMany[str], Field(min_length=1)] | None = None
+    train_also: Annotated[OneOrMany[str], Field(min_length=1)] | None = None
     freeze_in_float8: bool = True
 
 
@@ -132,9 +133,11 @@ class Train(Section):
     global_batch_size: Count = 32
     micro_batch_size: Count = 8
     seed: Natural = 0
+    start_from: Folder | None = None
     dtype: AnyCase[Literal["auto", "bfloat16", "float32"]] = "auto"
     activation_checkpointing: bool = False
     compile: bool = False
+    cuda_graphs: bool = False
     max_skipped_steps: Count = 5
     balancing_loss: bool = True
 
@@ -169,6 +172,7 @@ class Validation(Section):
 class Checkpoint(Section):
     every: Natural = 500
     keep: Count = 3
+    keep_best: bool = False
 
 
 class Log(Section):
