@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from fp8dist import yaml_file
-from fp8dist.launch.job import record
+from fp8dist.launch.job import adapter, record
 from fp8dist.launch.job.as_typed import restore_text
 from fp8dist.launch.job.errors import JobError, as_job_error
 from fp8dist.launch.job.schema import Data, Job, Part, Section, origin
@@ -58,6 +58,7 @@ def _checked(data: dict[str, Any], origins: dict[str, str], job_folder: Path) ->
     _check_monitor(job)
     _choose_length(job, origins)
     _resolve_paths(job, origins, job_folder)
+    adapter.resolve(job)
     record.inherit(job)
     return job
 
@@ -250,6 +251,8 @@ def _resolve_paths(job: Job, origins: dict[str, str], job_folder: Path) -> None:
     job.output_dir = job.output_dir.expanduser().absolute()
     data.cache_dir = (data.cache_dir or job.output_dir / "tokens").expanduser().absolute()
     model.name = model.name and path_or_name("model.name", model.name)
+    if model.adapter is not None:
+        model.adapter = Path(matches("model.adapter", str(model.adapter), required=True)[0])
     model.factory = model.factory and function("model.factory", model.factory)
     job.optimizer.name = function("optimizer.name", job.optimizer.name)
     model.plan = model.plan and function("model.plan", model.plan)

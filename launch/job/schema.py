@@ -45,6 +45,7 @@ class Section(BaseModel):
 class Model(Section):
     name: str | None = None
     revision: str | None = None
+    adapter: Folder | None = None
     pretrained: bool = True
     config: dict[str, Any] = {}
     factory: str | None = None
@@ -220,6 +221,8 @@ class Job(Section):
     _commit: str | None = PrivateAttr(default=None)
     _asks_the_hub: bool = PrivateAttr(default=True)
     """False on a rank for which another fetches the model."""
+    _new_tokens: dict[int, str] | None = PrivateAttr(default=None)
+    """Those that `data.tokenizer` adds to the model's own, once they are known."""
 
     @property
     def rules(self) -> Rules:
