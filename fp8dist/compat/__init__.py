@@ -66,6 +66,7 @@ from fp8dist.compat.fsdp import (
     FsdpGradient,
     around_fsdp_methods,
     forward_hook_before_fsdp,
+    fsdp_gathered_dtypes,
     fsdp_groups,
     fsdp_meshes,
     fsdp_reshards_partly,

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed import _composable_state
 from torch.distributed.device_mesh import DeviceMesh
@@ -74,6 +75,12 @@ def forward_hook_before_fsdp(module: Any, hook: Callable[..., Any]) -> Removable
 
 def fsdp_meshes(module: nn.Module) -> list[DeviceMesh]:
     return [group.mesh_info.mesh for group in fsdp_groups(module)]
+
+
+def fsdp_gathered_dtypes(module: nn.Module) -> dict[nn.Module, torch.dtype | None]:
+    """The `param_dtype` of each module whose parameters `fully_shard(module)` took."""
+    params = (param for group in fsdp_groups(module) for param in group.fsdp_params)
+    return {param._module_info.module: param.mp_policy.param_dtype for param in params}
 
 
 def set_reduce_scatter(module: nn.Module, make: Callable[[], Any]) -> None:
