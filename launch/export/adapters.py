@@ -9,13 +9,14 @@ from typing import Any
 from safetensors.torch import save
 from torch import Tensor, nn
 
+from fp8dist.convert import strip_float8_state
 from fp8dist.export.files import check_finite, new_folder
 from fp8dist.export.serving import ExportReport
 from fp8dist.export.special_tokens import agreeing
 from fp8dist.export.tokenizer import save_tokenizer
 from fp8dist.launch.job import Job
 from fp8dist.launch.job.record import Record
-from fp8dist.launch.model import lora
+from fp8dist.launch.model import hub, lora, modules
 from fp8dist.launch.model.stored import for_model, open_checkpoint
 from fp8dist.launch.run import for_export
 
@@ -32,7 +33,11 @@ def reading_base(run: Record, model: nn.Module, read_checkpoint: Read) -> Read:
     with lora.set_aside(model):
         stored = for_model(job, model, files)
         parameters = model.named_parameters(remove_duplicate=False)
-        base = {tensor: stored[key] for key, tensor in parameters if key in stored}
+        base = {
+            tensor: stored[key]
+            for key, tensor in parameters
+            if not tensor.requires_grad and key in stored
+        }
     tensors = model.state_dict(keep_vars=True)
 
     def read(key: str) -> Tensor:
@@ -56,12 +61,12 @@ def export_adapter(
         for name in layers
         for part in ("lora_A", "lora_B")
     }
-    if routers := _trained_routers(job, model):
-        # PEFT replaces a module whole, so the frozen weight goes with the bias.
-        config.modules_to_save = routers
-        both = reading_base(run, model, read)
-        for name in routers:
-            for key in model.get_submodule(name).state_dict(prefix=f"{name}."):
+    if whole := _changed_modules(job, model):
+        # PEFT replaces a module whole, so a router's frozen weight goes with its bias.
+        config.modules_to_save, both = whole, reading_base(run, model, read)
+        config.ensure_weight_tying = _can_stay_tied(model, whole)
+        for name in whole:
+            for key in strip_float8_state(model.get_submodule(name).state_dict(prefix=f"{name}.")):
                 weights[f"base_model.model.{key}"] = both(key)
     check_finite(weights)
     with new_folder(out) as folder:
@@ -70,24 +75,50 @@ def export_adapter(
         _, generation = agreeing(model.config, model.generation_config, tokenizer)
         generation.to_json_file(folder / "generation_config.json")
         (folder / "adapter_model.safetensors").write_bytes(save(weights, {"format": "pt"}))
-    return _AdapterReport("adapter", high_precision=layers, routers=routers)
+    size = getattr(hub.text_config(model), "vocab_size", 0)
+    has_grown = _saves_tokens(model, whole) and size > hub.published_vocabulary(job)
+    return _AdapterReport(
+        "adapter", high_precision=layers, whole=whole, vocabulary=size * has_grown
+    )
 
 
-def _trained_routers(job: Job, model: nn.Module) -> list[str]:
-    """Those whose balancing bias the job has moved."""
+def _changed_modules(job: Job, model: nn.Module) -> list[str]:
+    """Those of `lora.train_also`, and the routers whose balancing bias the job has moved."""
+    with lora.set_aside(model):
+        keys = [key for key, p in model.named_parameters(remove_duplicate=False) if p.requires_grad]
     buffers = model.named_buffers() if job.optimizer.router_bias_rate else ()
-    return [key.rpartition(".")[0] for key, _ in buffers if key.endswith("e_score_correction_bias")]
+    keys += [key for key, _ in buffers if key.endswith("e_score_correction_bias")]
+    owners = dict.fromkeys(key.rpartition(".")[0] for key in keys)
+    insides = tuple(f"{name}." for name in owners)
+    return [name for name in owners if not name.startswith(insides)]
+
+
+def _saves_tokens(model: Any, whole: list[str]) -> bool:
+    tables = (model.get_input_embeddings(), modules.head(model))
+    return any(model.get_submodule(name) in tables for name in whole)
+
+
+def _can_stay_tied(model: Any, whole: list[str]) -> bool:
+    """PEFT then makes a head of its own, which has no bias."""
+    head = modules.head(model)
+    is_tied = head.weight is model.get_input_embeddings().weight
+    return is_tied and head.bias is None and _saves_tokens(model, whole)
 
 
 @dataclass
 class _AdapterReport(ExportReport):
-    routers: list[str] = field(default_factory=list)
+    whole: list[str] = field(default_factory=list)
+    vocabulary: int = 0
+    """Its size, if it has grown."""
 
     def __str__(self) -> str:
         text = f"Exported the adapters of {len(self.high_precision)} layers, in float32."
-        if self.routers:
+        if self.whole:
+            kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in self.whole))
             text += (
-                f" The folder also replaces {len(self.routers)} routers, whose bias was trained. "
+                f" The folder also replaces {len(self.whole)} modules that were trained ({kinds}). "
                 "PEFT loads that. For vLLM or llama.cpp, export the merged model."
             )
+        if self.vocabulary:
+            text += f" Call resize_token_embeddings({self.vocabulary}) on the base model first."
         return text

@@ -12,7 +12,7 @@ from fp8dist import convert_to_float8_training, names
 from fp8dist.config import Float8LinearConfig, load_recipe
 from fp8dist.convert import float8_kind, leave_out
 from fp8dist.launch.job import Job
-from fp8dist.launch.model import hub, lora, modules
+from fp8dist.launch.model import hub, lora, modules, vocabulary
 from fp8dist.launch.model.attention import replace_attention
 from fp8dist.launch.model.user_code import load_function
 from fp8dist.layers import Float8Layer
@@ -25,7 +25,7 @@ Constructor = Callable[[], nn.Module]
 def constructor(job: Job) -> Constructor:
     """The user's factory or the transformers architecture, bound to its settings."""
     if job.model.factory is None:
-        return functools.partial(hub.causal_lm, job, hub.load_config(job))
+        return functools.partial(hub.causal_lm, job, vocabulary.grown(job, hub.load_config(job)))
     factory = load_function(job, "model.factory", job.model.factory)
     try:
         inspect.signature(factory).bind(**job.model.config)
@@ -69,16 +69,8 @@ def build_model(job: Job, construct: Constructor) -> nn.Module:
 
 def check_fit(job: Job, model: nn.Module, top_token: int) -> None:
     """Refuses data that the model would fail on, which a GPU reports only as an assertion."""
-    config = hub.text_config(model)
-    embeddings = [m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)]
-    vocabulary = getattr(config, "vocab_size", max(embeddings, default=None))
-    if vocabulary is not None and top_token >= vocabulary:
-        raise job.error(
-            "data",
-            f"holds token {top_token}, but the model's vocabulary has {vocabulary}. "
-            "Use the tokenizer that belongs to the model, or a larger vocab_size.",
-        )
-    positions = getattr(config, "max_position_embeddings", None)
+    vocabulary.check_tokens(job, model, top_token)
+    positions = getattr(hub.text_config(model), "max_position_embeddings", None)
     if positions is not None and job.data.sequence_length > positions:
         raise job.error(
             "data.sequence_length",

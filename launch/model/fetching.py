@@ -8,7 +8,7 @@ from torch import nn
 from fp8dist.launch.distributed.world import World
 from fp8dist.launch.job import Job, fingerprints
 from fp8dist.launch.job.record import Record
-from fp8dist.launch.model import hub, lora, weights
+from fp8dist.launch.model import hub, lora, vocabulary, weights
 from fp8dist.launch.model.build import Constructor
 
 
@@ -21,6 +21,7 @@ def fetch_config(job: Job, world: World) -> None:
         return []
 
     _share(job, world, download, "config.json", *code)
+    job._new_tokens = world.from_rank_0(lambda: vocabulary.new_tokens(job))
 
 
 def load_weights(
@@ -35,6 +36,8 @@ def load_weights(
         if before and world.is_first_of_node:  # each node may have a copy of its own
             lora.check_same_base(job, before)
     with world.together():
+        if world.rank == 0 and not before and (note := vocabulary.describe(job, model)):
+            world.say(note)
         weights.allocate(job, model, construct, world.device)
         return weights.load_pretrained(job, model, construct)
 

@@ -69,6 +69,11 @@ def declared_block(job: Job) -> list[int]:
     return next(filter(None, [quantization.get("weight_block_size"), *blocks]), [])
 
 
+def published_vocabulary(job: Job) -> int:
+    """The rows that the embedding has in the files of `model.name`."""
+    return getattr(_published_config(job).get_text_config(), "vocab_size", 0)
+
+
 def is_multimodal(model: nn.Module) -> bool:
     return "text_config" in getattr(getattr(model, "config", None), "sub_configs", ())
 
@@ -187,12 +192,6 @@ def _published_config(job: Job) -> Any:
     from transformers import AutoConfig
 
     assert job.model.name
-    if job.model.pretrained and (Path(job.model.name) / "adapter_config.json").exists():
-        raise job.error(
-            "model.name",
-            f"{job.model.name} holds a PEFT adapter. Load it, and give the folder that "
-            "fp8dist.export_model writes, in which it is merged.",
-        )
     with explained(job, "model.name"):
         return AutoConfig.from_pretrained(job.model.name, **_access(job))
 

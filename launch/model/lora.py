@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -29,7 +29,8 @@ def add_adapters(job: Job, model: nn.Module) -> None:
         import peft
     except ImportError:
         raise job.error("lora.rank", "needs PEFT: pip install peft") from None
-    settings, targets = job.lora, _targets(job, model)
+    settings, whole = job.lora, _trained_whole(job, model)
+    targets = _targets(job, model, whole)
     assert settings.rank is not None
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
@@ -52,6 +53,8 @@ def add_adapters(job: Job, model: nn.Module) -> None:
     for wrapper in adapted_layers(model).values():
         for part in (wrapper.lora_A, wrapper.lora_B):
             leave_out(part[ADAPTER], "adapters stay in high precision")
+    for parameter in whole:
+        parameter.requires_grad_()
     if settings.freeze_in_float8 and job.float8.recipe != "none":
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the conversion report says what is frozen
@@ -61,6 +64,10 @@ def add_adapters(job: Job, model: nn.Module) -> None:
 def config_of(model: nn.Module) -> Any:
     """PEFT's config, if a job has given this model adapters."""
     return vars(model).get(_MARK)
+
+
+def trains_whole(job: Job, name: str) -> bool:
+    return any(_matches(name, pattern) for pattern in job.lora.train_also or ())
 
 
 def adapted_layers(model: nn.Module) -> dict[str, Any]:
@@ -115,7 +122,30 @@ def check_same_base(job: Job, stored: Record) -> None:
         )
 
 
-def _targets(job: Job, model: nn.Module) -> dict[str, nn.Module]:
+def _trained_whole(job: Job, model: nn.Module) -> set[nn.Parameter]:
+    """The parameters of `lora.train_also`. They train in place, so a tied pair stays tied."""
+    usable = modules.used_by_text(model)
+    owners = {n: m for n, m in model.named_modules() if m in usable and [*m.parameters(False)]}
+    chosen = _matching(job, "lora.train_also", owners, "module with parameters. The model has")
+    return {parameter for name in chosen for parameter in owners[name].parameters(recurse=False)}
+
+
+def _matching(job: Job, key: str, known: Collection[str], kind: str) -> set[str]:
+    """The names that the patterns of a key stand for, each by itself or by its ending."""
+    chosen: set[str] = set()
+    for index, pattern in enumerate(job.flat()[key] or ()):
+        if not (found := {name for name in known if _matches(name, pattern)}):
+            endings = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in known))
+            raise job.error(f"{key}.{index}", f"'{pattern}' matches no {kind} {endings}.")
+        chosen |= found
+    return chosen
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return names.matches(name, pattern) or names.matches(name, f"*.{pattern}")
+
+
+def _targets(job: Job, model: nn.Module, whole: set[nn.Parameter]) -> dict[str, nn.Module]:
     usable = modules.used_by_text(model)
     for name, experts in expert_modules(model).items():
         usable -= set(routers_beside(experts, model.get_submodule(name.rpartition(".")[0])))
@@ -127,14 +157,12 @@ def _targets(job: Job, model: nn.Module) -> dict[str, nn.Module]:
     }
     if not layers:
         raise job.error("lora.rank", "the blocks of this model have no linear layer to adapt.")
-    chosen = set(layers) if job.lora.targets is None else set()
-    for index, pattern in enumerate(job.lora.targets or ()):
-        found = {n for n in layers if names.matches(n, pattern) or names.matches(n, f"*.{pattern}")}
-        if not found:
-            known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in layers))
-            raise job.error(
-                f"lora.targets.{index}",
-                f"'{pattern}' matches no linear layer of the blocks. They have {known}.",
-            )
-        chosen |= found
-    return {name: layer for name, layer in layers.items() if name in chosen}
+    chosen = _matching(job, "lora.targets", layers, "linear layer of the blocks. They have")
+    targets = {
+        name: layer
+        for name, layer in layers.items()
+        if (name in chosen or job.lora.targets is None) and whole.isdisjoint(layer.parameters())
+    }
+    if not targets:
+        raise job.error("lora.train_also", "leaves no layer to adapt. Set lora.rank=null instead.")
+    return targets

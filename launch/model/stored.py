@@ -1,7 +1,7 @@
 """The tensors of a checkpoint, as the model wants them, to be read a slice at a time.
 
-A `StoredTensor` is a tensor of the files, a quantized one with its scales, or the result of one of
-transformers' conversion rules.
+A `StoredTensor` is a tensor of the files, a quantized one with its scales, the result of one of
+transformers' conversion rules, or one with rows for new tokens.
 """
 
 import math
@@ -21,6 +21,7 @@ from fp8dist.launch.model import hub
 
 Region = tuple[slice, ...]
 """A slice with a start and a stop for each dim."""
+_ROWS = 4096
 
 
 class StoredTensor(ABC):
@@ -120,6 +121,33 @@ class ConvertedTensor(StoredTensor):
         return conversion.apply(lambda key: self.sources[key].whole())[self.key]
 
 
+class GrownTensor(StoredTensor):
+    """`old` with further rows, which are the mean of its own.
+
+    A new token's logit is then the mean of all others, so it takes almost no probability from them.
+    """
+
+    def __init__(self, old: StoredTensor, rows: int) -> None:
+        self.old, self.shape = old, (rows, *old.shape[1:])
+
+    def __getitem__(self, region: Region) -> Tensor:
+        rows, *rest = region
+        values = torch.empty([part.stop - part.start for part in region], dtype=torch.float32)
+        if known := max(0, min(rows.stop, self.old.shape[0]) - rows.start):
+            values[:known] = self.old[(slice(rows.start, rows.start + known), *rest)]
+        if known < len(values):
+            values[known:] = self._mean()[(*rest,)]
+        return values
+
+    def _mean(self) -> Tensor:
+        """Of whole rows, so that it is the same in every layout."""
+        count, rest = self.old.shape[0], [slice(0, size) for size in self.shape[1:]]
+        parts = (slice(at, min(at + _ROWS, count)) for at in range(0, count, _ROWS))
+        return (
+            torch.stack([self.old[(part, *rest)].double().sum(0) for part in parts]).sum(0) / count
+        )
+
+
 def open_file(path: Path) -> dict[str, FileTensor]:
     """The file stays mapped for as long as one of its tensors is in use."""
     file: Any = safe_open(path, "pt")
@@ -158,7 +186,19 @@ def for_model(
             ) from None
         for key, result in results.items():
             arranged[key] = ConvertedTensor(conversion, key, result.shape, stored)
-    return arranged
+    return arranged | _grown(job, model, arranged)
+
+
+def _grown(job: Job, model: nn.Module, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """The tensors with a row for each token, if the model has more tokens than its files."""
+    size = getattr(hub.text_config(model), "vocab_size", 0)
+    published = hub.published_vocabulary(job)
+    return {
+        key: GrownTensor(stored[key], size)
+        for key, wanted in model.named_parameters(remove_duplicate=False)
+        if size > published and key in stored
+        if (stored[key].shape[:1], wanted.shape[:1]) == ((published,), (size,))
+    }
 
 
 def _with_scales(job: Job, tensors: dict[str, FileTensor]) -> dict[str, StoredTensor]:

@@ -124,7 +124,7 @@ def test_an_adapter_holds_the_router_bias_that_was_trained(runs, tmp_path):
     job = "optimizer.router_bias_rate=0.1 float8.recipe=none lora.targets=o_proj"
     run = runs.run(1, job, "deepseek_v3")
     export_run(run, tmp_path / "merged", format="float32")
-    assert "2 routers" in str(export_run(run, tmp_path / "adapter", format="adapter"))
+    assert "2 modules" in str(export_run(run, tmp_path / "adapter", format="adapter"))
     base, merged = load(runs.base("deepseek_v3")), load(tmp_path / "merged")
     biases = (m.model.layers[1].mlp.gate.e_score_correction_bias for m in (base, merged))
     assert not torch.equal(*biases)
