@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from fp8dist.launch.job import Exit, Job, JobError
 from fp8dist.launch.job.load import load_job
@@ -28,13 +28,17 @@ def split_arguments(words: Sequence[str]) -> tuple[str, list[str], list[str]]:
     return paths[0], overrides, rest
 
 
-def start(words: Sequence[str], worker: Sequence[str] = ("fp8dist.launch",)) -> int:
+def start(
+    words: Sequence[str],
+    worker: Sequence[str] = ("fp8dist.launch",),
+    load: Callable[[str, Sequence[str]], Job] = load_job,
+) -> int:
     """Runs a job under torchrun, and returns the exit code.
 
     `worker` is the module that each rank runs, with any arguments that come before the job's.
     """
     path, overrides, flags = split_arguments(words)
-    job = load_job(path, overrides)
+    job = load(path, overrides)
 
     import torch
     from torch.distributed import run as torchrun
