@@ -9,18 +9,21 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial
 
 from fp8dist import compat
+from fp8dist.config import CastConfig, Float8LinearConfig, ScalingType
 from fp8dist.kernels.combine import combine, combine_backward
 from fp8dist.kernels.rows import TILE
-from fp8dist.layers import fused, matmul, prepare
-from fp8dist.layers.base import Float8Layer, expose_histories
+from fp8dist.layers import fused, low_rank, matmul, prepare
+from fp8dist.layers.base import Float8Layer, convert_layer, expose_histories
 from fp8dist.layers.layout import Local
 from fp8dist.layers.modes import Later, refuse_double_backward, saving_first
 from fp8dist.layers.routing import Order, Route, find_route
 from fp8dist.layers.spec import Routing
+from fp8dist.runtime.model import ensure_state
 from fp8dist.scaling.spans import Span
 from fp8dist.tensor.casts import is_float8
 
 STACKED_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
+_OFF = CastConfig(ScalingType.DISABLED)
 
 
 class Float8Experts(Float8Layer):
@@ -36,6 +39,8 @@ class Float8Experts(Float8Layer):
     act_fn: Callable[[Tensor], Tensor]
     _apply_gate: Callable[[Tensor], Tensor]
     _apply_post_expert_norm: Callable[[Tensor, Tensor], Tensor]
+    lora_scale: float | None = None
+    """Set if each stack has an adapter, in the parameters that `low_rank.FACTORS` names."""
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """Takes (tokens, width), and each token's (tokens, k) experts and their weights."""
@@ -86,6 +91,17 @@ class Float8Experts(Float8Layer):
         return self._apply_gate(hidden) if gated is None else gated
 
     def _multiply(
+        self, name: str, x: Tensor, route: Route, inputs: Order, outputs: Order
+    ) -> Tensor:
+        if self.lora_scale is None:
+            return self._by_stack(name, x, route, inputs, outputs)
+        rows = low_rank.moved(x, route, inputs, Order.GROUPS)  # once, for both readers
+        y = self._by_stack(name, rows, route, Order.GROUPS, Order.GROUPS)
+        a, b = [self._local(name + factor) for factor in low_rank.FACTORS]
+        y = y + low_rank.product(rows.to(y.dtype), a, b, self.lora_scale, route.groups)
+        return low_rank.moved(y, route, Order.GROUPS, outputs)
+
+    def _by_stack(
         self, name: str, x: Tensor, route: Route, inputs: Order, outputs: Order
     ) -> Tensor:
         state, weight = self._float8.weights[name], self._local(name)
@@ -191,14 +207,24 @@ def experts_kind(module: nn.Module) -> type[Float8Experts] | None:
     return Float8Experts if declares and hasattr(module, "down_proj") else None
 
 
+def run_in_high_precision(experts: nn.Module) -> None:
+    """Gives experts that a conversion left out our forward, with no casts."""
+    kind, state = experts_kind(experts), ensure_state(experts)
+    assert kind is not None
+    reason = state.left_out
+    convert_layer(experts, kind, Float8LinearConfig(_OFF, None, _OFF, None, _OFF))
+    state.left_out = reason
+
+
 def expert_modules(model: nn.Module) -> dict[str, nn.Module]:
     """By name, whether they are converted or not."""
     return {name: module for name, module in model.named_modules() if experts_kind(module)}
 
 
 def stacked_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
-    """The weights and biases of an expert module, which have one entry for each expert."""
-    names = [name + ending for name in STACKED_WEIGHTS for ending in ("", "_bias")]
+    """The weights, biases and adapters of an expert module, with one entry for each expert."""
+    endings = ("", "_bias", *low_rank.FACTORS)
+    names = [name + ending for name in STACKED_WEIGHTS for ending in endings]
     return {name: p for name in names if (p := compat.parameter(module, name)) is not None}
 
 

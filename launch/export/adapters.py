@@ -16,8 +16,8 @@ from fp8dist.export.special_tokens import agreeing
 from fp8dist.export.tokenizer import save_tokenizer
 from fp8dist.launch.job import Job
 from fp8dist.launch.job.record import Record
-from fp8dist.launch.model import hub, lora, modules
-from fp8dist.launch.model.stored import for_model, open_checkpoint
+from fp8dist.launch.model import hub, lora, lora_experts, modules
+from fp8dist.launch.model.stored import StoredTensor, for_model, open_checkpoint
 from fp8dist.launch.run import for_export
 
 Read = Callable[[str], Tensor]
@@ -25,26 +25,31 @@ Read = Callable[[str], Tensor]
 
 
 def reading_base(run: Record, model: nn.Module, read_checkpoint: Read) -> Read:
-    """Reads frozen weights from `model.name`, unrounded, and all else from the checkpoint."""
-    if not (job := run.job).lora.rank:
+    """Reads frozen weights from `model.name`, unrounded, and all else from the checkpoint.
+
+    Adapted experts get PEFT's wrappers in place, so that an export merges them as it does others.
+    """
+    if not run.job.lora.rank:
         return read_checkpoint
-    files = open_checkpoint(job)
-    lora.check_same_base(job, run)
-    with lora.set_aside(model):
-        stored = for_model(job, model, files)
-        parameters = model.named_parameters(remove_duplicate=False)
-        base = {
-            tensor: stored[key]
-            for key, tensor in parameters
-            if not tensor.requires_grad and key in stored
-        }
+    base = _frozen(run, model)
+    config = lora.config_of(model)
+    read_trained = lora_experts.wrap_in_peft(model, config, read_checkpoint, keeps_float8=True)
     tensors = model.state_dict(keep_vars=True)
 
     def read(key: str) -> Tensor:
         frozen = base.get(tensors[key])
-        return read_checkpoint(key) if frozen is None else frozen.whole().to(tensors[key].dtype)
+        return read_trained(key) if frozen is None else frozen.whole().to(tensors[key].dtype)
 
     return read
+
+
+def _frozen(run: Record, model: nn.Module) -> dict[Tensor, StoredTensor]:
+    files = open_checkpoint(run.job)
+    lora.check_same_base(run.job, run)
+    with lora.set_aside(model):
+        stored = for_model(run.job, model, files)
+        parameters = model.named_parameters(remove_duplicate=False)
+        return {p: stored[key] for key, p in parameters if not p.requires_grad and key in stored}
 
 
 def export_adapter(
@@ -53,21 +58,19 @@ def export_adapter(
     """Writes a folder that PEFT loads on top of `model.name`."""
     if not (job := run.job).lora.rank:
         raise ValueError("This run has no lora.rank, and so no adapter. Export it as bf16.")
-    config, layers = copy.deepcopy(lora.config_of(model)), list(lora.adapted_layers(model))
+    config, weights = copy.deepcopy(lora.config_of(model)), {}
     config.base_model_name_or_path, config.revision = job.model.name, job.revision()
     config.inference_mode = True
-    weights = {
-        f"base_model.model.{name}.{part}.weight": read(f"{name}.{part}.{lora.ADAPTER}.weight")
-        for name in layers
-        for part in ("lora_A", "lora_B")
-    }
     if whole := _changed_modules(job, model):
-        # PEFT replaces a module whole, so a router's frozen weight goes with its bias.
-        config.modules_to_save, both = whole, reading_base(run, model, read)
+        config.modules_to_save = whole
         config.ensure_weight_tying = _can_stay_tied(model, whole)
-        for name in whole:
-            for key in strip_float8_state(model.get_submodule(name).state_dict(prefix=f"{name}.")):
-                weights[f"base_model.model.{key}"] = both(key)
+        weights = _whole_modules(run, model, read, whole)
+    config.target_parameters = [*lora_experts.factors(model)] or None
+    read = lora_experts.wrap_in_peft(model, config, read, keeps_float8=False)
+    layers = list(lora.adapted_layers(model))
+    for key in (f"{name}.{part}" for name in layers for part in ("lora_A", "lora_B")):
+        weights[f"{key}.weight"] = read(f"{key}.{lora.ADAPTER}.weight")
+    weights = {f"base_model.model.{key}": tensor for key, tensor in weights.items()}
     check_finite(weights)
     with new_folder(out) as folder:
         config.save_pretrained(folder)
@@ -91,6 +94,17 @@ def _changed_modules(job: Job, model: nn.Module) -> list[str]:
     owners = dict.fromkeys(key.rpartition(".")[0] for key in keys)
     insides = tuple(f"{name}." for name in owners)
     return [name for name in owners if not name.startswith(insides)]
+
+
+def _whole_modules(
+    run: Record, model: nn.Module, read: Read, whole: list[str]
+) -> dict[str, Tensor]:
+    """PEFT replaces a module whole, so a router's frozen weight goes with its bias."""
+    state = strip_float8_state(model.state_dict(keep_vars=True))
+    insides, saved = tuple(f"{name}." for name in whole), lora.state_to_save(model)
+    keys = [key for key in state if key.startswith(insides)]
+    base = {} if saved.keys() >= {*keys} else _frozen(run, model)
+    return {key: read(key) if key in saved else base[state[key]].whole().float() for key in keys}
 
 
 def _saves_tokens(model: Any, whole: list[str]) -> bool:

@@ -2,8 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from fp8dist.convert import float8_kind, leave_out
 from fp8dist.launch.job import Job, fingerprints
 from fp8dist.launch.job.record import Record
 from fp8dist.launch.job.seeds import derive_seed
-from fp8dist.launch.model import modules
+from fp8dist.launch.model import lora_experts, modules
 from fp8dist.layers.experts import expert_modules, routers_beside
 
 ADAPTER = "default"
@@ -30,19 +30,23 @@ def add_adapters(job: Job, model: nn.Module) -> None:
     except ImportError:
         raise job.error("lora.rank", "needs PEFT: pip install peft") from None
     settings, whole = job.lora, _trained_whole(job, model)
-    targets = _targets(job, model, whole)
+    targets, stacks = _targets(job, model, whole)
     assert settings.rank is not None
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.rank,
-        lora_alpha=settings.alpha or 2 * settings.rank,  # type: ignore[arg-type]
+        lora_alpha=_alpha(job),  # type: ignore[arg-type]
         lora_dropout=settings.dropout,
         use_rslora=settings.rslora,
         target_modules=list(targets),
-        fan_in_fan_out=all(map(names.is_conv1d, targets.values())),
+        fan_in_fan_out=bool(targets) and all(map(names.is_conv1d, targets.values())),
     )
-    with torch.device("meta"):
-        peft.inject_adapter_in_model(config, model, ADAPTER)
+    model.requires_grad_(False)
+    if targets:
+        with torch.device("meta"):
+            peft.inject_adapter_in_model(config, model, ADAPTER)
+    for experts in stacks:
+        lora_experts.add(job, experts, settings.rank, scale(job))
     vars(model)[_MARK] = config
     if strays := adapted_layers(model).keys() ^ targets.keys():
         raise job.error(
@@ -61,6 +65,16 @@ def add_adapters(job: Job, model: nn.Module) -> None:
             freeze_in_float8(model)
 
 
+def scale(job: Job) -> float:
+    """What an adapter's output is multiplied by."""
+    rank = job.lora.rank or 1
+    return _alpha(job) / (math.sqrt(rank) if job.lora.rslora else rank)
+
+
+def _alpha(job: Job) -> float:
+    return job.lora.alpha or 2 * (job.lora.rank or 1)
+
+
 def config_of(model: nn.Module) -> Any:
     """PEFT's config, if a job has given this model adapters."""
     return vars(model).get(_MARK)
@@ -76,18 +90,27 @@ def adapted_layers(model: nn.Module) -> dict[str, Any]:
     return {name: module for name, module in named if hasattr(module, "lora_A")}
 
 
-def set_aside(model: nn.Module) -> AbstractContextManager[None]:
+@contextmanager
+def set_aside(model: nn.Module) -> Iterator[None]:
     """Shows the base model for a while, with the names that its checkpoint and its plan use."""
     bases = {name: wrapper.base_layer for name, wrapper in adapted_layers(model).items()}
-    return modules.replaced(model, bases)
+    with modules.replaced(model, bases), lora_experts.hidden(model):
+        yield
+
+
+def factors(model: nn.Module) -> dict[str, lora_experts.Factors]:
+    """A and B of each adapter, by the key of the weight that it adapts."""
+    return lora_experts.factors(model) | {
+        f"{name}.weight": (wrapper.lora_A[ADAPTER].weight, wrapper.lora_B[ADAPTER].weight)
+        for name, wrapper in adapted_layers(model).items()
+    }
 
 
 def first_values(job: Job, model: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
     """Each adapter weight with its whole first value, drawn as PEFT does, alike in any layout."""
-    for name, wrapper in adapted_layers(model).items():
-        down, up = wrapper.lora_A[ADAPTER].weight, wrapper.lora_B[ADAPTER].weight
-        generator = torch.Generator().manual_seed(derive_seed(job.train.seed, "lora", name))
-        bound = 1 / math.sqrt(down.shape[1])
+    for key, (down, up) in factors(model).items():
+        seed = derive_seed(job.train.seed, "lora", key.removesuffix(".weight"))
+        generator, bound = torch.Generator().manual_seed(seed), 1 / math.sqrt(down.shape[-1])
         yield down, torch.empty(down.shape).uniform_(-bound, bound, generator=generator)
         yield up, torch.zeros(up.shape)
 
@@ -126,15 +149,48 @@ def _trained_whole(job: Job, model: nn.Module) -> set[nn.Parameter]:
     """The parameters of `lora.train_also`. They train in place, so a tied pair stays tied."""
     usable = modules.used_by_text(model)
     owners = {n: m for n, m in model.named_modules() if m in usable and [*m.parameters(False)]}
-    chosen = _matching(job, "lora.train_also", owners, "module with parameters. The model has")
+    kind = "module with parameters. The model has"
+    chosen = _matching(job, "lora.train_also", owners, _matches, kind)
     return {parameter for name in chosen for parameter in owners[name].parameters(recurse=False)}
 
 
-def _matching(job: Job, key: str, known: Collection[str], kind: str) -> set[str]:
-    """The names that the patterns of a key stand for, each by itself or by its ending."""
+def _targets(
+    job: Job, model: nn.Module, whole: set[nn.Parameter]
+) -> tuple[dict[str, nn.Module], list[nn.Module]]:
+    """The linear layers to adapt, by name, and the expert modules."""
+    usable, stacks = modules.used_by_text(model), expert_modules(model)
+    for name, experts in stacks.items():
+        usable -= set(routers_beside(experts, model.get_submodule(name.rpartition(".")[0])))
+    usable -= {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
+    layers = {
+        name: layer
+        for name, layer in model.named_modules()
+        if float8_kind(layer) and layer in usable and names.is_in_block(name)
+    }
+    if not layers:
+        raise job.error("lora.rank", "the blocks of this model have no linear layer to adapt.")
+
+    def matches(name: str, pattern: str) -> bool:
+        """Experts' adapters are large, so a pattern such as `mlp` leaves them out."""
+        is_named = name.rpartition(".")[2] == pattern.rpartition(".")[2]
+        return (is_named or name not in stacks) and _matches(name, pattern)
+
+    kind = "linear layer or experts of the blocks. They have"
+    chosen = _matching(job, "lora.targets", layers, matches, kind) or layers.keys() - stacks.keys()
+    layers = {n: m for n, m in layers.items() if n in chosen and whole.isdisjoint(m.parameters())}
+    if not layers:
+        raise job.error("lora.train_also", "leaves no layer to adapt. Set lora.rank=null instead.")
+    linears = {name: layer for name, layer in layers.items() if name not in stacks}
+    return linears, [layer for name, layer in layers.items() if name in stacks]
+
+
+def _matching(
+    job: Job, key: str, known: Collection[str], matches: Callable[[str, str], bool], kind: str
+) -> set[str]:
+    """The names that the patterns of a key stand for. Each pattern must find some."""
     chosen: set[str] = set()
     for index, pattern in enumerate(job.flat()[key] or ()):
-        if not (found := {name for name in known if _matches(name, pattern)}):
+        if not (found := {name for name in known if matches(name, pattern)}):
             endings = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in known))
             raise job.error(f"{key}.{index}", f"'{pattern}' matches no {kind} {endings}.")
         chosen |= found
@@ -143,26 +199,3 @@ def _matching(job: Job, key: str, known: Collection[str], kind: str) -> set[str]
 
 def _matches(name: str, pattern: str) -> bool:
     return names.matches(name, pattern) or names.matches(name, f"*.{pattern}")
-
-
-def _targets(job: Job, model: nn.Module, whole: set[nn.Parameter]) -> dict[str, nn.Module]:
-    usable = modules.used_by_text(model)
-    for name, experts in expert_modules(model).items():
-        usable -= set(routers_beside(experts, model.get_submodule(name.rpartition(".")[0])))
-    usable -= {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
-    layers = {
-        name: layer
-        for name, layer in model.named_modules()
-        if float8_kind(layer, experts=False) and layer in usable and names.is_in_block(name)
-    }
-    if not layers:
-        raise job.error("lora.rank", "the blocks of this model have no linear layer to adapt.")
-    chosen = _matching(job, "lora.targets", layers, "linear layer of the blocks. They have")
-    targets = {
-        name: layer
-        for name, layer in layers.items()
-        if (name in chosen or job.lora.targets is None) and whole.isdisjoint(layer.parameters())
-    }
-    if not targets:
-        raise job.error("lora.train_also", "leaves no layer to adapt. Set lora.rank=null instead.")
-    return targets

@@ -17,16 +17,15 @@ _SIZES = ("vocab_size", "vocab_size_per_layer_input")
 def new_tokens(job: Job) -> dict[int, str]:
     """The tokens that `data.tokenizer` adds to those of `model.name`, or renames, by their ids."""
     if job._new_tokens is None:
-        is_pretrained = job.model.name and job.model.pretrained and job.model.factory is None
         is_other = job.data.tokenizer not in (None, "bytes", job.model.name)
-        job._new_tokens = _compare_tokenizers(job) if is_pretrained and is_other else {}
+        job._new_tokens = _compare_tokenizers(job) if _is_pretrained(job) and is_other else {}
     return job._new_tokens
 
 
 def grown(job: Job, config: Any) -> Any:
     """Gives a config room for the new tokens, unless the job has set its size."""
     text = config.get_text_config()
-    if not (job.model.name and job.model.pretrained and hasattr(text, "vocab_size")):
+    if not (_is_pretrained(job) and hasattr(text, "vocab_size")):
         return config
     published, size = hub.published_vocabulary(job), text.vocab_size
     if size == published and "vocab_size" not in job.model.config:
@@ -39,7 +38,7 @@ def grown(job: Job, config: Any) -> Any:
 
 def describe(job: Job, model: nn.Module) -> str | None:
     size = getattr(hub.text_config(model), "vocab_size", 0)
-    if job.model.factory is None and size > (published := hub.published_vocabulary(job)):
+    if _is_pretrained(job) and size > (published := hub.published_vocabulary(job)):
         return f"The vocabulary grows from {published:,} to {size:,} tokens."
     return None
 
@@ -55,8 +54,12 @@ def check_tokens(job: Job, model: nn.Module, top_token: int) -> None:
             "that belongs to the model. If you have added tokens to that, set "
             "model.config.vocab_size to its length, and the model grows.",
         )
-    if job.lora.rank and job.model.factory is None and (frozen := _frozen_tables(job, model)):
+    if job.lora.rank and _is_pretrained(job) and (frozen := _frozen_tables(job, model)):
         _check_frozen(job, frozen, top_token)
+
+
+def _is_pretrained(job: Job) -> bool:
+    return bool(job.model.name) and job.model.pretrained and job.model.factory is None
 
 
 def _check_frozen(job: Job, frozen: list[str], top_token: int) -> None:

@@ -27,13 +27,13 @@ TOKENS = torch.arange(40, 64).view(2, 12)
 
 
 class Runs:
-    def __init__(self, folders):
-        self.folders = folders
+    def __init__(self, folders, **settings):
+        self.folders, self.settings = folders, settings
 
     @functools.cache  # noqa: B019
     def base(self, family="llama"):
         folder = self.folders.mktemp(family)
-        tiny(family, num_hidden_layers=2).save_pretrained(folder)
+        tiny(family, num_hidden_layers=2, **self.settings).save_pretrained(folder)
         return folder
 
     def arguments(self, overrides, family="llama"):
