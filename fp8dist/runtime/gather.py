@@ -72,18 +72,27 @@ def _before_gather(
     module: nn.Module,
     mp_policy: Any,
 ) -> tuple[tuple[Tensor, ...], fsdp.Gathering | None]:
-    shard, state, weight = this().detach(), state_of(module), weights_of(module).get(name)
+    state, weight = state_of(module), weights_of(module).get(name)
     if state is not None and weight is not None:
-        if state.current_forward() is None:
+        if (forward := state.current_forward()) is None:
             _begin_at_fsdp_root(module)
+            forward = state.current_forward()
+        parameter = getattr(module, name)
+        if forward is not None and (kept := forward.take_shard(weight, parameter)):
+            return kept
         if weight.gathers_float8():  # unless it was tied after its conversion
             checks.compare_new_recipes([weight])
-            parameter, table, scales = getattr(module, name), None, None
-            if (forward := state.current_forward()) is not None:
+            table = scales = None
+            if forward is not None:
                 forward.wait_for_amaxes()
                 table = forward.amaxes_of(weight, parameter)
                 scales = None if table is None else forward.weight_scales[weight]
-            return fsdp.before_gather(weight, parameter, shard, mesh, outer_size, table, scales)
+            shard = this().detach()
+            message = fsdp.before_gather(weight, parameter, shard, mesh, outer_size, table, scales)
+            if forward is not None:
+                forward.keep_shard(weight, parameter, message)
+            return message
+    shard = this().detach()
     shard = shard.to(mp_policy.param_dtype or shard.dtype)
     return (fsdp.pad_shard(shard, mesh, outer_size),), None
 

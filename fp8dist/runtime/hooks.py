@@ -10,6 +10,7 @@ from torch import nn
 
 from fp8dist import compat
 from fp8dist.runtime import patches, step
+from fp8dist.runtime.forward import ForwardPass
 from fp8dist.runtime.model import (
     ModelState,
     ensure_state,
@@ -66,13 +67,14 @@ def attach_before_fsdp(root: nn.Module) -> None:
 def one_forward(root: nn.Module) -> Iterator[None]:
     """Makes all calls under `root` in the block one forward, in which no weight may change.
 
-    The ranks agree on the weights' amaxes once, for a pipeline's micro-batches and its gathers.
+    The ranks agree on the weights' amaxes once, and cast small shards once, for all micro-batches.
     """
-    ensure_state(root).model.begin_forward(root)
+    forward = ensure_state(root).model.begin_forward(root)
+    forward.is_held = True
     try:
         yield
     finally:
-        _end(root)
+        forward.expire()
 
 
 def _can_be_root(module: nn.Module) -> bool:
@@ -94,7 +96,7 @@ def begin_unless_nested(root: nn.Module, args: Any = None) -> None:
     state = ensure_state(root)
     # A root begins anew when it is recomputed, since selective checkpointing expects the same ops
     # again, and after an exception that skipped `_end`.
-    if (forward := state.current_forward()) is None or forward.root == id(root):
+    if (forward := state.current_forward()) is None or _is_call_of(forward, root):
         patches.watch_pipelines()
         if state.model.begin_forward(root).weight_amaxes:
             step.watch_optimizers()  # in case `_end` is skipped
@@ -103,8 +105,12 @@ def begin_unless_nested(root: nn.Module, args: Any = None) -> None:
 def _end(root: nn.Module, *_: Any) -> None:
     if not torch.compiler.is_compiling():
         forward = ensure_state(root).forward
-        if forward is not None and forward.root == id(root):
+        if forward is not None and _is_call_of(forward, root):
             forward.end()
+
+
+def _is_call_of(forward: ForwardPass, root: nn.Module) -> bool:
+    return forward.root == id(root) and not forward.is_held
 
 
 _begin_eagerly = compat.never_compiled(begin_unless_nested)

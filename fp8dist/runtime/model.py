@@ -81,7 +81,7 @@ class ModuleState:
     def end_forward(self) -> None:
         """Ends a forward that an exception has cut short, now that the weights have changed."""
         if self.forward is not None:
-            self.forward.end()
+            self.forward.expire()
 
     def current_forward(self) -> ForwardPass | None:
         """The forward that covers this moment. Outside one, weights may have changed."""

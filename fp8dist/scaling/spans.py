@@ -25,7 +25,7 @@ class MeshAxis(NamedTuple):
 
         Names cannot tell: equal meshes have groups of their own, and a DTensor may keep either's.
         """
-        return any([_same_ranks(self.group, group) for group in groups])  # noqa: C419
+        return self.group in groups or any([_same_ranks(self.group, g) for g in groups])  # noqa: C419
 
 
 @compat.constant_result

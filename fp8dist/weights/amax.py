@@ -1,5 +1,6 @@
 """The amax of every block of the sharded weights, which each rank fills in for its own shards."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -98,10 +99,14 @@ def gathered_scales(
 
 def shard_amax(table: Tensor, spans: Spans, block: Block) -> Tensor:
     """The part of a weight's table that this rank's shard touches."""
+    return dynamic.window(table, *_touched_blocks(spans, block))
+
+
+@functools.lru_cache(1024)  # every forward asks several times for each weight
+def _touched_blocks(spans: Spans, block: Block) -> tuple[Sequence[int], Sequence[int]]:
+    """The first of them, and their number, along each dim."""
     starts, lengths = zip(*(span.bounds() for span in spans), strict=True)
-    offset = dynamic.offset(spans, block)
-    shape = grid_shape(lengths, block, offset)
-    return dynamic.window(table, first_blocks(starts, block), shape)
+    return first_blocks(starts, block), grid_shape(lengths, block, dynamic.offset(spans, block))
 
 
 def _agree_on(mesh: DeviceMesh, weights: list[ShardedWeight]) -> list[Tensor]:

@@ -25,8 +25,15 @@ class Gathering(NamedTuple):
     state: WeightState
     weight: Quantized
     """The gathered weight, with a meta tensor in place of its bytes."""
-    source: Tensor | None = None
-    """The forward's scales, if its own are among those."""
+    source: object = None
+    """Gathers with the very same one have equal scales."""
+
+
+class Message(NamedTuple):
+    """What `fsdp_pre_all_gather` returns."""
+
+    tensors: tuple[Tensor, ...]
+    gathering: Gathering
 
 
 def pad_shard(shard: Tensor, mesh: DeviceMesh, whole: torch.Size) -> Tensor:
@@ -49,7 +56,7 @@ def before_gather(
     whole: torch.Size,
     table: Tensor | None,
     scales: Tensor | None,
-) -> tuple[tuple[Tensor, ...], Gathering]:
+) -> Message:
     """Casts a shard, and returns the tensors to gather over `mesh` into the shape `whole`.
 
     `table` holds the weight's amaxes, if the ranks have agreed on them for this forward. Its
@@ -84,7 +91,7 @@ def before_gather(
     data = pad_shard(q.data, mesh, whole).view(torch.uint8)
     gathered = gathered._replace(data=torch.empty(whole, dtype=q.data.dtype, device="meta"))
     tensors = (data, q.scale.contiguous()) if scales_travel else (data,)
-    return tensors, Gathering(state, gathered, scales)
+    return Message(tensors, Gathering(state, gathered, object() if scales is None else scales))
 
 
 def after_gather(
@@ -118,12 +125,12 @@ def _after_first_gather(
 
 def _after_later_gather(outputs: tuple[Tensor, ...], gathering: Gathering, out: Tensor) -> None:
     """Brings the scales of the weight that the first gather made up to date."""
-    q = _on_this_stream(gathering.weight)
     weight = compat.local_tensor(out)
     assert isinstance(weight, GatheredWeight)
-    has_them = gathering.source is not None and gathering.source is weight.source_of_scales
-    weight.update(scale=None if has_them or len(outputs) > 1 else q.scale, amax=q.amax)
-    weight.source_of_scales = gathering.source
+    if gathering.source is None or gathering.source is not weight.source_of_scales:
+        q = _on_this_stream(gathering.weight)
+        weight.update(scale=None if len(outputs) > 1 else q.scale, amax=q.amax)
+        weight.source_of_scales = gathering.source
 
 
 def _on_this_stream(q: Quantized) -> Quantized:

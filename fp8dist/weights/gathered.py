@@ -28,7 +28,7 @@ class GatheredWeight(ReadableWeight):
     _amax: Tensor | None
     _state: WeightState | None = None
     """Unknown in a graph. Were it part of the tensor there, each layer would be compiled anew."""
-    source_of_scales: Tensor | None = None
+    source_of_scales: object = None
     """That of its last gather. Backward's gather has the same, and need not copy them again."""
 
     @staticmethod

@@ -21,6 +21,9 @@ from torch.utils.checkpoint import checkpoint
 from fp8dist import convert_to_float8_training, strip_float8_state
 from fp8dist.kernels.cast import reference
 from fp8dist.parallel_styles import Float8ColwiseParallel, fully_shard_float8
+from fp8dist.runtime import forward, hooks, state_of
+from fp8dist.runtime.model import weights_under
+from fp8dist.weights import fsdp
 from fp8dist.weights.gathered import GatheredWeight
 from tests import ranks
 from tests.helpers import (
@@ -361,4 +364,48 @@ def test_one_forward_works_out_all_gathered_scales_at_once_and_copies_each_once(
             for weight in (*model.parameters(), *one.parameters()):
                 weight.mul_(3)
     assert scales.call_count - casts.call_count == 1
-    assert [call.kwargs["scale"] is not None for call in updates.call_args_list] == [1, 1, 0, 0]
+    assert updates.call_count == 2
+
+
+def shard_casts(model, work):
+    """How many each weight takes."""
+    with mock.patch.object(fsdp, "before_gather", wraps=fsdp.before_gather) as casts:
+        work()
+    return casts.call_count / len(list(weights_under(model.modules())))
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "mxfp8", "delayed"])
+@on_ranks(2)
+def test_a_small_shard_is_cast_once_for_a_forward_or_for_a_held_step(recipe):
+    model, one = pair(recipe, "float8", mlp(32, 64, 32, bias=False), reshard_after_forward=True)
+    x = torch.randn(5, 32, generator=torch.Generator().manual_seed(0))
+
+    def micro_batch():
+        (y := model(x)).sum().backward()
+        assert_identical(y, one(x))
+
+    def step():
+        with hooks.one_forward(model):
+            micro_batch(), micro_batch()
+
+    for work in (micro_batch, step, step, micro_batch):
+        assert shard_casts(model, work) == 1
+        assert not state_of(model).forward._shards
+        for weight in (*model.parameters(), *one.parameters()):
+            weight.data.mul_(3)  # which nothing can see
+    with mock.patch.object(forward, "KEPT_SHARD", 32 * 32 - 1):
+        assert shard_casts(model, step) == 4
+
+
+@on_ranks(2)
+def test_a_shards_cast_is_not_kept_past_a_write_or_against_the_recipe():
+    model, one = pair("mxfp8", "float8", mlp(32, 64, 32, bias=False), reshard_after_forward=True)
+    x = torch.randn(5, 32, generator=torch.Generator().manual_seed(0))
+    with hooks.one_forward(model), torch.no_grad():
+        for _ in range(2):
+            assert_identical(model(x), one(x))
+            for weight in (*model.parameters(), *one.parameters()):
+                weight.mul_(3)
+    model = converted(mlp(32, 64, 32), "rowwise", force_recompute_fp8_weight_in_bwd=True)
+    fully_shard_float8(model, mesh=ranks.mesh(), reshard_after_forward=True)
+    assert shard_casts(model, lambda: model(x).sum().backward()) == 2
