@@ -54,7 +54,10 @@ class Graph(TorchDispatchMode):
             _refuse_read()
         written = _tensors(compat.written_tensors(op, args, kwargs))
         self._before += [(tensor, tensor.clone()) for tensor in written]
-        result = op(*args, **kwargs)
+        with _as_one_kernel() if op.namespace == "fp8dist" else contextlib.nullcontext():
+            result = op(*args, **kwargs)
+        if op in compat.WRAP_ASYNC_OPS:
+            return result
         if not op.is_view and op.namespace != "profiler" and "empty" not in op.name():
             given = {x.untyped_storage().data_ptr() for x in _tensors((args, kwargs))}
             new = [x for x in _tensors(result) if x.untyped_storage().data_ptr() not in given]
@@ -81,6 +84,13 @@ def as_if_on_a_gpu(*, capturing=False):
     )
 
 
+@contextlib.contextmanager
+def _as_one_kernel(tolist=Tensor.tolist):
+    """For an op that reads values on a CPU, and is a single kernel on a GPU."""
+    with as_if_on_a_gpu(), mock.patch.object(Tensor, "tolist", tolist):
+        yield
+
+
 def with_fixed_addresses():
     """FSDP frees a gathered weight, whose memory a graph's pool would keep."""
     resize = torch.UntypedStorage.resize_
@@ -104,7 +114,7 @@ def _tensors(values):
 
 
 def _refuse_read(*_):
-    raise AssertionError("The host cannot read a value during a capture.")
+    raise RuntimeError("The host cannot read a value during a capture.")
 
 
 class CudaGraph:

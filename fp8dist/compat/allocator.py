@@ -10,6 +10,8 @@ _VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
 def use_expandable_segments(device: torch.device) -> None:
     """Lets freed memory serve tensors of any size, unless the user has set the allocator up."""
+    # In a CUDA graph, NCCL would register its buffers, which fails if they are such segments.
+    os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
     if torch.version.hip or any(map(os.environ.get, _VARIABLES)):
         return
     try:

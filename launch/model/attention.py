@@ -6,7 +6,7 @@ layer, and one that attends. The layers hand what the first returns to the secon
 
 import contextlib
 import importlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from inspect import signature
 from typing import Any
@@ -15,8 +15,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from fp8dist import compat
 from fp8dist.launch.attention import kernels
-from fp8dist.launch.attention.reach import Reach
+from fp8dist.launch.attention.reach import Documents, Reach
 from fp8dist.launch.job import Job, JobError
 from fp8dist.launch.job.seeds import seed_everything
 from fp8dist.launch.model import hub
@@ -26,7 +27,7 @@ from fp8dist.layers.fused import plain_class
 NAME = "fp8dist"
 _WITHOUT_FLASH = ("llama4_text",)
 """Families that transformers denies flash attention only because it could not cut their chunks."""
-_documents: ContextVar[Sequence[int] | None] = ContextVar("documents", default=None)
+_documents: ContextVar[Documents | None] = ContextVar("documents", default=None)
 
 
 def replace_attention(job: Job, model: Any) -> None:
@@ -72,7 +73,8 @@ def install(config: Any, name: str, attend: Callable[..., Any], mask: Callable[.
 
 def call(model: nn.Module, batch: MicroBatch) -> Any:
     """The model's output for a batch, in which no packed document may see another."""
-    seed_everything(*batch.seed)
+    if not compat.is_capturing():  # each replay is seeded instead
+        seed_everything(*batch.seed)
     options: dict[str, object] = {}
     is_transformers = hasattr(model, "_supports_attention_backend")
     if batch.documents and (
@@ -82,12 +84,14 @@ def call(model: nn.Module, batch: MicroBatch) -> Any:
     if not is_transformers:
         return model(batch.inputs, **options)
     chosen = hub.text_config(model)._attn_implementation
-    if batch.documents and "flash" in chosen:  # which finds them itself only in a single sequence
-        bounds = Reach.of(batch.documents, batch.inputs.shape[1], None, batch.inputs.device).bounds
-        options |= dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), bounds)
-        options |= dict.fromkeys(("max_length_q", "max_length_k"), max(batch.documents))
+    documents = batch.fixed_documents
+    if batch.documents and not documents:
+        documents = Documents.of(batch.documents, batch.inputs.device)
+    if documents and "flash" in chosen:  # which finds them itself only in a single sequence
+        options |= dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), documents.bounds)
+        options |= dict.fromkeys(("max_length_q", "max_length_k"), documents.longest)
     must_search = batch.documents and not (chosen.startswith(NAME) or "flash" in chosen)
-    with contextlib.nullcontext() if must_search else _knowing(batch.documents):
+    with contextlib.nullcontext() if must_search else _knowing(documents):
         # With a key-value cache, transformers would not separate the documents.
         return model(batch.inputs, use_cache=False, **options)
 
@@ -100,7 +104,7 @@ def logits_of(model: nn.Module, batch: MicroBatch) -> Tensor:
 
 
 @contextlib.contextmanager
-def _knowing(documents: Sequence[int] | None) -> Iterator[None]:
+def _knowing(documents: Documents | None) -> Iterator[None]:
     """Spares transformers its search for documents in the positions, which waits for the device."""
     masking: Any = importlib.import_module("transformers.masking_utils")
     search, token = masking.find_packed_sequence_indices, _documents.set(documents)
@@ -116,15 +120,16 @@ def mask(*, stretches: int = 1, **request: Any) -> Reach | Tensor | None:
     """What the queries of one kind of layer see. Each sequence is `stretches` of the model's."""
     config, device, size = request["config"], request["device"], request.get("local_size")
     length, packed = request["q_length"] * stretches, _documents.get()
-    documents = packed or [length] * request["batch_size"]
     if not _is_causal(request):
         return _transformers_mask(request, packed)
-    assert sum(documents) == length * request["batch_size"]
     size = size if size is not None and size < length else None
+    if not packed and size is None:
+        return None
+    documents = packed or Documents.whole(request["batch_size"], length, device)
+    assert documents.tokens == length * request["batch_size"]
     if size is not None and size == getattr(config, "attention_chunk_size", None):
-        chunks = [min(size, whole - at) for whole in documents for at in range(0, whole, size)]
-        return Reach.of(chunks, length, None, device)
-    return Reach.of(documents, length, size, device) if packed or size else None
+        return Reach.of(documents.in_chunks(size), length, None)
+    return Reach.of(documents, length, size)
 
 
 def _is_causal(request: dict[str, Any]) -> bool:
@@ -136,13 +141,13 @@ def _is_causal(request: dict[str, Any]) -> bool:
     return is_bare and request.get("attention_mask") is None
 
 
-def _transformers_mask(request: dict[str, Any], documents: Sequence[int] | None) -> Tensor | None:
+def _transformers_mask(request: dict[str, Any], documents: Documents | None) -> Tensor | None:
     from transformers.masking_utils import sdpa_mask
 
     if not documents:
         return sdpa_mask(**request)
     request |= dict.fromkeys(("allow_is_causal_skip", "allow_is_bidirectional_skip"), False)
-    first = Reach.of(documents, request["q_length"], None, request["device"]).first
+    first = documents.starts().view(-1, request["q_length"])
     return sdpa_mask(**request) & (first[:, None, :, None] == first[:, None, None, :])  # type: ignore[operator]
 
 

@@ -58,12 +58,16 @@ def _refusal(job: Job, failure: str, error: Exception) -> JobError:
         keys, advice = ["model.plan"], "Check that the plan fits the model."
     elif job.parallel.tp > 1 and job.parallel.sequence_parallel:
         advice = "Try parallel.sequence_parallel=false, or use parallel.dp_shard instead."
+    message = f"under {layout}, the model {failure} ({cause_of(error)}). {advice}"
+    return job.error(keys[0] if keys else "model", message.rstrip())
+
+
+def cause_of(error: Exception) -> str:
+    """An error in one line, with the last place in the model's own code that it passed."""
     frames = traceback.extract_tb(error.__traceback__)[1:]
     own = [f for f in frames if not any(map(Path(f.filename).is_relative_to, _LIBRARIES))]
     place = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
-    cause = f"{type(error).__name__}{place}: {one_line(error).rstrip('.')}"
-    message = f"under {layout}, the model {failure} ({cause}). {advice}"
-    return job.error(keys[0] if keys else "model", message.rstrip())
+    return f"{type(error).__name__}{place}: {one_line(error).rstrip('.')}"
 
 
 def _leave_unless_all_ranks_failed(error: JobError) -> None:

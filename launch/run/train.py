@@ -43,6 +43,7 @@ def train(job: Job, world: World) -> bool:
         split_layers(job, model, mesh)
         trainer = Trainer(job, model, mesh)
     with folder.claimed(job, world), ExitStack() as stack:
+        stack.enter_context(trainer.graphs_if_asked(world.device))
         run = _set_up(job, world, trainer, construct)
         if run.position.step >= job.train.steps:
             world.say(

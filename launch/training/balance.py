@@ -47,7 +47,8 @@ class Balance:
         self.slices = (mesh_axis(mesh.tp, 0),) if is_sliced else ()
         self.batch: MicroBatch | None = None
         """The micro-batch whose forward runs next."""
-        self.sums = torch.zeros(len(routers), 1 + self.experts, dtype=torch.float64)
+        shape = len(routers), 1 + self.experts
+        self.sums = torch.zeros(shape, dtype=torch.float64, device=mesh.device_type)
         """For each layer, its loss in this step and then the choices of each expert."""
         for layer, router in enumerate(routers):
             # First, so that it sees this rank's own tensors under any parallel style.
@@ -56,7 +57,8 @@ class Balance:
             )
 
     def begin_step(self) -> None:
-        self.sums = torch.zeros(self.sums.shape, dtype=torch.float64, device=self.mesh.device_type)
+        """Clears the sums, which stay in place for a CUDA graph to add to."""
+        self.sums.zero_()
 
     def end_step(self) -> None:
         dist.all_reduce(self.sums)
@@ -110,7 +112,7 @@ class Balance:
     ) -> Tensor | None:
         """Enters a layer's load and loss. Returns the gradient for its logits, if there is one."""
         start, length = Span(batch.targets.shape[1], self.slices).bounds()
-        counted = (batch.targets.narrow(1, start, length) != IGNORE).float() * bool(batch.weight)
+        counted = (batch.targets.narrow(1, start, length) != IGNORE).float() * (batch.weight != 0)
         sequences, top_k = len(counted), choices.shape[-1]
         load = counted.new_zeros(sequences, self.experts).scatter_add_(
             1, choices.reshape(sequences, length * top_k), counted.repeat_interleave(top_k, dim=1)

@@ -5,7 +5,7 @@ import torch
 
 from benchmarks.phantom import device
 from fp8dist.launch.attention import kernels
-from fp8dist.launch.attention.reach import Reach
+from fp8dist.launch.attention.reach import Documents, Reach
 from tests.cuda import cards
 from tests.cuda.jobs import attention, step_of
 
@@ -54,7 +54,7 @@ def _forward_and_backward(tokens, widths):
     query, key = (torch.empty(1, heads, tokens, widths[0], **options) for heads in (8, 2))
     value, sinks = torch.empty(1, 2, tokens, widths[1], **options), torch.empty(8, **options)
     with device.recording() as issued:
-        reach = Reach.of([512] * (tokens // 512), tokens, 128, query.device)
+        reach = Reach.of(Documents.of([512] * (tokens // 512), query.device), tokens, 128)
         output = kernels.attend(query, key, value, reach, sinks=sinks)
         output.backward(torch.empty_like(output))
     assert (attention(issued), issued.names("wait")) == ({"flash"}, [])
@@ -89,7 +89,7 @@ def test_flex_attention_fits_in_shared_memory(width, dtype, sm):
 
 def _check_the_ops():
     query = torch.empty(64, 4, 32, device="cuda", dtype=torch.bfloat16, requires_grad=True)
-    key, reach = query[:, :2].contiguous(), Reach.of([10, 54], 64, 7, query.device)
+    key, reach = query[:, :2].contiguous(), Reach.of(Documents.of([10, 54], query.device), 64, 7)
     options = (reach.bounds, reach.longest, 7, 1.0, 0.0)
     forward, tests = torch.ops.fp8dist.flash_attention, ["test_faketensor"]
     torch.library.opcheck(forward, (query, key, key, None, *options), test_utils=tests)

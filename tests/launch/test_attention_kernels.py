@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fp8dist.launch.attention import flash, flex, kernels
-from fp8dist.launch.attention.reach import Reach
+from fp8dist.launch.attention.reach import Documents, Reach
 
 DOCUMENTS, LENGTH = (1, 130, 169, 300), 300
 ON_A_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -101,7 +101,10 @@ def flash_on_the_cpu():
 )
 def test_flash(device, window, widths, sinks, compiled):
     inputs = operands(device, torch.float32 if device == "cpu" else torch.bfloat16, widths, sinks)
-    reach, sinks = Reach.of(DOCUMENTS, LENGTH, window, device), inputs[3] if sinks else None
+    reach, sinks = (
+        Reach.of(Documents.of(DOCUMENTS, device), LENGTH, window),
+        inputs[3] if sinks else None,
+    )
     backend = "aot_eager" if device == "cpu" else "inductor"
     attend = torch.compile(flash.attend, backend=backend, fullgraph=True, disable=not compiled)
     ours = attend(*inputs[:3], reach, scale=0.2, dropout=0.0, sinks=sinks)
@@ -115,7 +118,11 @@ def test_other_documents_need_no_other_graph():
     torch.compiler.reset()
     for documents in (DOCUMENTS, (300, 300), (100,) * 6):
         attend(
-            *inputs, Reach.of(documents, LENGTH, None, "cpu"), scale=1.0, dropout=0.0, sinks=None
+            *inputs,
+            Reach.of(Documents.of(documents, "cpu"), LENGTH, None),
+            scale=1.0,
+            dropout=0.0,
+            sinks=None,
         )
     assert len(graphs) == 1
 
@@ -127,7 +134,10 @@ def test_flex(device, window, sinks):
     """On a CPU it has no backward, and is not compiled."""
     inputs = operands(device, torch.float32 if device == "cpu" else torch.bfloat16, sinks=sinks)
     inputs = [x.requires_grad_(device != "cpu") for x in inputs]
-    reach, sinks = Reach.of(DOCUMENTS, LENGTH, window, device), inputs[3] if sinks else None
+    reach, sinks = (
+        Reach.of(Documents.of(DOCUMENTS, device), LENGTH, window),
+        inputs[3] if sinks else None,
+    )
     compiled = (lambda: flex._attend) if device == "cpu" else flex._compiled
     with mock.patch.object(flex, "_compiled", compiled):
         ours = flex.attend(*inputs[:3], reach, scale=0.2, cap=0.5, sinks=sinks)
@@ -139,7 +149,7 @@ def test_flex(device, window, sinks):
     list(itertools.product([(700, 700), (127, 1, 129, 443, 256, 444)], [None, 1, 128, 300])),
 )
 def test_flex_visits_exactly_the_blocks_that_hold_a_score(documents, window):
-    reach = Reach.of(documents, 700, window, "cpu")
+    reach = Reach.of(Documents.of(documents, "cpu"), 700, window)
     blocks = torch.nn.functional.pad(reach.mask(), (0, 68, 0, 68)).view(2, 1, 6, 128, 6, 128)
     beyond = (torch.arange(768) >= 700).view(6, 128, 1, 1)
     mask = flex.block_mask(reach.first)
@@ -156,6 +166,6 @@ def test_flex_visits_exactly_the_blocks_that_hold_a_score(documents, window):
 @pytest.mark.parametrize(("cap", "sinks"), [(None, False), (0.5, False), (None, True)])
 def test_the_reference(cap, sinks):
     inputs = operands("cpu", torch.float32, sinks=sinks)
-    reach, sinks = Reach.of(DOCUMENTS, LENGTH, 7, "cpu"), inputs[3] if sinks else None
+    reach, sinks = Reach.of(Documents.of(DOCUMENTS, "cpu"), LENGTH, 7), inputs[3] if sinks else None
     ours = kernels.attend(*inputs[:3], reach, scale=0.2, cap=cap, sinks=sinks)
     assert_alike(ours, by_definition(*inputs[:3], 7, 0.2, cap, sinks), inputs)
