@@ -5,18 +5,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ParallelStyle
 
-from fp8dist.config import CastConfig, Float8LinearConfig, ScalingType
 from fp8dist.convert import obstacle
 from fp8dist.layers import Float8Experts
-from fp8dist.layers.base import convert_layer
-from fp8dist.layers.experts import experts_kind, stacked_parameters
+from fp8dist.layers.experts import experts_kind, run_in_high_precision, stacked_parameters
 from fp8dist.parallel_styles.plain import distribute_parameters
 from fp8dist.runtime import checks, state_of, weights_of
 from fp8dist.runtime.model import ensure_state
 from fp8dist.scaling.spans import mesh_axis
-
-_OFF = CastConfig(ScalingType.DISABLED)
-_HIGH_PRECISION = Float8LinearConfig(_OFF, None, _OFF, None, _OFF)
 
 
 class Float8ExpertParallel(ParallelStyle):
@@ -67,9 +62,7 @@ class Float8ExpertParallel(ParallelStyle):
                     "Float8ExpertParallel replaces the forward of an expert module, and cannot "
                     f"here: {cause}. Shard this model with FSDP alone."
                 )
-            reason = state.left_out
-            convert_layer(module, kind, _HIGH_PRECISION)
-            state.left_out = reason
+            run_in_high_precision(module)
         distribute_parameters(self, module, device_mesh, Shard(0))
         ensure_state(module).split_experts(mesh_axis(device_mesh, 0), self.ranks_per_batch)
         return module

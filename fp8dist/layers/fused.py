@@ -174,8 +174,9 @@ def gate_of_experts(experts: nn.Module, both: Tensor) -> Tensor | None:
     if not _fits_gate(both, None):
         return None
     call = producers.Gate(form.activation, Ahead(), (Ahead(),))
-    # A bias fills the rows of padding, which the layer must clear before it casts.
-    if not torch.compiler.is_compiling() and not experts.has_bias:
+    # A bias fills the rows of padding, which the layer must clear before it casts. An adapter
+    # reads the activation and the gradient in high precision.
+    if not (torch.compiler.is_compiling() or experts.has_bias or experts.lora_scale):
         output = readers.ahead_of_experts(experts, form.down, "input")
         gradient = readers.ahead_of_experts(experts, form.inputs[0], "grad_output")
         call = producers.Gate(form.activation, output, (gradient,))
