@@ -41,6 +41,25 @@ def train(
     raise typer.Exit(start(words))
 
 
+@app.command(
+    "eval", context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]}
+)
+def evaluate(
+    words: Annotated[
+        list[str], typer.Argument(metavar="RUN_OR_JOB [KEY=VALUE]... [TORCHRUN FLAGS]")
+    ],
+) -> None:
+    """Print the validation loss of a run, a checkpoint, RUN/best, or a job before training.
+
+    validation.files=other.jsonl evaluates other files, and float8.recipe=none high precision. The
+    ranks are those of `train`. Nothing in the run changes.
+    """
+    from fp8dist.launch.distributed.torchrun import start
+    from fp8dist.launch.eval.subject import load_subject
+
+    raise typer.Exit(start(words, ("fp8dist.launch.eval",), load_subject))
+
+
 @app.command()
 def tokenize(
     job: Annotated[str, typer.Argument(metavar="JOB.yaml")],
@@ -150,7 +169,7 @@ def _flags(context: typer.Context, *, but: str) -> list[str]:
 
 @app.command()
 def export(
-    run: Annotated[Path, typer.Argument(help="A job's output_dir, or one of its checkpoints.")],
+    run: Annotated[Path, typer.Argument(help="A job's output_dir, a checkpoint, or RUN/best.")],
     out: Annotated[Path, typer.Option(help="The folder to create.")],
     format: Annotated[
         str, typer.Option(help="bf16, float32, fp8, compressed-tensors or adapter.")

@@ -28,7 +28,8 @@ class Batches:
         self.failure: OSError | None = None
         """Why tokens could not be read ahead, or for validation. The job saves before it stops."""
         self._ahead: dict[int, list[MicroBatch]] = {}
-        self.order.training(0)  # fails now, on a node that does not see the cache
+        if corpus.training:
+            self.order.training(0)  # fails now, on a node that does not see the cache
         self.held_out_targets = self._count_targets(self.order.validation, range(self.held_out))
         if self.held_out and not self.held_out_targets:
             raise job.error("validation.sequences", "no held-out token is a target. Raise it.")

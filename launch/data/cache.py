@@ -42,11 +42,16 @@ def name_of(*parts: Any) -> str:
 
 
 class Cache:
-    """`data.cache_dir`, as one job sees it."""
+    """`data.cache_dir`, as one job sees it. Given a `scratch` folder, it writes only there."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, scratch: Path | None = None) -> None:
         assert job.data.cache_dir
-        self.folder = job.data.cache_dir / _FOLDER
+        self.folder = self.home = job.data.cache_dir / _FOLDER
+        if scratch is not None:
+            self.folder = scratch / _FOLDER
+            self.folder.mkdir()
+            for path in (*self.home.glob("*.json"), *self.home.glob("*.tokens")):
+                (self.folder / path.name).symlink_to(path)  # a write replaces the link
         self.is_private = job.data.cache_dir.is_relative_to(job.output_dir)
         # A private cache moves with its run, whose name may then change.
         label = "" if self.is_private else f"{job.output_dir.name:.40}-"
@@ -55,7 +60,7 @@ class Cache:
 
     def relative(self, path: str | Path) -> str:
         """A name for `path` that stays the same when the whole project moves."""
-        return os.path.relpath(path, self.folder)
+        return os.path.relpath(path, self.home)
 
     def claim(self, names: Iterable[str]) -> None:
         """Adds to this job's list, so that no other job drops these shards."""

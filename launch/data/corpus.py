@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -98,9 +99,12 @@ def load_tokenizer(job: Job) -> Any:
     return tokenizer
 
 
-def prepare(job: Job, tokenizer: Any) -> Corpus:
-    """Finds the job's tokens in the cache, or makes them. A `tokenizer` of `None` takes bytes."""
-    cache, encoder = Cache(job), Encoder(tokenizer)
+def prepare(job: Job, tokenizer: Any, scratch: Path | None = None) -> Corpus:
+    """Finds the job's tokens in the cache, or makes them. A `tokenizer` of `None` takes bytes.
+
+    With `scratch`, new tokens go to that folder, and the cache is only read.
+    """
+    cache, encoder = Cache(job, scratch), Encoder(tokenizer)
     training, validation, notes = sources.find(job, cache)
     chosen = [*training, *filter(None, [validation])]
     for source in chosen:

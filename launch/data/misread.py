@@ -16,8 +16,7 @@ from fp8dist.launch.job.record import Record
 
 _LOOKED_AT = 1 << 22
 _FIX = (
-    "Those cannot be made again. Export the run, and give the export as model.name of a job with "
-    "another output_dir."
+    "Those cannot be made again. Choose another output_dir, and give this run as train.start_from."
 )
 
 

@@ -33,7 +33,9 @@ class Order:
             fitting = min(n // 50 / part for n, part in zip(self.totals, shares, strict=True))
             self.held_out = min(256, max(1, int(fitting))) if wanted is None else wanted
             self.withheld = _turns_before(self.held_out, self.ratios)
-        batch = _turns_before(job.train.global_batch_size, self.ratios)
+        batch = _turns_before(
+            0 if job._only_validates else job.train.global_batch_size, self.ratios
+        )
         for tokens, withheld, needed in zip(corpus.training, self.withheld, batch, strict=True):
             self._check_size(tokens, withheld, max(1, needed))
         self.epoch = sum(self.totals) - sum(self.withheld)

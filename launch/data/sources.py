@@ -61,6 +61,8 @@ def find(job: Job, cache: Cache) -> Sources:
         held_out = own.model_copy(update={"split": split}) if split else Part(weight=1)
         held_out.files = job.validation.files
         validation = chooser.source("validation", held_out)
+        if job._only_validates:
+            return Sources([], validation, chooser.notes)
     training = [chooser.source(key, part) for key, part in (data.parts() or {"data": own}).items()]
     return Sources(training, validation, chooser.notes)
 

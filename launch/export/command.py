@@ -17,11 +17,12 @@ from fp8dist.export.serving import ExportReport
 from fp8dist.export.special_tokens import stop_at
 from fp8dist.launch.data.endings import stop_tokens
 from fp8dist.launch.distributed import signals
+from fp8dist.launch.export import for_export
 from fp8dist.launch.export.adapters import export_adapter, reading_base
-from fp8dist.launch.job import Exit, Job, JobError, as_job_error, record, warn
+from fp8dist.launch.job import Exit, JobError, as_job_error, manifests, record, unpickling, warn
+from fp8dist.launch.job.errors import cause
 from fp8dist.launch.model import hub
 from fp8dist.launch.model.build import build_model, constructor
-from fp8dist.launch.run import checkpoint, for_export, unpickling
 from fp8dist.text import printable
 
 
@@ -32,26 +33,20 @@ def export_run(
     format: str = "bf16",
     shard_bytes: int = SHARD_BYTES,
 ) -> ExportReport:
-    """Exports the newest whole checkpoint of an `output_dir`, or one checkpoint inside it.
+    """Exports the newest whole checkpoint of an `output_dir`, one checkpoint, or `RUN/best`.
 
     The other arguments are those of `fp8dist.export_model`. For a LoRA run, `format` may also be
     `adapter`.
     """
-    folder = Path(os.path.abspath(os.path.expanduser(run)))
-    if folder.parent.name != record.CHECKPOINTS:  # a checkpoint there may link to another disk
-        folder = folder.resolve()
-    candidates = checkpoint.checkpoints(folder)
-    if folder.parent.name == record.CHECKPOINTS and folder.is_dir():
-        folder, candidates = folder.parent.parent, [folder]
-    if (found := record.read(folder)) is None:
-        raise JobError(f"{run} holds no {record.FILE}. Give the output_dir of a job.")
-    newest = _first_whole(folder, candidates)
+    folder, within, found = manifests.locate(run)
+    chosen = _first_whole(folder, manifests.candidates(folder, within))
     for_export.check(folder, found)
-    job = _as_stored(found.job.model_copy(deep=True), folder)
+    job = for_export.as_stored(found.job, folder)
+    job.lora.freeze_in_float8 = False  # adapters merge into the unrounded weights
     model = build_model(job, constructor(job))
     hub.load_generation_config(job, model)
     for_export.restore_key_names(model, folder / record.MODEL)
-    shapes, reader = model.state_dict(), unpickling.Reader(newest)
+    shapes, reader = model.state_dict(), unpickling.Reader(chosen)
 
     def read(key: str) -> Tensor:
         tensor = torch.empty_like(shapes[key], device="cpu")
@@ -66,17 +61,23 @@ def export_run(
         return tensor
 
     tokenizer = hub.load_tokenizer(job) or hub.byte_tokenizer()
-    if found.chat_packing and tokenizer.chat_template:
+    if found.has_chatted and tokenizer.chat_template:
         stop_at(model, tokenizer, stop_tokens(tokenizer))
-    print(printable(f"Exporting {newest} to {out}"), file=sys.stderr)
+    print(printable(f"Exporting {chosen} to {out}"), file=sys.stderr)
+    if not within and chosen in (ranked := [*manifests.validation_losses(folder)])[1:]:
+        better = f"{ranked[0].name} has a lower validation loss. {folder / record.BEST} names it."
+        print(printable(better), file=sys.stderr)
     try:
         with as_job_error(OSError, ValueError), _unwinding_on_sigterm():
+            based = found._replace(job=found.job.with_own_base())
             if format.lower() == "adapter":
-                return export_adapter(found, model, read, Path(out), tokenizer)
-            both, carried = reading_base(found, model, read), for_export.carried(found, job, model)
+                if found.job._base:
+                    warn(f"This adapter fits only the weights in {found.job._base}. Keep them.")
+                return export_adapter(based, model, read, Path(out), tokenizer)
+            both, carried = reading_base(based, model, read), for_export.carried(found, job, model)
             return export_tensors(model, both, Path(out), format, tokenizer, shard_bytes, carried)
     except dcp.CheckpointException as error:
-        raise JobError(f"Could not load {newest}: {checkpoint.cause(error)}") from None
+        raise JobError(f"Could not load {chosen}: {cause(error)}") from None
 
 
 def _unwinding_on_sigterm() -> AbstractContextManager[None]:
@@ -87,19 +88,7 @@ def _unwinding_on_sigterm() -> AbstractContextManager[None]:
 
 def _first_whole(run: Path, candidates: list[Path]) -> Path:
     for folder in candidates:
-        if (fault := checkpoint.find_fault(folder)) is None:
+        if (fault := manifests.find_fault(folder)) is None:
             return folder
         warn(f"{folder} is damaged ({fault}).")
     raise JobError(f"{run} has no whole checkpoint to export.")
-
-
-def _as_stored(job: Job, run: Path) -> Job:
-    """The job, with the run's own copies of its config, tokenizer and recipe."""
-    stored, job.output_dir = run / record.MODEL, run
-    job.data.tokenizer = str(stored) if (stored / "tokenizer_config.json").exists() else "bytes"
-    job.lora.freeze_in_float8 = False  # adapters merge into the unrounded weights
-    if job.float8.recipe != "none":
-        job.float8.recipe = str(stored / record.RECIPE)
-    if job.model.factory is None:
-        job.model.name, job.model.revision, job.model.config = str(stored), None, {}
-    return job

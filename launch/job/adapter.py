@@ -44,7 +44,7 @@ def _read(job: Job, key: str, folder: Path) -> tuple[dict[str, Any], list[str]]:
     path = folder / CONFIG
     try:
         config = dict(json.loads(path.read_bytes()))
-        with safe_open(path := folder / WEIGHTS, "numpy") as file:  # type: ignore[no-untyped-call]
+        with safe_open(path := folder / WEIGHTS, "numpy") as file:
             return config, file.keys()
     except (OSError, ValueError, TypeError, SafetensorError):
         raise job.error(key, f"{path} is missing or damaged.") from None
@@ -66,7 +66,8 @@ def _base(job: Job, folder: Path, config: dict[str, Any]) -> str:
 
 def _train_the_same(job: Job, config: dict[str, Any], keys: list[str]) -> None:
     """By default a LoRA job trains what the adapter has trained, at the same scale."""
-    targets, whole = {}, {}
+    targets: dict[str, None] = {}
+    whole: dict[str, None] = {}
     for key in keys:
         path = [p for p in key.partition(".lora_")[0].split(".") if p != "base_layer"]
         if ".lora_" not in key:

@@ -20,6 +20,17 @@ def warn(message: str) -> None:
     print(f"warning: {printable(message)}", file=sys.stderr, flush=True)
 
 
+def cause(error: BaseException) -> str:
+    """Why a file or a checkpoint could not be read or written, as a sentence."""
+    if failures := getattr(error, "failures", None):  # a CheckpointException has each rank's
+        error = next(iter(failures.values()))[0]
+    text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+    # torch.save reports a failed write as a position in its archive.
+    if "unexpected pos" in text or "file write failed" in text:
+        text = "a write failed; the disk may be full or over its quota"
+    return f"{text.rstrip('.')}."
+
+
 @contextmanager
 def as_job_error(*kinds: type[Exception]) -> Iterator[None]:
     """For library calls whose errors already tell the user what to do."""

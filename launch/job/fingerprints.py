@@ -4,7 +4,7 @@ import functools
 import hashlib
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -28,7 +28,7 @@ def digests(job: Job) -> dict[str, str]:
     if (job.lora.rank or not job.is_on_the_hub()) and (folder := model_folder(job)) is not None:
         if (config := folder / "config.json").is_file():
             found[CONFIG] = _hash([_without_formatting(config.read_bytes())])
-        if job.model.pretrained and (files := sorted(folder.glob("*.safetensors"))):
+        if _reads_weights(job) and (files := sorted(folder.glob("*.safetensors"))):
             found[WEIGHTS] = _hash(sample for file in files for sample in _samples(file))
     for key, (path, _) in code(job).items():
         if os.path.isabs(path) and os.path.isfile(path):
@@ -38,7 +38,7 @@ def digests(job: Job) -> dict[str, str]:
 
 def base_digests(job: Job, known: dict[str, str]) -> dict[str, str]:
     """For LoRA, a hash of every byte of the base. `known` holds while no file has been touched."""
-    if not job.lora.rank or (folder := model_folder(job)) is None:
+    if not job.lora.rank or (folder := model_folder(job.with_own_base())) is None:
         return {}
     files = tuple(folder / name for name in weight_names(folder))
     stats = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(Path.stat, files)]
@@ -55,19 +55,22 @@ def code(job: Job) -> dict[str, tuple[str, str]]:
 
 def follow(job: Job, folder: Path) -> None:
     """Points a stored job at the files that moved along with its run, which is now in `folder`."""
-
-    def moved(path: str) -> str:
-        if not os.path.isabs(path) or os.path.exists(path):
-            return path
-        beside = os.path.abspath(folder / os.path.relpath(path, job.output_dir))
-        return beside if os.path.exists(beside) else path
-
     if job.model.name:
-        job.model.name = moved(job.model.name)
+        job.model.name = moved(job.model.name, job.output_dir, folder)
     for key, (path, function) in code(job).items():
         section, leaf = key.split(".")
         if path:
-            setattr(getattr(job, section), leaf, f"{moved(path)}:{function}")
+            setattr(
+                getattr(job, section), leaf, f"{moved(path, job.output_dir, folder)}:{function}"
+            )
+
+
+def moved(path: str, old: Path, new: Path, exists: Callable[[str], bool] = os.path.exists) -> str:
+    """Where a file is now, if it has gone along with a run that moved from `old` to `new`."""
+    if not os.path.isabs(path) or exists(path):
+        return path
+    beside = os.path.abspath(new / os.path.relpath(path, old))
+    return beside if exists(beside) else path
 
 
 def moved_keys(before: Job, stored: dict[str, str], job: Job) -> set[str]:
@@ -84,7 +87,7 @@ def moved_keys(before: Job, stored: dict[str, str], job: Job) -> set[str]:
         return is_renamed or (source in known and known[source] == now.get(source))
 
     keys = set()
-    source = WEIGHTS if job.model.pretrained else CONFIG
+    source = WEIGHTS if _reads_weights(job) else CONFIG
     if is_same(source, before.model.name or "", job.model.name or ""):
         keys.add("model.name")
     for key, (new, function) in code(job).items():
@@ -109,6 +112,12 @@ def weight_names(folder: Path) -> list[str]:
     if (folder / "model.safetensors").is_file():
         return ["model.safetensors"]
     return sorted({*json.loads((folder / INDEX).read_bytes())["weight_map"].values()})
+
+
+def _reads_weights(job: Job) -> bool:
+    """Whether the run's weights come from `model.name`, and not only its config."""
+    is_from_a_run = job.train.start_from is not None and (job._base or not job.lora.rank)
+    return job.model.pretrained and not is_from_a_run
 
 
 @functools.lru_cache

@@ -25,7 +25,7 @@ _VAGUE_KEYS = ("name", "config", "every", "keep", "field", "files", "dtype", "ra
 
 def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
     """Reads a job file, or the shipped job of that name. Every problem is a `JobError`."""
-    if not os.path.isfile(path) and str(path) in (job.stem for job in _SHIPPED.glob("*.yaml")):
+    if not os.path.isfile(path) and is_shipped(str(path)):
         path = _SHIPPED / f"{path}.yaml"
     with as_job_error(ValueError):
         document = yaml_file.load(path)
@@ -35,11 +35,28 @@ def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
     origins[""] = f"{path}:1"
     # A section whose lines are all commented out is null.
     data = {key: value for key, value in document.data.items() if value is not None}
-    typed = document.typed
+    return _overridden(data, document.typed, overrides, origins, Path(path).expanduser().parent)
+
+
+def is_shipped(name: str) -> bool:
+    return name in (job.stem for job in _SHIPPED.glob("*.yaml"))
+
+
+def with_overrides(data: dict[str, Any], overrides: Sequence[str], source: Path) -> Job:
+    """Like `load_job`, for the keys that a run has stored in `source`."""
+    return _overridden(data, data, overrides, {"": str(source)}, Path.cwd())
+
+
+def _overridden(
+    data: dict[str, Any],
+    typed: Any,
+    overrides: Sequence[str],
+    origins: dict[str, str],
+    job_folder: Path,
+) -> Job:
     for override in overrides:
         keys, value, text = _read_override(override, origins)
         data, typed = _with(data, keys, value), _with(typed, keys, text)
-    job_folder = Path(path).expanduser().parent
     restored = restore_text(Job, data, typed)
     if restored != data and (job := _as_first_read(data, restored, origins, job_folder)):
         return job
@@ -269,6 +286,12 @@ def _resolve_paths(job: Job, origins: dict[str, str], job_folder: Path) -> None:
         source.dataset = source.dataset and path_or_name(f"{key}.dataset", source.dataset)
         source.files = patterns(f"{key}.files", source.files)
     job.validation.files = patterns("validation.files", job.validation.files)
+    if (start := job.train.start_from) is not None:
+        # A run that has its own checkpoint no longer needs it, and RUN/best is no file.
+        run = start.parent if start.name == record.BEST else start
+        found = matches("train.start_from", glob.escape(str(run)), required=False)
+        place = found[0] if found else os.path.abspath(run.expanduser())
+        job.train.start_from = Path(place) / start.relative_to(run)
 
 
 def _glob(folder: Path, name: str) -> list[str]:

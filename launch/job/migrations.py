@@ -4,6 +4,7 @@
 |--------|-------------------------------------------------------------------------|
 | 1      | `sources`, and the format of each launch                                |
 | 2      | `id`, `commit`, `chat_packing`, and the decay of each launch            |
+| 3      | the `start` of a launch, which may say that the run has its own base    |
 
 When a job comes to be read differently, give `Rules` a field, and say here which runs keep the
 former way. When a key's default changes, add it to `FORMER_DEFAULTS`.
@@ -15,7 +16,7 @@ from typing import Any
 
 from fp8dist.launch.job.schema import Job, Rules
 
-FORMAT = 3
+FORMAT = 4
 
 FORMER_DEFAULTS: dict[str, Any] = {
     "data.check_files": False,

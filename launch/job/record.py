@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import os
 import platform
 import uuid
 from contextlib import suppress
@@ -21,6 +22,10 @@ CHECKPOINTS = "checkpoints"
 TENSORBOARD = "tensorboard"
 MODEL = "model"
 RECIPE = "recipe.yaml"
+BASE = "start-weights"
+"""The frozen weights of a LoRA run, if they came from `train.start_from`."""
+BEST = "best"
+"""No file has this name. RUN/best stands for the checkpoint with the lowest validation loss."""
 _OURS = (METRICS, numerics.FILE, CHECKPOINTS, MODEL, TENSORBOARD)
 
 MAY_CHANGE = (
@@ -51,6 +56,16 @@ class Record(NamedTuple):
     unsigned_until: float
     """Up to this step, they may carry none."""
 
+    @property
+    def start(self) -> dict[str, Any]:
+        """The `checkpoint` that it began on, the id of that `run`, and whether it has a `base`."""
+        return next((at["start"] for at in reversed(self.launches) if at.get("start")), {})
+
+    @property
+    def has_chatted(self) -> bool:
+        """Whether it has trained on conversations, or a run that it began on has."""
+        return bool(self.chat_packing or self.start.get("has_chatted"))
+
     def launch_before(self, step: int) -> dict[str, Any]:
         """The launch that took this step, or would have. It is empty if the record has none."""
         earlier = (at for at in reversed(self.launches) if at.get("from_step", step) < step)
@@ -69,22 +84,42 @@ def read(folder: Path) -> Record | None:
             job._commit, job._rules = stored["commit"], stored["rules"]
             fingerprints.follow(job, folder)
             stored["contents"] = {key: stored["contents"][key] for key in ("data", "float8.recipe")}
-            return Record(*(stored[field] for field in Record._fields))
+            found = Record(*(stored[field] for field in Record._fields))
+            job._base = folder / BASE if found.start.get("base") else None
+            return found
     except (ValueError, KeyError, TypeError):
         raise unreadable(path) from None
     raise JobError(f"{path} has format {version}. Use the fp8dist that wrote it.")
 
 
+def split(name: str | os.PathLike[str]) -> tuple[Path, str]:
+    """The run that a path lies in, and the checkpoint that it names there, if any."""
+    path = Path(os.path.abspath(os.path.expanduser(name)))
+    if path.parent.name != CHECKPOINTS:  # a checkpoint there may link to another disk
+        path = path.resolve()
+    if (path / FILE).exists():
+        return path, ""
+    if path.parent.name == CHECKPOINTS:
+        return path.parent.parent, BEST if path.name == BEST else f"{CHECKPOINTS}/{path.name}"
+    return (path.parent, BEST) if path.name == BEST else (path, "")
+
+
 def inherit(job: Job) -> None:
-    """Gives a job that resumes a run the defaults, rules and hub's commit that it began with."""
+    """Gives a job that resumes a run the defaults, rules and hub's commit that it began with.
+
+    A job that starts from another run takes only that run's commit.
+    """
     with suppress(JobError, OSError):  # `check_same` reports these, to the commands that care
         if record := read(job.output_dir):
-            before = record.job
             for key in migrations.FORMER_DEFAULTS:
-                job.set_default(key, before.flat()[key])
-            job._rules = before.rules
-            if (job.model.name, job.model.revision) == (before.model.name, before.model.revision):
-                job._commit = before._commit
+                job.set_default(key, record.job.flat()[key])
+            job._rules = record.job.rules
+            job._base = record.job._base if job.train.start_from else None
+        elif job.train.start_from is not None:
+            record = read(split(job.train.start_from)[0])
+        ours, theirs = job.model, record and record.job.model
+        if record and theirs and (ours.name, ours.revision) == (theirs.name, theirs.revision):
+            job._commit = record.job._commit
 
 
 def unreadable(path: Path) -> JobError:
@@ -108,13 +143,15 @@ def check_same(job: Job, contents: dict[str, str]) -> None:
         raise job.error(
             "output_dir",
             f"{folder} holds another job: {'; '.join(found)}. "
-            "Undo that to resume it, or choose another output_dir.",
+            "Undo that to resume it, or choose another output_dir. To go on from its weights "
+            f"there, add train.start_from={folder}.",
         )
 
 
 def changes(record: Record, job: Job, contents: dict[str, str]) -> list[str]:
     """What makes `job` another job than the one on record."""
     before, moved = record.job.flat(), fingerprints.moved_keys(record.job, record.sources, job)
+    moved |= {"train.start_from"} if _has_source_moved(record, job) else set()
     found = [
         f"{key} was {before[key]!r} and is now {value!r}"
         for key, value in job.flat().items()
@@ -130,6 +167,16 @@ def changes(record: Record, job: Job, contents: dict[str, str]) -> list[str]:
         source for source in _edited(record, job) if source not in fingerprints.CODE.values()
     ]
     return found + [f"the content of {name} differs" for name in differing]
+
+
+def _has_source_moved(record: Record, job: Job) -> bool:
+    """Whether `train.start_from` names the same in another place. The source may be gone."""
+    if record.job.train.start_from is None or job.train.start_from is None:
+        return False
+    (old, before), (new, now) = (split(str(one.train.start_from)) for one in (record.job, job))
+    if (source := read(new)) and source.id:
+        return now == before and source.id == record.start.get("run")
+    return now == before and not old.exists() and old.name == new.name
 
 
 def _edited(record: Record, job: Job) -> list[str]:

@@ -218,6 +218,9 @@ class Job(Section):
 
     _origins: dict[str, str] = PrivateAttr(default_factory=dict)
     _rules: Rules = PrivateAttr(default=Rules())
+    _base: Path | None = PrivateAttr(default=None)
+    """The folder whose weights stand in for those of `model.name`, after `train.start_from`."""
+    _only_validates: bool = PrivateAttr(default=False)
     _commit: str | None = PrivateAttr(default=None)
     _asks_the_hub: bool = PrivateAttr(default=True)
     """False on a rank for which another fetches the model."""
@@ -234,6 +237,21 @@ class Job(Section):
     def revision(self) -> str | None:
         """The commit of `model.name` that the run began on, or else what the job asks for."""
         return self._commit or self.model.revision
+
+    def with_own_base(self) -> "Job":
+        """The job for those who read pretrained weights: `model.name` says where they are."""
+        if self._base is None:
+            return self
+        if not self._base.is_dir():
+            raise JobError(
+                f"{self._base} is missing, and held the weights on which that run trains its "
+                "adapters. Restore it from a copy."
+            )
+        job = self.model_copy(deep=True)
+        job.data.tokenizer = self.data.tokenizer or self.model.name or "bytes"
+        job.model = Model(name=str(self._base), trust_remote_code=self.model.trust_remote_code)
+        job._base = job._commit = job._new_tokens = None
+        return job
 
     def error(self, key: str, message: str) -> JobError:
         """An error about a dotted key, which says where the user set it."""
@@ -299,6 +317,8 @@ class Job(Section):
                 f"tensor parallelism stays inside a node, and {tp} does not divide a node's "
                 f"{ranks_per_node} ranks. Use parallel.dp_shard across nodes.",
             )
+        if self._only_validates:  # the rest is about the batch of a step
+            return layout
         if self.train.global_batch_size < shards * replicas:
             raise self.error(
                 "train.global_batch_size",

@@ -37,13 +37,14 @@ def report(folders: Sequence[Path], baseline_folder: Path | None, out: Path) -> 
     """Writes the page, and returns the text to print."""
     runs, baseline = load_runs(folders, baseline_folder)
     summary, notes = _summary(runs, baseline), [*map(text.printable, _notes(runs, baseline))]
-    experts = _experts(runs)
+    experts, validation = _experts(runs), _validation(runs)
     monitored = [_layers(run) for run in runs if run.casts]
     template = Path(__file__).with_name("page.html").read_text()
     page = jinja2.Template(template, autoescape=True, undefined=jinja2.StrictUndefined).render(
         printable=text.printable,
         summary=summary,
         experts=experts,
+        validation=validation,
         notes=notes,
         averaged=_AVERAGED_STEPS,
         weak_db=WEAK_DB,
@@ -57,7 +58,7 @@ def report(folders: Sequence[Path], baseline_folder: Path | None, out: Path) -> 
         cause = getattr(error, "strerror", "it names no file")
         raise JobError(f"Could not write {out}: {cause}. Choose another --out.") from None
 
-    paragraphs = [text.table(summary), text.table(experts) if experts else "", "\n".join(notes)]
+    paragraphs = [*map(text.table, filter(None, (summary, validation, experts))), "\n".join(notes)]
     for run, verdict, worst, lines in monitored:
         paragraphs.append(f"{run.name}: {verdict}\n{text.table(worst[: 1 + _PRINTED_LAYERS])}")
         is_short = lines.count("\n") <= _LISTED_LAYERS
@@ -75,6 +76,22 @@ def _summary(runs: list[Results], baseline: Results | None) -> Table:
             row.append("baseline" if run is baseline else _mean_of_last(gaps, count, "{:+.2f}%"))
         rows.append(tuple(row))
     return rows
+
+
+def _validation(runs: list[Results]) -> Table:
+    """Where each job's validation loss began, its lowest since, and the checkpoint that is best."""
+    rows: Table = []
+    for run in (run for run in runs if run.keys):
+        curve = {
+            step: loss for step, loss in run.losses["val_loss"].items() if not math.isnan(loss)
+        }
+        if lowest := min(curve.keys() - {0}, key=lambda step: (curve[step], -step), default=0):
+            step, best = next(iter(run.checkpoints.items()), (None, None))
+            first, kept = (f"{curve[at]:.4f}" if at in curve else "-" for at in (0, step))
+            name = best.name if best else "-"
+            rows.append((run.name, name, kept, first, f"{curve[lowest]:.4f}", str(lowest)))
+    headings = ("run", "best checkpoint", "its validation", "untrained", "lowest", "at step")
+    return [headings, *rows] if rows else []
 
 
 def _experts(runs: list[Results]) -> Table:

@@ -9,7 +9,7 @@ from typing import Any
 
 from fp8dist.diagnostics import numerics
 from fp8dist.diagnostics.numerics import CastFigures, NonFinite
-from fp8dist.launch.job import JobError, record
+from fp8dist.launch.job import JobError, manifests, record
 from fp8dist.text import printable
 
 Curve = dict[int, float]
@@ -32,6 +32,8 @@ class Results:
     losses: dict[str, Curve] = field(default_factory=lambda: {"loss": {}, "val_loss": {}})
     experts: dict[str, Curve] = field(default_factory=dict)
     """Those of `EXPERT_FIGURES` that the run has logged."""
+    checkpoints: dict[int, Path] = field(default_factory=dict)
+    """By step, those that have a validation loss, the best first."""
     casts: dict[int, list[CastFigures]] = field(default_factory=dict)
     non_finite: dict[int, NonFinite] = field(default_factory=dict)
 
@@ -85,10 +87,11 @@ def _load(folder: Path, name: str) -> Results:
     run, path = Results(name), folder / record.METRICS
     try:
         for line in _lines(path):
+            if "initial_val_loss" in line:
+                run.losses["val_loss"][0] = _figure(line["initial_val_loss"])
             for kind in (run.losses.keys() | EXPERT_FIGURES) & line.keys():
-                figure = math.nan if line[kind] is None else float(line[kind])
                 curve = run.losses[kind] if kind in run.losses else run.experts.setdefault(kind, {})
-                curve[int(line["step"])] = figure if math.isfinite(figure) else math.nan
+                curve[int(line["step"])] = _figure(line[kind])
         for line in _lines(path := folder / numerics.FILE):
             step = int(line["step"])
             run.casts[step], first = numerics.from_record(line)
@@ -96,6 +99,7 @@ def _load(folder: Path, name: str) -> Results:
                 run.non_finite[step] = first
         if (found := record.read(folder)) is not None:
             run.keys = found.job.flat() | {"data.sha256": found.contents["data"]}
+            run.checkpoints = {manifests.step_of(p): p for p in manifests.validation_losses(folder)}
             if "balancing_loss" not in run.experts:  # then the key has had no effect
                 run.keys["train.balancing_loss"] = False
             # Unless it is pinned, the schedule stretches with the run.
@@ -114,6 +118,10 @@ def _load(folder: Path, name: str) -> Results:
             "a job that has begun to train."
         )
     return run
+
+
+def _figure(logged: Any) -> float:
+    return float(logged) if logged is not None and math.isfinite(float(logged)) else math.nan
 
 
 def _lines(path: Path) -> Iterator[dict[str, Any]]:

@@ -1,47 +1,31 @@
 """Checkpoints that count only once they are whole.
 
-A checkpoint is written under a temporary name and then renamed. Its manifest holds the size and
-checksum of every file, and is checked before a byte is loaded. It also names the run.
+A checkpoint is written under a temporary name, gets its manifest, and is then renamed.
 """
 
 import json
-import operator
-import re
+import math
 import shutil
 import uuid
-import zlib
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 
+from fp8dist import strip_float8_state
 from fp8dist.launch.distributed.world import World
-from fp8dist.launch.job import Job, JobError, record, warn
+from fp8dist.launch.job import Job, JobError, manifests, unpickling, warn
 from fp8dist.launch.job.disk import replace_text, replacing, sync_folder
-from fp8dist.launch.job.record import CHECKPOINTS, METRICS
+from fp8dist.launch.job.errors import cause
+from fp8dist.launch.job.manifests import FORMAT, MANIFEST, Position, checkpoints
+from fp8dist.launch.job.record import CHECKPOINTS, METRICS, Record
 from fp8dist.launch.model import lora
 from fp8dist.launch.model.modules import is_elsewhere
-from fp8dist.launch.run import optimizer_state, unpickling
+from fp8dist.launch.run import optimizer_state
 from fp8dist.launch.training.optimizer import create_state
-
-FORMAT = 1
-MANIFEST = "manifest.json"
-
-
-class Position(NamedTuple):
-    """How far a job has come. The schedule, the data and all random state follow from `step`."""
-
-    step: int = 0
-    skipped_in_a_row: int = 0
-
-
-def checkpoints(run: Path) -> list[Path]:
-    """The finished checkpoints of a run, newest first."""
-    found = (run / CHECKPOINTS).glob("step-*")
-    named = [path for path in found if re.fullmatch(r"step-\d+", path.name)]
-    return sorted(named, key=lambda path: -int(path.name.removeprefix("step-")))
 
 
 def save(
@@ -51,8 +35,9 @@ def save(
     position: Position,
     world: World,
     run_id: str | None,
+    val_loss: float = math.nan,
 ) -> Path:
-    """Writes a checkpoint, and only then removes those beyond `checkpoint.keep`."""
+    """Writes a checkpoint, and only then removes those that the job no longer keeps."""
     final = job.output_dir / CHECKPOINTS / f"step-{position.step:08d}"
     partial = final.with_suffix(".partial")
     with world.together():
@@ -73,12 +58,13 @@ def save(
                 distinct = {tuple(group[0]): group for some in reversed(groups) for group in some}
                 with replacing(ours[-1]) as file:
                     torch.save([*distinct.values()], file)
-            sums = {path.name: _checksum(path) for path in ours}
+            sums = {path.name: manifests.checksum(path) for path in ours}
         files = {name: value for sums in world.gather(sums) for name, value in sums.items()}
         with world.together():
             if world.rank == 0:
                 manifest: dict[str, Any] = {"format": FORMAT, "run": run_id}
                 manifest |= {"position": position._asdict(), "files": files}
+                manifest["val_loss"] = val_loss if math.isfinite(val_loss) else None
                 replace_text(partial / MANIFEST, json.dumps(manifest, indent=1))
                 partial.rename(final)
                 sync_folder(final.parent)
@@ -91,9 +77,22 @@ def save(
         ) from None
     with world.together():
         if world.rank == 0:
+            best = next(iter(_ranked(job)), None)
             for old in checkpoints(job.output_dir)[job.checkpoint.keep :]:
-                _remove(old)
+                if old != best:
+                    _remove(old)
     return final
+
+
+def loss_to_beat(job: Job, world: World) -> float:
+    """A step with a lower validation loss is saved. Without `checkpoint.keep_best`, none is."""
+    if not job.checkpoint.keep_best:
+        return -math.inf
+    return world.from_rank_0(lambda: min(_ranked(job).values(), default=math.inf))
+
+
+def _ranked(job: Job) -> dict[Path, float]:
+    return manifests.validation_losses(job.output_dir) if job.checkpoint.keep_best else {}
 
 
 def _remove(folder: Path) -> None:
@@ -109,14 +108,9 @@ def _remove(folder: Path) -> None:
 
 def find_whole(run: Path, world: World) -> Path | None:
     """The newest checkpoint that passes its checks. Newer ones are reported and set aside."""
-    candidates, damaged = world.gather(checkpoints(run))[0], {}
-    for folder in candidates:
-        with world.together():
-            fault = find_fault(folder, slice(world.rank, None, world.size))
-        if not (faults := [fault for fault in world.gather(fault) if fault]):
-            break
-        damaged[folder] = faults[0]
-    else:
+    candidates = world.gather(checkpoints(run))[0]
+    folder, damaged = _first_whole(candidates, world)
+    if folder is None:
         if damaged:
             raise JobError(
                 f"{candidates[0]} is damaged ({damaged[candidates[0]]}), and no earlier checkpoint "
@@ -136,58 +130,37 @@ def find_whole(run: Path, world: World) -> Path | None:
     return folder
 
 
+def find_named(name: str | Path, world: World) -> tuple[Path, Record]:
+    """The checkpoint that a user's path stands for, and its run's record. It changes no file."""
+    run, within, found = world.from_rank_0(lambda: manifests.locate(name))
+    candidates = world.from_rank_0(lambda: manifests.candidates(run, within))
+    folder, damaged = _first_whole(candidates, world)
+    reports = [f"{bad} is damaged ({fault})." for bad, fault in damaged.items()]
+    if folder is None:
+        raise JobError(f"{reports[0]} Restore it from a copy, or name another.")
+    for report in reports if world.rank == 0 else ():
+        warn(f"{report} Using {folder.name}.")
+    return folder, found
+
+
+def _first_whole(candidates: list[Path], world: World) -> tuple[Path | None, dict[Path, str]]:
+    """Also returns the faults of those before it. Each rank checks a share of the files."""
+    damaged: dict[Path, str] = {}
+    for folder in candidates:
+        with world.together():
+            fault = manifests.find_fault(folder, slice(world.rank, None, world.size))
+        if not (faults := [fault for fault in world.gather(fault) if fault]):
+            return folder, damaged
+        damaged[folder] = faults[0]
+    return None, damaged
+
+
 def _report_none(run: Path) -> None:
     folder, log = run / CHECKPOINTS, run / METRICS
-    _check_link(folder)
+    manifests.check_link(folder)
     if log.exists() and log.stat().st_size:
         state = "holds no checkpoint" if folder.exists() else "is missing"
         warn(f"{run} has logged steps, but {folder} {state}. Starting again from step 1.")
-
-
-def _check_link(folder: Path) -> None:
-    if folder.is_symlink() and not folder.exists():
-        raise JobError(f"{folder} links to {folder.readlink()}, which is missing. Bring it back.")
-
-
-def _check_owner(folder: Path, owner: str | None, step: int) -> None:
-    stored = record.read(run := folder.parent.parent)
-    if stored and owner != stored.id and not (owner is None and step <= stored.unsigned_until):
-        raise JobError(
-            f"{folder} belongs to another run than {run}. Move it out. To begin from its weights, "
-            "export it from its own run, and give the export as model.name."
-        )
-
-
-def find_fault(folder: Path, share: slice = slice(None)) -> str | None:
-    """What is wrong with a checkpoint, or with a `share` of its files, if anything."""
-    _check_link(folder)
-    try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        if manifest["format"] != FORMAT:
-            raise JobError(
-                f"{folder} has checkpoint format {manifest['format']}, and this fp8dist reads "
-                f"{FORMAT}. Use the version that wrote it."
-            )
-        position = Position(*map(operator.index, Position(**manifest["position"])))
-        files = sorted((name, size, crc) for name, (size, crc) in manifest["files"].items())
-    except JobError:
-        raise
-    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
-        return f"{MANIFEST} is missing or unreadable"
-    _check_owner(folder, manifest.get("run"), position.step)
-    if (named := re.fullmatch(r"step-(\d+)", folder.name)) and int(named[1]) != position.step:
-        return f"{MANIFEST} says that it is step {position.step}"
-    needed = {".metadata", *(path.name for path in folder.glob("__*.distcp"))}
-    if unlisted := needed - manifest["files"].keys():
-        return f"{MANIFEST} has no checksum for {min(unlisted)}"
-    for name, size, crc in files[share]:
-        if not (folder / name).exists():
-            return f"{name} is missing"
-        if (found := (folder / name).stat().st_size) != size:
-            return f"{name} has {found} of its {size} bytes"
-        if _checksum(folder / name) != (size, crc):
-            return f"{name} fails its checksum"
-    return None
 
 
 def load(
@@ -206,14 +179,63 @@ def load(
             classes = unpickling.classes_of(optimizer)
             if (file := folder / optimizer_state.FILE).exists():
                 groups = unpickling.load(file, str(file))
+    _read(state, reader, world, classes)
+    model.load_state_dict(state["model"], strict=lora.config_of(model) is None)
+    optimizer_state.restore(model, optimizer, groups, state[optimizer_state.LISTS])
+    return Position(**json.loads((folder / MANIFEST).read_bytes())["position"])
+
+
+def load_weights(folder: Path, model: nn.Module, world: World, *, histories: bool) -> None:
+    """Restores the model alone, whatever layout and recipe wrote it.
+
+    With `histories`, it also takes those amax histories that fit the model's recipe.
+    """
+    state = lora.state_to_save(model)
+    weights = strip_float8_state(state)
+    with world.together():
+        reader = unpickling.Reader(folder)
+        index, paths = reader.metadata.state_dict_metadata, reader.metadata.planner_data or {}
+        shapes = {
+            path[1]: getattr(index[key], "size", None)
+            for key, path in paths.items()
+            if path[0] == "model"
+        }
+        trained = {path[1] for path in paths.values() if path[0] == "optimizer"}
+        if misfit := _misfit(model, weights, strip_float8_state(shapes), trained):
+            raise JobError(
+                f"{folder} does not fit the job's model: {misfit}. Give the job the model and the "
+                "tokenizer that this run had."
+            )
+    if histories:
+        weights |= {
+            key: state[key] for key in state.keys() - weights if shapes.get(key) == state[key].shape
+        }
+    _read({"model": weights}, reader, world)
+    model.load_state_dict(weights, strict=lora.config_of(model) is None)
+
+
+def _misfit(
+    model: nn.Module, weights: dict[str, Any], shapes: dict[str, Any], trained: set[str]
+) -> str | None:
+    for key, value in weights.items():
+        if key not in shapes:
+            return f"it lacks {key}"
+        if isinstance(value, torch.Tensor) and shapes[key] not in (None, value.shape):
+            return f"{key} is {list(shapes[key])} there, and {list(value.shape)} in the model"
+    # A weight that the model ties to another has a key, but is not listed as a parameter.
+    unused = (shapes.keys() - weights) | (trained - dict(model.named_parameters()).keys())
+    lost = sorted(key for key in unused if not is_elsewhere(model, key))
+    return f"the model has no {lost[0]} of its own" if lost else None
+
+
+def _read(
+    state: dict[str, Any], reader: unpickling.Reader, world: World, classes: Iterable[type] = ()
+) -> None:
     try:
         planner = unpickling.Planner(classes)
         dcp.load(state, storage_reader=reader, planner=planner, process_group=world.control)
     except dcp.CheckpointException as error:
-        raise JobError(f"Could not load {folder}: {cause(error)}") from None
-    model.load_state_dict(state["model"], strict=lora.config_of(model) is None)
-    optimizer_state.restore(model, optimizer, groups, state[optimizer_state.LISTS])
-    return Position(**json.loads((folder / MANIFEST).read_bytes())["position"])
+        raise JobError(f"Could not load {reader.path}: {cause(error)}") from None
 
 
 def _check_all_is_used(
@@ -233,21 +255,3 @@ def _state(job: Job, model: nn.Module, optimizer: torch.optim.Optimizer) -> dict
     moments = {name: optimizer.state[p] for name, p in model.named_parameters() if p.requires_grad}
     lists = optimizer_state.lists(model, optimizer) if job.optimizer.is_users() else {}
     return {"model": lora.state_to_save(model), "optimizer": moments, optimizer_state.LISTS: lists}
-
-
-def _checksum(path: Path) -> tuple[int, int]:
-    size = crc = 0
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 22):
-            size, crc = size + len(chunk), zlib.crc32(chunk, crc)
-    return size, crc
-
-
-def cause(error: BaseException) -> str:
-    if isinstance(error, dcp.CheckpointException):
-        error = next(iter(error.failures.values()))[0]
-    text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
-    # torch.save reports a failed write as a position in its archive.
-    if "unexpected pos" in text or "file write failed" in text:
-        text = "a write failed; the disk may be full or over its quota"
-    return f"{text.rstrip('.')}."

@@ -19,10 +19,11 @@ from fp8dist.launch.distributed.signals import stop_requests
 from fp8dist.launch.distributed.upload import upload
 from fp8dist.launch.distributed.world import World
 from fp8dist.launch.job import Job, JobError, warn
+from fp8dist.launch.job.errors import cause
+from fp8dist.launch.job.manifests import Position
 from fp8dist.launch.model.microbatch import MicroBatch
 from fp8dist.launch.model.refusals import trying_the_layout
 from fp8dist.launch.run import checkpoint
-from fp8dist.launch.run.checkpoint import Position
 from fp8dist.launch.run.metrics import Metrics, peak_memory_gib
 from fp8dist.launch.training import flops
 from fp8dist.launch.training.optimizer import update
@@ -42,6 +43,7 @@ class Run:
     batches: Batches
     position: Position
     decay: Decay
+    loss_to_beat: float = -math.inf
     id: str | None = None
     """On rank 0. A save does not read it again, so that a lost run.json costs no checkpoint."""
 
@@ -65,6 +67,7 @@ def run_steps(run: Run, metrics: Metrics | None) -> bool:
     """Trains to the last step. Returns false if it was asked to stop, and saved, before that."""
     job, world = run.job, run.world
     with stop_requests() as is_asked_to_stop:
+        initial = _validate_first(run, metrics)
         for step in range(run.first_step, job.train.steps + 1):
             record, found, stop = _step(
                 run,
@@ -73,11 +76,11 @@ def run_steps(run: Run, metrics: Metrics | None) -> bool:
                 ),
             )
             is_last = step == job.train.steps
+            record |= initial if step == 1 else {}
             if run.batches.held_out and _is_due(step, job.validation.every, is_last):
-                loss = run.trainer.evaluate(run.batches.validation())
-                losses, failures = _from_all_ranks(world, loss, run.batches.failure is not None)
-                stop = stop or bool(failures.any())
-                record |= {} if failures.any() else {"val_loss": losses.mean().item()}
+                loss = validate(run.trainer, run.batches, world)
+                stop = stop or loss is None
+                record |= {} if loss is None else {"val_loss": loss}
             if metrics:
                 metrics.write(record, found)
             if run.position.skipped_in_a_row >= job.train.max_skipped_steps:
@@ -89,12 +92,35 @@ def run_steps(run: Run, metrics: Metrics | None) -> bool:
                     "Try a lower optimizer.lr, or a finer float8.recipe such as rowwise. "
                     f"{found.first_non_finite or hint}".rstrip()
                 )
-            if stop or is_last or _is_due(step, job.checkpoint.every):
-                _save(run, metrics)
+            val_loss = record.get("val_loss", math.nan)
+            if is_best := val_loss < run.loss_to_beat:
+                run.loss_to_beat = val_loss
+            if stop or is_last or is_best or _is_due(step, job.checkpoint.every):
+                _save(run, metrics, val_loss, is_best)
             if stop and not is_last:
                 world.say("Stopped on request. Run the same command again to resume.")
                 return False
     return True
+
+
+def validate(trainer: Trainer, batches: Batches, world: World) -> float | None:
+    """The mean loss of all held-out targets, or `None` if some rank could not read its share."""
+    loss = trainer.evaluate(batches.validation())
+    losses, failures = _from_all_ranks(world, loss, batches.failure is not None)
+    return None if failures.any() else losses.mean().item()
+
+
+def _validate_first(run: Run, metrics: Metrics | None) -> dict[str, float]:
+    """The baseline of a new run. It joins step 1's record, so that each line of a log is a step."""
+    if run.position.step or not (run.batches.held_out and run.job.validation.every):
+        return {}
+    with trying_the_layout(run.job):
+        loss = validate(run.trainer, run.batches, run.world)
+    if loss is None:
+        return {}
+    if metrics:
+        metrics.show({"step": 0, "val_loss": loss})
+    return {"initial_val_loss": loss}
 
 
 def _step(run: Run, wants_to_stop: Callable[[], bool]) -> tuple[dict[str, Any], Numerics, bool]:
@@ -153,17 +179,19 @@ def _repeat_monitored(run: Run, batches: list[MicroBatch]) -> Numerics:
     return found
 
 
-def _save(run: Run, metrics: Metrics | None) -> None:
+def _save(run: Run, metrics: Metrics | None, val_loss: float, is_best: bool) -> None:
     with run.world.together():
         if metrics:
             metrics.sync()
-    saved = checkpoint.save(run.job, run.model, run.optimizer, run.position, run.world, run.id)
-    run.world.say(f"Saved {saved}")
+    saved = checkpoint.save(
+        run.job, run.model, run.optimizer, run.position, run.world, run.id, val_loss
+    )
+    run.world.say(f"Saved {saved}{', the best so far' if is_best else ''}")
     with run.world.together():
         if error := run.batches.failure or (metrics and metrics.failure):
             where = f"{error.filename}: " if error.filename else ""
             raise JobError(
-                f"Stopped after saving step {run.position.step}. {where}{checkpoint.cause(error)} "
+                f"Stopped after saving step {run.position.step}. {where}{cause(error)} "
                 "Put that right, and run the same command again."
             )
 

@@ -65,6 +65,14 @@ class Metrics(ExitStack):
             if self.numerics_file and found.casts:
                 line = numerics.to_line(step, found.casts, found.first_non_finite)
                 _append(self.numerics_file, line)
+        self.show(record)
+        if found.first_non_finite:
+            self.progress.console.out(found.first_non_finite, highlight=False)
+        self.progress.update(self.task, completed=step)
+
+    def show(self, record: dict[str, Any]) -> None:
+        """To the trackers, and to the terminal if a line is due."""
+        step = record["step"]
         for tracker in self.trackers:
             tracker.write(step, {key: record[key] for key in _SHOWN if key in record})
         skipped = record.get("skipped", False)
@@ -73,9 +81,6 @@ class Metrics(ExitStack):
             parts = [form.format(record[key]) for key, form in _SHOWN.items() if key in record]
             note = ["skipped: not finite"] if skipped else []
             self.progress.console.out(f"step {step}", *parts, *note, sep="  ", highlight=False)
-        if found.first_non_finite:
-            self.progress.console.out(found.first_non_finite, highlight=False)
-        self.progress.update(self.task, completed=step)
 
     def sync(self) -> None:
         """Puts every step so far on disk, so that no checkpoint gets ahead of the log."""

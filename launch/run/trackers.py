@@ -77,7 +77,8 @@ def _tensorboard(job: Job, step: int) -> Service:
         from torch.utils.tensorboard import SummaryWriter
     except ImportError:
         raise job.error("log.tensorboard", "needs TensorBoard: pip install tensorboard") from None
-    writer = SummaryWriter(str(job.output_dir / record.TENSORBOARD), purge_step=step + 1)
+    first = step + 1 if step else 0  # a new run begins with a validation
+    writer = SummaryWriter(str(job.output_dir / record.TENSORBOARD), purge_step=first)
 
     def write(step: int, figures: Mapping[str, float]) -> None:
         for key, value in figures.items():

@@ -3,7 +3,6 @@
 import functools
 import math
 from contextlib import ExitStack
-from pathlib import Path
 
 from torch import nn
 
@@ -12,16 +11,17 @@ from fp8dist.launch.attention.kernels import warn_of_the_mask
 from fp8dist.launch.data import corpus, misread, summary
 from fp8dist.launch.data.batches import Batches
 from fp8dist.launch.distributed.world import World
+from fp8dist.launch.export import for_export
 from fp8dist.launch.job import Job, record
 from fp8dist.launch.job.layout import Layout
-from fp8dist.launch.model import fetching, hub, lora, weights
+from fp8dist.launch.job.manifests import Position
+from fp8dist.launch.model import fetching, hub, lora
 from fp8dist.launch.model.attention import will_need_a_mask
 from fp8dist.launch.model.build import Constructor, build_model, check_fit, constructor, recipe
 from fp8dist.launch.model.isolation import check_isolation
 from fp8dist.launch.model.parallelize import split_layers
 from fp8dist.launch.model.refusals import blaming_the_layout, trying_the_layout
-from fp8dist.launch.run import checkpoint, folder, for_export
-from fp8dist.launch.run.checkpoint import Position
+from fp8dist.launch.run import checkpoint, folder, start
 from fp8dist.launch.run.loop import Run, run_steps
 from fp8dist.launch.run.metrics import Metrics
 from fp8dist.launch.training import schedule
@@ -32,16 +32,7 @@ from fp8dist.runtime.model import weights_under
 
 def train(job: Job, world: World) -> bool:
     """Runs or resumes a job. Returns false if it was asked to stop before its last step."""
-    mesh = world.mesh(job)
-    fetching.fetch_config(job, world)
-    with world.together():
-        lora.check_has_base(job)
-        construct = constructor(job)
-        model = build_model(job, construct)
-    # A block of its own, since sharding may talk to other ranks.
-    with world.together(), blaming_the_layout(job, "cannot be sharded"):
-        split_layers(job, model, mesh)
-        trainer = Trainer(job, model, mesh)
+    trainer, construct = build_trainer(job, world)
     with folder.claimed(job, world), ExitStack() as stack:
         stack.enter_context(trainer.graphs_if_asked(world.device))
         run = _set_up(job, world, trainer, construct)
@@ -60,6 +51,29 @@ def train(job: Job, world: World) -> bool:
         return is_done
 
 
+def build_trainer(job: Job, world: World) -> tuple[Trainer, Constructor]:
+    """The job's model in its layout, still without memory."""
+    mesh = world.mesh(job)
+    fetching.fetch_config(job, world)
+    with world.together():
+        if job.train.start_from is None or job.model.factory:
+            lora.check_has_base(job)
+        construct = constructor(job)
+        model = build_model(job, construct)
+    # A block of its own, since sharding may talk to other ranks.
+    with world.together(), blaming_the_layout(job, "cannot be sharded"):
+        split_layers(job, model, mesh)
+        trainer = Trainer(job, model, mesh)
+    return trainer, construct
+
+
+def check_packing(trainer: Trainer, batches: Batches, world: World) -> None:
+    if batches.is_packed and not trainer.pipeline:  # whose families keep documents apart
+        with world.together(), trying_the_layout(trainer.job):
+            top_token = batches.order.corpus.top_token
+            check_isolation(trainer.job, trainer.model, top_token, world.device)
+
+
 def _set_up(job: Job, world: World, trainer: Trainer, construct: Constructor) -> Run:
     model, mesh = trainer.model, trainer.mesh
     tokenizer = functools.cache(lambda: corpus.load_tokenizer(job))  # only rank 0 needs it
@@ -74,19 +88,21 @@ def _set_up(job: Job, world: World, trainer: Trainer, construct: Constructor) ->
         if job.train.epochs is not None:
             sequences = round(job.train.epochs * batches.order.epoch)
             job.train.steps = max(1, math.ceil(sequences / job.train.global_batch_size))
-        check_fit(job, model, data.top_token)
+        if job.train.start_from is None:  # before any weights are downloaded
+            check_fit(job, model, data.top_token)
+        if job.checkpoint.keep_best and not (batches.held_out and job.validation.every):
+            key = "validation.every" if batches.held_out else "validation.sequences"
+            raise job.error("checkpoint.keep_best", f"needs a validation loss, but {key} is 0.")
         if world.rank == 0:
             record.check_same(job, contents)
 
     latest = checkpoint.find_whole(job.output_dir, world)
-    source_keys = []
-    if (latest is None or job.lora.rank) and job.model.name and job.model.pretrained:
-        source_keys = fetching.load_weights(job, world, model, construct, before)
+    if latest is None:
+        begun = start.begin(job, world, model, construct, before)
     else:
-        with world.together():
-            weights.allocate(job, model, construct, world.device)
-            if latest is None:
-                weights.initialize(job, model, construct, world.device)
+        begun = start.Start(start.prepare_for_checkpoint(job, world, model, construct, before))
+    if job.train.start_from is not None:
+        start.check_data_fits(job, world, model, data.top_token)
     with world.together():
         optimizer = build_optimizer(job, model)
     position = checkpoint.load(job, latest, model, optimizer, world) if latest else Position()
@@ -94,11 +110,18 @@ def _set_up(job: Job, world: World, trainer: Trainer, construct: Constructor) ->
         decay = schedule.decay_after(job, before, position.step)
         if latest and before and (launch := before.launch_before(position.step)):
             _rescale_gradient_histories(model, Layout(**launch["layout"]), mesh.layout)
-    if batches.is_packed and not trainer.pipeline:  # whose families keep documents apart
-        with world.together(), trying_the_layout(job):
-            check_isolation(job, model, data.top_token, world.device)
+    check_packing(trainer, batches, world)
 
-    run = Run(job, world, trainer, optimizer, batches, position, decay)
+    run = Run(
+        job,
+        world,
+        trainer,
+        optimizer,
+        batches,
+        position,
+        decay,
+        checkpoint.loss_to_beat(job, world),
+    )
     # Last, so that a job that was refused has not made the folder its own.
     with world.together():
         if world.rank == 0:
@@ -106,18 +129,19 @@ def _set_up(job: Job, world: World, trainer: Trainer, construct: Constructor) ->
             # An export finds the factory through the record.
             if has_steps_left or (before and before.job.model.factory != job.model.factory):
                 layout = mesh.layout.named()
+                facts = {"decay": decay} | ({"start": begun.facts} if begun.facts else {})
                 run.id = record.write(
-                    job, contents, layout, position.step, data.chat_packing, decay=decay
+                    job, contents, layout, position.step, data.chat_packing, **facts
                 )
             hub.load_generation_config(job, model)
-            for_export.keep(job, model, tokenizer(), contents["float8.recipe"], source_keys)
+            for_export.keep(job, model, tokenizer(), contents["float8.recipe"], begun.keys)
             corpus.drop_stale(job, data)
             if has_steps_left:
-                _announce(run, latest)
+                _announce(run, f"Resuming from {latest}" if latest else begun.note)
     return run
 
 
-def _announce(run: Run, latest: Path | None) -> None:
+def _announce(run: Run, origin: str) -> None:
     job, world, trainer = run.job, run.world, run.trainer
     world.say(summary.describe(job, run.batches.order))
     report = trainer.pipeline.report if trainer.pipeline else conversion_report(run.model)
@@ -132,8 +156,8 @@ def _announce(run: Run, latest: Path | None) -> None:
         f"{report.total_parameters:,} parameters on {world.size} × {world.device.type} "
         f"({trainer.mesh.layout}), writing to {job.output_dir}"
     )
-    if latest:
-        world.say(f"Resuming from {latest}")
+    if origin:
+        world.say(origin)
     if note := schedule.describe(job, run.position.step, run.decay):
         world.say(note)
 

@@ -18,15 +18,18 @@ from fp8dist.text import print_any_character
 
 Work = Callable[[Job, World], bool]
 """What the ranks do with a job. It returns false if it was stopped before its end."""
+Load = Callable[[str, Sequence[str]], Job]
 
 
-def main(path: str, overrides: Sequence[str], work: Work = train) -> NoReturn:
+def main(
+    path: str, overrides: Sequence[str], work: Work = train, load: Load = load_job
+) -> NoReturn:
     print_any_character()
     outlive_the_terminal()
     if os.environ.get("LOCAL_RANK", "0") != "0":
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        code = run(path, overrides, work)
+        code = run(path, overrides, work, load)
     except RuntimeError as error:
         if (explanation := explain_collective(error)) is None:
             raise
@@ -37,16 +40,16 @@ def main(path: str, overrides: Sequence[str], work: Work = train) -> NoReturn:
     sys.exit(code)
 
 
-def run(path: str, overrides: Sequence[str], work: Work = train) -> int:
+def run(path: str, overrides: Sequence[str], work: Work = train, load: Load = load_job) -> int:
     """Runs a job on this rank, and returns the exit code."""
     try:
-        timeout = load_job(path, overrides).parallel.timeout
+        timeout = load(path, overrides).parallel.timeout
     except JobError:
         timeout = Parallel().timeout  # the ranks still meet, so that only one reports it
     world = connect(timeout)
     try:
         with world.together():
-            job = load_job(path, overrides)
+            job = load(path, overrides)
         code = Exit.DONE if work(job, world) else Exit.STOPPED
     except JobError as error:
         code = Exit.REFUSED

@@ -5,6 +5,7 @@ import functools
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -16,6 +17,8 @@ import psutil
 import torch
 
 from fp8dist.launch.distributed import mesh, world
+from fp8dist.launch.eval import run as evaluation
+from fp8dist.launch.eval.subject import load_subject
 from fp8dist.launch.job.layout import Layout
 from fp8dist.launch.run import worker
 from tests import ranks
@@ -38,8 +41,30 @@ class Outcome(NamedTuple):
 
 def launch(world_size, job, folder, *overrides, during=contextlib.nullcontext):
     """Runs a job as a worker would, inside the context `during()` on each rank."""
-    arguments = [f"output_dir={folder}", "parallel.timeout=120", *map(str, overrides)]
-    codes, outputs = zip(*ranks.run(world_size, _work, str(job), arguments, during), strict=True)
+    return as_written(world_size, job, f"output_dir={folder}", *overrides, during=during)
+
+
+def as_written(world_size, job, *overrides, during=contextlib.nullcontext):
+    """Like `launch`, in the job's own `output_dir`."""
+    return _on_ranks(world_size, job, overrides, during)
+
+
+def evaluate(world_size, name, *overrides, during=contextlib.nullcontext):
+    """Runs `fp8dist eval` as its workers would."""
+    work = functools.partial(evaluation.evaluate, str(name))
+    return _on_ranks(world_size, name, overrides, during, work, load_subject)
+
+
+def evaluated(world_size, name, *overrides):
+    """The loss that it prints."""
+    outcome = evaluate(world_size, name, *overrides)
+    assert outcome.code == 0, outcome.output
+    return float(re.search(r"^validation loss (\S+)", outcome.output, re.M)[1])
+
+
+def _on_ranks(world_size, job, overrides, *how):
+    arguments = ["parallel.timeout=120", *map(str, overrides)]
+    codes, outputs = zip(*ranks.run(world_size, _work, str(job), arguments, *how), strict=True)
     assert len(set(codes)) == 1, f"the ranks disagree: {codes}"
     return Outcome(codes[0], "".join(outputs))
 
@@ -105,7 +130,7 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in files}
 
 
-def _work(job, arguments, during):
+def _work(job, arguments, during, *command):
     output = io.StringIO()
     with (
         mock.patch.object(worker, "connect", _connect),
@@ -114,7 +139,7 @@ def _work(job, arguments, during):
         contextlib.redirect_stderr(output),
         during(),
     ):
-        code = worker.run(job, arguments)
+        code = worker.run(job, arguments, *command)
     return code, output.getvalue()
 
 

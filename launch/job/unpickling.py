@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
 
-from fp8dist.launch.job import JobError
+from fp8dist.launch.job.errors import JobError
 from fp8dist.text import one_line
 
 _IN_AN_INDEX = {

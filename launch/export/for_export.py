@@ -23,7 +23,7 @@ _PROCESSOR = ("*processor_config.json", "chat_template.json")
 """A server needs these to load a multimodal model, even for text."""
 
 
-def keep(job: Job, model: Any, tokenizer: Any, recipe: str, source_keys: list[str]) -> None:
+def keep(job: Job, model: Any, tokenizer: Any, recipe: str, keys: list[str]) -> None:
     """Keeps the config, tokenizer and recipe, so that an export does not need their sources.
 
     A later launch writes again only those that are missing or damaged.
@@ -36,7 +36,7 @@ def keep(job: Job, model: Any, tokenizer: Any, recipe: str, source_keys: list[st
         (partial / record.RECIPE).write_text(recipe)
         if job.model.factory is None:
             save_config(partial, model)
-            _keep_source(job, model, source_keys, partial)
+            _keep_source(job, model, keys, partial)
         if tokenizer is not None:
             tokenizer.save_pretrained(partial)
     except Exception as error:  # tokenizers reports a failed write as a bare Exception
@@ -68,9 +68,23 @@ def check(run: Path, found: Record) -> None:
         )
 
 
+def as_stored(job: Job, run: Path) -> Job:
+    """A copy of the job that names the run's own copies of its config, tokenizer and recipe."""
+    job = job.model_copy(deep=True)
+    stored, job.output_dir = run / record.MODEL, run
+    job.data.tokenizer = str(stored) if (stored / "tokenizer_config.json").exists() else "bytes"
+    job.data.chat_template = None  # that tokenizer has it
+    if job.float8.recipe != "none":
+        job.float8.recipe = str(stored / record.RECIPE)
+    if job.model.factory is None:
+        job.model.name, job.model.revision, job.model.config = str(stored), None, {}
+        job.model.adapter, job._new_tokens = None, None
+    return job
+
+
 def restore_key_names(model: nn.Module, folder: Path) -> None:
     """Makes `model` export under the names that it was loaded from, if `folder` has them."""
-    if keys := _source_keys(folder):
+    if keys := source_keys(folder):
         hub_keys.from_hub(model, keys)
 
 
@@ -85,7 +99,7 @@ def carried(run: Record, stored: Job, model: nn.Module) -> Carried:
         files = (unused.from_copy(folder / Path(name).name) for name in kept["files"])
         tensors = {key: read for file in files for key, read in file.items()}
         return found._replace(tensors=tensors, config=kept["config"])
-    if (keys := _source_keys(folder)) and (lost := unused.unplaced(stored, keys)):
+    if (keys := source_keys(folder)) and (lost := unused.unplaced(stored, keys)):
         try:
             return _with_source(found, run, model, keys)
         except JobError as error:
@@ -152,7 +166,8 @@ def _whole_config(job: Job, model: nn.Module) -> dict[str, Any] | None:
     return config if "text_config" in config and not hub.is_multimodal(model) else None
 
 
-def _source_keys(folder: Path) -> list[str]:
+def source_keys(folder: Path) -> list[str]:
+    """Those of the pretrained model that a run began on, from its `model/`."""
     return _stored(folder / _KEYS, "export under default names") or []
 
 

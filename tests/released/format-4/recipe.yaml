@@ -1,0 +1,4 @@
+extends: delayed
+amax_history_len: 4
+layers:
+  "*.down": rowwise
