@@ -13,6 +13,7 @@ from fp8dist.launch.data.corpus import Corpus
 from fp8dist.launch.data.sources import some_of
 from fp8dist.launch.distributed.world import World
 from fp8dist.launch.eval.subject import is_job
+from fp8dist.launch.export.command import unwinding_on_sigterm
 from fp8dist.launch.job import Job, JobError, warn
 from fp8dist.launch.job.errors import cause
 from fp8dist.launch.model.refusals import trying_the_layout
@@ -25,7 +26,7 @@ def evaluate(name: str, job: Job, world: World) -> bool:
     """`name` is where `job` came from. Only a temporary folder on each node is written to."""
     folder, run = (None, None) if is_job(name) else checkpoint.find_named(name, world)
     trainer, construct = build_trainer(job, world)
-    with ExitStack() as stack:
+    with unwinding_on_sigterm(), ExitStack() as stack:
         scratch, data = _prepare_on_each_node(job, world, stack)
         with world.together():
             batches = Batches(job, data, trainer.mesh)

@@ -17,6 +17,8 @@ _MAY_CHANGE = (
     *("train.micro_batch_size", "train.dtype", "train.compile"),
 )
 _OWN_SET = ("validation.files", "validation.split")
+_TRAINING_DATA = ("data.files", "data.dataset", "data.mixture")
+"""With files to validate on, these need not exist."""
 # The ranks of an evaluation are its own, and it needs no file that only training reads.
 _LEFT_OUT: dict[str, Any] = {
     "parallel": {"tp", "cp", "ep", "pp", "dp_shard", "dp_replicate"},
@@ -36,12 +38,12 @@ def is_job(name: str) -> bool:
 def load_subject(name: str, overrides: Sequence[str] = ()) -> Job:
     """The job of a file or of a run, which will only validate."""
     given = {key: value for key, _, value in (word.partition("=") for word in overrides)}
-    if any(given.get(key, "null") != "null" for key in _OWN_SET):
-        # What chose or limited the job's own validation set does not apply to another.
-        unset = (*_OWN_SET, "validation.sequences", "data.files", "data.mixture")
-        overrides = [*(f"{key}=null" for key in unset), *overrides]
+    asked = [key for key in _OWN_SET if given.get(key, "null") != "null"]
+    # What chose or limited the job's own validation set does not apply to another.
+    unset = [*_OWN_SET, "validation.sequences"] if asked else []
+    unset += _TRAINING_DATA if "validation.files" in asked else ()
     if is_job(name):
-        job = load_job(name, overrides)
+        job = load_job(name, [*(f"{key}=null" for key in unset), *overrides])
     else:
         run, _, found = manifests.locate(name)
         for key in given:
@@ -51,6 +53,9 @@ def load_subject(name: str, overrides: Sequence[str] = ()) -> Job:
                     "train.micro_batch_size, train.dtype, train.compile, and the keys of "
                     "validation, data, float8 and parallel, except data.tokenizer."
                 )
+        if found.job.validation.files and not given.keys() & _OWN_SET:
+            unset += _TRAINING_DATA
+        overrides = [*(f"{key}=null" for key in unset), *overrides]
         job = with_overrides(_keys_of(found, run), overrides, run / record.FILE)
     job._only_validates = True
     return job
@@ -62,8 +67,6 @@ def _keys_of(found: Record, run: Path) -> dict[str, Any]:
     job, began_in = for_export.as_stored(found.job, run), found.job.output_dir
     if job.data.cache_dir and job.data.cache_dir.is_relative_to(began_in):
         job.data.cache_dir = run / job.data.cache_dir.relative_to(began_in)
-    if job.validation.files:
-        job.data.files = job.data.mixture = job.data.dataset = None
     sources: list[Data | Validation | Part] = [job.data, job.validation, *job.data.parts().values()]
     for source in sources:
         source.files = source.files and [

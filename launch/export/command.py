@@ -68,7 +68,7 @@ def export_run(
         better = f"{ranked[0].name} has a lower validation loss. {folder / record.BEST} names it."
         print(printable(better), file=sys.stderr)
     try:
-        with as_job_error(OSError, ValueError), _unwinding_on_sigterm():
+        with as_job_error(OSError, ValueError), unwinding_on_sigterm():
             based = found._replace(job=found.job.with_own_base())
             if format.lower() == "adapter":
                 if found.job._base:
@@ -80,8 +80,8 @@ def export_run(
         raise JobError(f"Could not load {chosen}: {cause(error)}") from None
 
 
-def _unwinding_on_sigterm() -> AbstractContextManager[None]:
-    """Lets an export that a scheduler stops remove its partial folder, as after Ctrl-C."""
+def unwinding_on_sigterm() -> AbstractContextManager[None]:
+    """Lets a command that a scheduler stops remove its temporary folder, as after Ctrl-C."""
     is_main = threading.current_thread() is threading.main_thread()
     return signals.handling([signal.SIGTERM] if is_main else [], lambda _: sys.exit(Exit.STOPPED))
 

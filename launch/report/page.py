@@ -90,7 +90,7 @@ def _validation(runs: list[Results]) -> Table:
             first, kept = (f"{curve[at]:.4f}" if at in curve else "-" for at in (0, step))
             name = best.name if best else "-"
             rows.append((run.name, name, kept, first, f"{curve[lowest]:.4f}", str(lowest)))
-    headings = ("run", "best checkpoint", "its validation", "untrained", "lowest", "at step")
+    headings = ("run", "best checkpoint", "its validation", "at step 0", "lowest", "at step")
     return [headings, *rows] if rows else []
 
 

@@ -133,7 +133,7 @@ def _adapters(job: Job) -> tuple[object, ...] | None:
     if not (rank := (lora := job.lora).rank):
         return None
     modules = ({*(names or ())} for names in (lora.targets, lora.train_also))
-    return rank, lora.alpha or 2 * rank, lora.rslora, *modules
+    return rank, lora.alpha or 2 * rank, lora.rslora, *modules, job.model.adapter
 
 
 def _compare(job: Job, source: Record, run: Path) -> bool:

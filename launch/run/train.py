@@ -39,7 +39,8 @@ def train(job: Job, world: World) -> bool:
         if run.position.step >= job.train.steps:
             world.say(
                 f"{job.output_dir} is already at step {run.position.step}. "
-                "Raise train.steps or train.epochs to go on, or choose another output_dir."
+                "Raise train.steps or train.epochs to go on, or choose another output_dir. "
+                "With train.start_from, a run there begins on this one's weights."
             )
             return True
         with world.together():

@@ -105,6 +105,16 @@ def test_the_loss_on_other_files_is_that_of_transformers(tmp_path, trained, layo
     assert not (tmp_path / "next").exists()
 
 
+def test_a_run_with_validation_files_needs_no_training_data(tmp_path):
+    for name in ("a.txt", "b.txt"):
+        (tmp_path / name).write_text(name + TEXT)
+    job = (f"data.files={tmp_path}/a.txt", f"validation.files={tmp_path}/b.txt", "train.steps=1")
+    (record,) = train(1, TOY, run := tmp_path / "run", *job)
+    (tmp_path / "a.txt").unlink()
+    assert evaluated(1, run) == near(record["val_loss"])
+    assert "a.txt" in jobs.only_error(jobs.evaluate(1, run, "validation.files=null"))
+
+
 def test_refusals(run, tmp_path):
     for words, said in (
         ((run, "lora.rank=4"), "lora.rank cannot change"),

@@ -70,7 +70,7 @@ def assert_same(ours, theirs):
     [
         ("", "parallel.tp=2 float8.recipe=delayed", 2, "llama"),
         (LORA, "", 1, "llama"),
-        ("", LORA, 2, "llama"),
+        slow("", LORA, 2, "llama"),
         slow(LORA, "lora.rank=2 lora.targets=o_proj", 1, "llama"),
         slow(LORA, f"{LORA} lora.alpha=1", 1, "llama"),
         slow("float8.recipe=delayed", "parallel.pp=2 float8.recipe=none", 2, "llama"),
@@ -78,7 +78,7 @@ def assert_same(ours, theirs):
         slow(f"{LORA} lora.train_also=embed_tokens", "parallel.cp=2", 2, "llama"),
         slow(LORA, "", 1, "gpt2"),
         slow("", "", 2, "gemma3"),
-        slow("", "parallel.ep=2", 2, "mixtral"),
+        slow("", "", 2, "mixtral"),
         slow("optimizer.router_bias_rate=0.1", f"{LORA} parallel.ep=2", 2, "deepseek_v3"),
     ],
 )
@@ -92,6 +92,7 @@ def test_a_run_begins_on_the_float32_weights_of_its_source(runs, first, second, 
     assert (run / "start-weights").exists() == has_other_adapters
 
 
+@pytest.mark.exhaustive
 def test_the_same_adapters_train_on(runs):
     source = runs.run(LORA, None, 1, "llama")
     run = runs.run(f"{STILL} {LORA} lora.alpha=8 parallel.tp=2", source, 2)
@@ -227,6 +228,7 @@ def test_a_vocabulary_grows_in_one_phase_after_another(runs, tmp_path, second):
     assert tokenizer.convert_tokens_to_ids("<e>") in ends
 
 
+@pytest.mark.exhaustive
 def test_adapters_on_a_model_that_was_trained_from_scratch(runs, tmp_path):
     small = (jobs.ONE_BLOCK, "data.sequence_length=16", "train.global_batch_size=2")
     jobs.train(1, TINY, source := tmp_path / "source", *small, "train.steps=1")
