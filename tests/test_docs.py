@@ -100,7 +100,8 @@ def test_the_export_example(tmp_path, monkeypatch):
 def test_the_commands_have_real_flags_and_keys(monkeypatch):
     monkeypatch.chdir(ROOT)
     text = "".join(block for page in PAGES for block in blocks(page, "sh")).replace("\\\n", "")
-    lines = re.findall(r"^(?:srun )?fp8dist (.*)", text, re.M)
+    # tests/launch/test_guide.py runs those that need the guide's own files.
+    lines = re.findall(r"^(?:srun )?fp8dist (?!train captain)(.*)", text, re.M)
     assert len(lines) > 10
     for name, *words in (shlex.split(line, comments=True) for line in lines):
         command = typer.main.get_command(app).commands[name]
