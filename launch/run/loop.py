@@ -116,6 +116,8 @@ def _validate_first(run: Run, metrics: Metrics | None) -> dict[str, float]:
         return {}
     with trying_the_layout(run.job):
         loss = validate(run.trainer, run.batches, run.world)
+    if run.job.train.compile:  # having seen this batch size, it would leave training's dynamic
+        torch.compiler.reset()
     if loss is None:
         return {}
     if metrics:

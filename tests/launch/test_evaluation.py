@@ -1,5 +1,7 @@
 """The validation before the first step, the best checkpoint, and `fp8dist eval`."""
 
+import contextlib
+import functools
 import json
 from unittest import mock
 
@@ -172,3 +174,21 @@ def test_without_keep_best_the_best_is_the_best_that_is_left(tmp_path, capsys):
     (run / "metrics.jsonl").unlink()
     with pytest.raises(JobError, match="none is the best"):
         export_run(run / "best", tmp_path / "again")
+
+
+@contextlib.contextmanager
+def printing_graphs_for_training():
+    def backend(graph, inputs):
+        if torch.is_grad_enabled():
+            print("graph of", [type(value).__name__ for value in inputs])
+        return graph
+
+    torch.compiler.reset()
+    with mock.patch("torch.compile", functools.partial(torch.compile, backend=backend)):
+        yield
+
+
+def test_the_first_validation_leaves_the_shapes_of_training_static(tmp_path):
+    job = ("train.compile=true", "float8.recipe=none", "train.steps=1")
+    said = jobs.launch(1, TOY, tmp_path, *job, during=printing_graphs_for_training).output
+    assert ("graph of" in said, "SymInt" in said) == (True, False), said
