@@ -18,12 +18,15 @@ from tests.architectures import load, stored, tiny
 from tests.launch import jobs
 from tests.launch.chats import PLAIN, tokenizer_for, turns
 from tests.launch.corpora import lines
+from tests.launch.hub_server import pointing_at, serving
 from tests.launch.jobs import TINY, TOY, trajectory
 from tests.launch.layouts import slow
+from tests.launch.test_base_model import save_base
 from tests.test_released import FORMATS, RELEASED
 
 STILL = "train.steps=1 optimizer.lr=1e-30"
 LORA = "lora.rank=4"
+EXPERTS = f"{LORA} lora.targets=experts"
 
 
 class Runs:
@@ -79,6 +82,8 @@ def assert_same(ours, theirs):
         slow(LORA, "", 1, "gpt2"),
         slow("", "", 2, "gemma3"),
         slow("", "", 2, "mixtral"),
+        slow(EXPERTS, "", 1, "qwen3_moe"),
+        slow(EXPERTS, f"{EXPERTS} parallel.ep=2", 2, "deepseek_v3"),
         slow("optimizer.router_bias_rate=0.1", f"{LORA} parallel.ep=2", 2, "deepseek_v3"),
     ],
 )
@@ -138,6 +143,20 @@ def test_adapters_on_a_runs_weights_outlive_that_run(runs, tmp_path):
     assert "start-weights is missing" in jobs.refusal(*again)
     with pytest.raises(JobError, match="start-weights is missing"):
         export_run(third, tmp_path / "out")
+
+
+@pytest.mark.exhaustive
+def test_adapters_train_on_at_their_commit_of_a_hub_model(runs, tmp_path):
+    with serving(save_base(tmp_path / "a")) as hub:
+
+        def train(name, source):
+            job = runs.job(f"{LORA} model.name=owner/model", source)
+            during = functools.partial(pointing_at, hub.url, tmp_path / f"cache of {name}")
+            return jobs.train(1, TINY, tmp_path / name, *job, during=during)
+
+        first = train("first", None)
+        hub.files = save_base(tmp_path / "b", seed=1)
+        assert train("second", tmp_path / "first")[0]["initial_val_loss"] == first[-1]["val_loss"]
 
 
 def test_a_resume_needs_no_source_but_takes_no_other(tmp_path):
