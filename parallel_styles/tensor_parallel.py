@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, PrepareModuleInput, RowwiseParallel
 
 from fp8dist import compat
-from fp8dist.layers import Float8Linear, readers
+from fp8dist.layers import Float8Linear, joint, readers
 from fp8dist.parallel_styles.plain import as_dtensor
 from fp8dist.runtime import checks, state_of, weights_of
 from fp8dist.runtime.model import ensure_state
@@ -149,7 +149,15 @@ def _by_key(positional: tuple[Any, ...], keyword: dict[str, Any]) -> dict[int | 
 
 
 def _prepare(x: DTensor, layers: list[nn.Linear], placement: Placement) -> DTensor:
-    """Moves an input to `placement`, as float8 if the layers that read it allow that."""
+    """Moves an input to `placement`, for these layers to read."""
+    if not placement.is_replicate():
+        return _move(x, layers, placement)
+    in_float8 = [layer for layer in layers if isinstance(layer, Float8Linear)]
+    return joint.gather_for(in_float8, x, lambda: _move(x, layers, placement))
+
+
+def _move(x: DTensor, layers: list[nn.Linear], placement: Placement) -> DTensor:
+    """As float8, if the layers allow that."""
     if layers and not is_float8(x) and readers.why_high_precision(layers) is None:
         batches = readers.batch_axes(layers[0], mesh_axis(x.device_mesh, 0))
         cast, known = readers.wanted_cast(layers), readers.made_ahead(x, layers)

@@ -17,18 +17,21 @@ from fp8dist.compat.collectives import (
     WRAP_ASYNC_OPS,
     AsyncCollectiveTensor,
     all_gather,
-    all_gather_each,
     all_reduce,
-    all_to_all,
     broadcast_like,
     collective,
     count_in_store,
     differentiable_all_to_all,
+    finish,
     finish_cpu_gathers_at_once,
+    finish_reduce_scatter,
     group_device,
     group_named,
     group_of_ranks,
-    reduce_scatter,
+    start_all_gathers,
+    start_all_reduce,
+    start_all_to_all,
+    start_reduce_scatter,
     wait,
 )
 from fp8dist.compat.compiler import (
@@ -63,6 +66,7 @@ from fp8dist.compat.fake import (
     real_tensors,
 )
 from fp8dist.compat.fsdp import (
+    FSDP_COLLECTIVES,
     FsdpGradient,
     around_fsdp_methods,
     forward_hook_before_fsdp,

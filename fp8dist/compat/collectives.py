@@ -52,25 +52,37 @@ def broadcast_like(op: Any, args: Sequence[Any], tensor: Tensor) -> None:
     dist.broadcast(tensor, group=group, group_src=given["root_rank"])
 
 
+def finish(started: Tensor) -> Tensor:
+    """Waits for what a `start_` function has returned. Nothing may read it before."""
+    return _c10d.wait_tensor(started)  # type: ignore[no-any-return]
+
+
+def start_all_reduce(tensor: Tensor, op: str, group: str) -> Tensor:
+    return _c10d.all_reduce(tensor, op, group)  # type: ignore[no-any-return]
+
+
 def all_reduce(tensor: Tensor, op: str, group: str) -> Tensor:
-    return _c10d.wait_tensor(_c10d.all_reduce(tensor, op, group))  # type: ignore[no-any-return]
+    return finish(start_all_reduce(tensor, op, group))
 
 
 def all_gather(tensor: Tensor, ranks: int, group: str) -> Tensor:
-    return _c10d.wait_tensor(_c10d.all_gather_into_tensor(tensor, ranks, group))  # type: ignore[no-any-return]
+    return finish(_c10d.all_gather_into_tensor(tensor, ranks, group))
 
 
-def all_gather_each(tensors: list[Tensor], ranks: int, group: str) -> list[Tensor]:
+def start_all_gathers(tensors: list[Tensor], ranks: int, group: str) -> list[Tensor]:
     """Gathers several tensors of one dtype in one call, each into memory of its own."""
-    if tensors[0].is_cuda and dist.get_backend(group_named(group)) == "gloo":
-        return [all_gather(tensor, ranks, group) for tensor in tensors]  # it joins only a CPU's
-    pending = _c10d.all_gather_into_tensor_coalesced(tensors, ranks, group)
-    return [_c10d.wait_tensor(tensor) for tensor in pending]
+    # gloo joins only the tensors of a CPU.
+    if len(tensors) == 1 or (tensors[0].is_cuda and dist.get_backend(group_named(group)) == "gloo"):
+        *first, last = tensors
+        done = [all_gather(tensor, ranks, group) for tensor in first]
+        return [*done, _c10d.all_gather_into_tensor(last, ranks, group)]
+    return _c10d.all_gather_into_tensor_coalesced(tensors, ranks, group)  # type: ignore[no-any-return]
 
 
-def all_to_all(rows: Tensor, sends: Sequence[int], receives: Sequence[int], group: str) -> Tensor:
-    pending = _c10d.all_to_all_single(rows, list(receives), list(sends), group)
-    return _c10d.wait_tensor(pending)  # type: ignore[no-any-return]
+def start_all_to_all(
+    rows: Tensor, sends: Sequence[int], receives: Sequence[int], group: str
+) -> Tensor:
+    return _c10d.all_to_all_single(rows, list(receives), list(sends), group)  # type: ignore[no-any-return]
 
 
 def differentiable_all_to_all(rows: Tensor, group: Any) -> Tensor:
@@ -78,8 +90,12 @@ def differentiable_all_to_all(rows: Tensor, group: Any) -> Tensor:
     return wait(funcol.all_to_all_single_autograd(rows, None, None, group))
 
 
-def reduce_scatter(tensor: Tensor, ranks: int, group: str) -> Tensor:
-    shard: Tensor = _c10d.wait_tensor(_c10d.reduce_scatter_tensor(tensor, "sum", ranks, group))
+def start_reduce_scatter(tensor: Tensor, ranks: int, group: str) -> Tensor:
+    return _c10d.reduce_scatter_tensor(tensor.contiguous(), "sum", ranks, group)  # type: ignore[no-any-return]
+
+
+def finish_reduce_scatter(started: Tensor) -> Tensor:
+    shard = finish(started)
     # The wait returns its argument, which on 2.11 has the effect that `as_dtype` describes.
     return shard.clone() if BEFORE_2_13 and torch.compiler.is_compiling() else shard
 

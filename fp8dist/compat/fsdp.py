@@ -9,6 +9,8 @@ from torch.distributed import _composable_state
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.hooks import RemovableHandle
 
+FSDP_COLLECTIVES = "torch.distributed.fsdp._fully_shard._fsdp_collectives"
+"""The module that issues FSDP's gathers and reductions, on streams of their own."""
 FsdpGradient = tuple[nn.Module, str, Tensor, int]
 """A module, the name of its parameter, the sharded parameter, and its padded shard's length."""
 

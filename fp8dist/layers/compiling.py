@@ -30,7 +30,8 @@ def not_before(weight: Operand, g: Operand) -> Operand:
     """
     if not torch.compiler.is_compiling():
         return weight
-    corner = (g.scale if isinstance(g, Quantized) else g)[:1, :1]
+    source = g.scale if isinstance(g, Quantized) else g
+    corner = source[(slice(1),) * source.ndim]
     zero = reference.stored((corner == 0).sum() // 2)  # in a form that Inductor does not fold
     if isinstance(weight, Tensor):
         return weight - zero.to(weight.dtype)

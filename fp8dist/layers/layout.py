@@ -7,6 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from fp8dist import compat
+from fp8dist.layers.joint import Joint, share_of
 from fp8dist.layers.spec import Scatter
 from fp8dist.scaling.spans import MeshAxis, Span, matrix_spans, mesh_axis
 
@@ -24,6 +25,7 @@ class Local(NamedTuple):
     mesh: DeviceMesh | None = None
     output_placements: tuple[Placement, ...] = ()
     experts: Span = Span()
+    joint: Joint | None = None
 
 
 class _Rule(NamedTuple):
@@ -72,6 +74,9 @@ def to_local(x: Tensor, weight: Tensor, bias: Tensor | None, scatter_dim: int | 
         placements = (Shard(scatter.dim),)
     if isinstance(bias, DTensor):
         bias = _local(bias, [rule.bias for rule in rules], [rule.bias_grad for rule in rules])
+    if (share := share_of(x, weight)) is not None:
+        rest = bias, tokens, outs, ins, scatter, mesh, placements
+        return Local(share.x, share.weight, *rest, joint=share.joint)
     return Local(
         _local(x, [rule.x for rule in rules], [rule.x_grad for rule in rules]),
         weight.to_local(grad_placements=[rule.weight_grad for rule in rules]),

@@ -72,6 +72,7 @@ def spec(
         keeps_weight_cast=keeps_weight_cast,
         weight_casts=weight.cached_casts(parameter) if reuses else None,
         cache=None if forward is None else forward.casts,
+        joint=local.joint,
     )
 
 

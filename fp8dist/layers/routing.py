@@ -65,11 +65,11 @@ class _Exchange(NamedTuple):
     sends: list[int]
     receives: list[int]
 
-    def to_experts(self, rows: Tensor) -> Tensor:
-        return collectives.all_to_all([rows], self.sends, self.receives, self.axis.group)[0]
+    def to_experts(self, rows: Tensor) -> Callable[[], list[Tensor]]:
+        return collectives.start_all_to_all([rows], self.sends, self.receives, self.axis.group)
 
-    def to_tokens(self, rows: Tensor) -> Tensor:
-        return collectives.all_to_all([rows], self.receives, self.sends, self.axis.group)[0]
+    def to_tokens(self, rows: Tensor) -> Callable[[], list[Tensor]]:
+        return collectives.start_all_to_all([rows], self.receives, self.sends, self.axis.group)
 
 
 class Route(NamedTuple):
@@ -94,47 +94,61 @@ class Route(NamedTuple):
 
     def enter(
         self, x: Operand, order: Order, cast: Target | None, batch_axes: tuple[MeshAxis, ...]
-    ) -> Operand | Rows:
-        """`x` as grouped rows, with zeros for padding. Between ranks it travels as `cast`."""
+    ) -> Callable[[], Operand | Rows]:
+        """Returns what waits for `x` as grouped rows, with zeros for padding.
+
+        Between ranks it travels as `cast`.
+        """
         if isinstance(x, Quantized):
             assert order is Order.GROUPS
-            return x
+            return lambda: x
         items = self.placement.item_of_row
         if order is Order.GROUPS:  # a bias or an activation may have filled the padding
             rows = torch.arange(items.shape[0], device=items.device)
-            return Rows(x, torch.where(items >= 0, rows, -1))
+            return lambda: Rows(x, torch.where(items >= 0, rows, -1))
         exchange = self.exchange
         index = items if exchange is None else exchange.message.item_of_row
         if order is Order.TOKENS:
             index = index // self.choices_per_token  # which keeps -1
         if exchange is None:
-            return Rows(x, index)
+            return lambda: Rows(x, index)
         sent = x if order is Order.MESSAGE else Rows(x, index)
         if cast is None:
-            return Rows(exchange.to_experts(data_of(kernels.gathered(sent))), items)
+            values = exchange.to_experts(data_of(kernels.gathered(sent)))
+            return lambda: Rows(values()[0], items)
         groups = TokenGroups(exchange.experts, 1, self.total, (exchange.axis, *batch_axes))
         ((q,),) = cast_together(CastRequest(sent, (cast,), groups=groups))
         assert isinstance(q, Quantized)
         # One message for data and scales would take a copy of the data, and misalign its rows.
-        parts = [kernels.take_rows(exchange.to_experts(part), items) for part in q.parts]
-        q = from_parts(parts, q.grid, q.amax)
-        if cast.format.block[0] is None:  # all rows of an expert have the same scale
-            return q._replace(scale=q.scale[::TILE], block=(TILE, q.block[1]))
-        return q
+        parts, grid, amax = [exchange.to_experts(part) for part in q.parts], q.grid, q.amax
 
-    def leave(self, grouped: Tensor, order: Order) -> Tensor:
-        """Grouped rows in `order`, in high precision. A token gets the sum of its choices."""
+        def finish() -> Quantized:
+            # Each is dropped once it is copied.
+            copies = [kernels.take_rows(parts.pop(0)()[0], items) for _ in range(len(parts))]
+            q = from_parts(copies, grid, amax)
+            if cast.format.block[0] is None:  # all rows of an expert have the same scale
+                return q._replace(scale=q.scale[::TILE], block=(TILE, q.block[1]))
+            return q
+
+        return finish
+
+    def leave(self, grouped: Tensor, order: Order) -> Callable[[], Tensor]:
+        """Returns what waits for grouped rows in `order`. A token gets the sum of its choices."""
         if order is Order.GROUPS:
-            return grouped
-        index = self.placement.row_of_item
-        if (exchange := self.exchange) is not None:
-            grouped = exchange.to_tokens(kernels.take_rows(grouped, index))
-            if order is Order.MESSAGE:
-                return grouped
-            index = exchange.message.row_of_item
+            return lambda: grouped
+        index, exchange = self.placement.row_of_item, self.exchange
+        if exchange is None:
+            rows = self._pick(grouped, index, order)
+            return lambda: rows
+        returning = exchange.to_tokens(kernels.take_rows(grouped, index))
+        if order is Order.MESSAGE:
+            return lambda: returning()[0]
+        return lambda: self._pick(returning()[0], exchange.message.row_of_item, order)
+
+    def _pick(self, rows: Tensor, row_of_choice: Tensor, order: Order) -> Tensor:
         if order is Order.TOKENS:
-            index = index.view(-1, self.choices_per_token)
-        return kernels.take_rows(grouped, index)
+            row_of_choice = row_of_choice.view(-1, self.choices_per_token)
+        return kernels.take_rows(rows, row_of_choice)
 
     def rows(self, order: Order) -> int:
         """The number of rows of a tensor in `order`."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from fp8dist.config import Casts
+from fp8dist.layers.joint import Joint
 from fp8dist.layers.routing import Order, Route
 from fp8dist.runtime import ModelState
 from fp8dist.scaling.cache import CastCache, KnownCasts
@@ -53,3 +54,5 @@ class MatmulSpec(NamedTuple):
     """Those of earlier calls, if the recipe reuses them."""
     cache: CastCache | None
     """The forward pass's, in which a producer leaves its casts of the gradient."""
+    joint: Joint | None = None
+    """If its gradients may be pending, so that it can run its backward with other layers."""

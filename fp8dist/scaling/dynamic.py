@@ -4,7 +4,7 @@ The one rule: amax is reduced over exactly the mesh axes that split a block.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -32,45 +32,59 @@ class CastRequest(NamedTuple):
 
 
 def cast_together(*requests: CastRequest) -> list[list[Operand]]:
-    """Runs the casts. Amaxes that the same ranks must agree on share one all-reduce."""
+    """Runs the casts. Amaxes that the same ranks must agree on share one all-reduce.
+
+    The casts that need none are made while it travels.
+    """
     is_split = False
     # Loops, since a comprehension is a call, and this runs for every layer.
     for request in requests:
         for span in request.spans:
             is_split = is_split or bool(span.axes)
-    agreed = _agree(requests) if is_split else [{}] * len(requests)
-    results = []
+    results: list[list[Operand]] = []
+    if not is_split:
+        for request in requests:
+            results.append(_cast(request, None))
+        return results
+    waiting, started = _start_agreeing(requests)
     for index, request in enumerate(requests):
-        known = request.known
-        made = {} if known is None else known.casts
-        if targets := _missing(request):
-            if agreed[index] or (known is not None and known.amaxes):
-                found = agreed[index] if known is None else known.amaxes | agreed[index]
-                targets = [
-                    t._replace(amax=found.get(t.format.block)) if needs_amax(t) else t
-                    for t in targets
-                ]
-            if targets[0].earlier is not None or targets[-1].earlier is not None:
-                targets = _with_earlier_amaxes(request, targets)
-            if request.groups is not None:
-                casts = grouped.cast(request.source, targets, request.groups, all_reduce_amax)
-            elif is_split:
-                casts = cast_shard(request.source, targets, request.spans)
-            else:
-                casts = kernels.quantize(request.source, targets, (0,) * len(request.spans))
-            for at, target in enumerate(targets):
-                made[target[:2]] = casts[at]
-        operands: list[Operand] = []
-        for wanted in request.targets:
-            if wanted is None:
-                operands.append(kernels.gathered(request.source))
-                continue
-            cast = made[wanted[:2]]
-            operands.append(cast)
-            for probe in wanted.probes:
-                probe(kernels.gathered(request.source), cast, request.spans)
-        results.append(operands)
+        results.append([] if index in waiting else _cast(request, {}))
+    agreed = _agreed(requests, started)
+    for index in waiting:
+        results[index] = _cast(requests[index], agreed[index])
     return results
+
+
+def _cast(request: CastRequest, agreed: dict[Block, Tensor] | None) -> list[Operand]:
+    """`agreed` is `None` if no rank holds another part of the source."""
+    known = request.known
+    made = {} if known is None else known.casts
+    if targets := _missing(request):
+        if agreed or (known is not None and known.amaxes):
+            found = ({} if known is None else known.amaxes) | (agreed or {})
+            targets = [
+                t._replace(amax=found.get(t.format.block)) if needs_amax(t) else t for t in targets
+            ]
+        if targets[0].earlier is not None or targets[-1].earlier is not None:
+            targets = _with_earlier_amaxes(request, targets)
+        if request.groups is not None:
+            casts = grouped.cast(request.source, targets, request.groups, all_reduce_amax)
+        elif agreed is not None:
+            casts = cast_shard(request.source, targets, request.spans)
+        else:
+            casts = kernels.quantize(request.source, targets, (0,) * len(request.spans))
+        for at, target in enumerate(targets):
+            made[target[:2]] = casts[at]
+    operands: list[Operand] = []
+    for wanted in request.targets:
+        if wanted is None:
+            operands.append(kernels.gathered(request.source))
+            continue
+        cast = made[wanted[:2]]
+        operands.append(cast)
+        for probe in wanted.probes:
+            probe(kernels.gathered(request.source), cast, request.spans)
+    return operands
 
 
 def _missing(request: CastRequest) -> list[Target]:
@@ -101,31 +115,59 @@ def cast_shard(source: Operand | Rows, targets: Sequence[Target], spans: Spans) 
     return [cast._replace(straddles=straddles(spans, cast.block)) for cast in casts]
 
 
-def _agree(requests: Sequence[CastRequest]) -> list[dict[Block, Tensor]]:
-    """For each request, the amaxes of the blocks that other ranks hold a part of."""
+class _Agreeing(NamedTuple):
+    """An all-reduce under way. It has a table for each (index of a request, block)."""
+
+    keys: list[tuple[int, Block]]
+    shapes: list[torch.Size]
+    """Of this rank's part of each table."""
+    wait: Callable[[], list[Tensor]]
+
+
+def _start_agreeing(requests: Sequence[CastRequest]) -> tuple[list[int], list[_Agreeing]]:
+    """For blocks that other ranks hold a part of. Also returns the requests that have any."""
     calls: dict[tuple[str, ...], list[tuple[int, Block]]] = {}
+    waiting: list[int] = []
     for index, request in enumerate(requests):
         if request.known is not None and request.known.is_local:
             _discard_split_casts(request.known, request.spans)
         for target in _missing(request):
-            groups = splitting_groups(request.spans, target.format.block)
+            block = target.format.block
+            groups = splitting_groups(request.spans, block)
             if groups and needs_amax(target):
+                waiting += [] if index in waiting else [index]
                 keys = calls.setdefault(groups, [])
-                if (index, target.format.block) not in keys:
-                    keys.append((index, target.format.block))
-    agreed: list[dict[Block, Tensor]] = [{} for _ in requests]
+                if not [1 for at, its in keys if its == block and _read_alike(requests, at, index)]:
+                    keys.append((index, block))
+    started = []
     for groups, keys in calls.items():
-        local, tables = [], []
+        shapes, tables = [], []
         for index, block in keys:
             source, _, spans, known, _ = requests[index]
             own = None if known is None else known.amaxes.get(block)
-            local.append(kernels.amax(source, block, offset(spans, block)) if own is None else own)
-            tables.append(to_table(local[-1], spans, block))
-        for at, table in enumerate(all_reduce_amax(tables, groups)):
-            index, block = keys[at]
-            first = first_blocks(start(requests[index].spans, block), block)
-            agreed[index][block] = window(table, first, local[at].shape)
+            local = kernels.amax(source, block, offset(spans, block)) if own is None else own
+            shapes.append(local.shape)
+            tables.append(to_table(local, spans, block))
+        started.append(_Agreeing(keys, shapes, start_all_reduce_amax(tables, groups)))
+    return waiting, started
+
+
+def _agreed(requests: Sequence[CastRequest], started: list[_Agreeing]) -> list[dict[Block, Tensor]]:
+    """Waits for the amaxes of each request."""
+    agreed: list[dict[Block, Tensor]] = [{} for _ in requests]
+    for keys, shapes, wait in started:
+        for at, table in enumerate(wait()):
+            asker, block = keys[at]
+            first = first_blocks(start(requests[asker].spans, block), block)
+            for index in range(len(requests)):
+                if _read_alike(requests, asker, index):
+                    agreed[index][block] = window(table, first, shapes[at])
     return agreed
+
+
+def _read_alike(requests: Sequence[CastRequest], a: int, b: int) -> bool:
+    """Whether two requests are for one matrix, as those of q, k and v for their input are."""
+    return a == b or (requests[a].known is not None and requests[a].known is requests[b].known)
 
 
 def _discard_split_casts(known: KnownCasts, spans: Spans) -> None:
@@ -138,14 +180,27 @@ def _discard_split_casts(known: KnownCasts, spans: Spans) -> None:
 
 def all_reduce_amax(amaxes: Sequence[Tensor], groups: Sequence[str]) -> list[Tensor]:
     """The elementwise maximum over the ranks of `groups`, in one call for each group."""
+    return start_all_reduce_amax(amaxes, groups)()
+
+
+def start_all_reduce_amax(
+    amaxes: Sequence[Tensor], groups: Sequence[str]
+) -> Callable[[], list[Tensor]]:
+    """Starts `all_reduce_amax`, and returns what waits for its result."""
     flat = torch.cat([amax.reshape(-1) for amax in amaxes]) if len(amaxes) > 1 else amaxes[0]
     # As integers, NaN is the largest value, whereas gloo's float maximum can drop it.
     bits = flat.view(torch.int32) & 0x7FFFFFFF
-    for group in groups:
+    for group in groups[:-1]:
         bits = compat.all_reduce(bits.contiguous(), "max", group)
-    if len(amaxes) == 1:
-        return [bits.view(torch.float32)]
-    return split_into(bits.view(torch.float32), [amax.shape for amax in amaxes])
+    if not groups:
+        return lambda: _like(bits, amaxes)
+    started = compat.start_all_reduce(bits.contiguous(), "max", groups[-1])
+    return lambda: _like(compat.finish(started), amaxes)
+
+
+def _like(bits: Tensor, amaxes: Sequence[Tensor]) -> list[Tensor]:
+    found = bits.view(torch.float32)
+    return [found] if len(amaxes) == 1 else split_into(found, [amax.shape for amax in amaxes])
 
 
 def split_into(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:

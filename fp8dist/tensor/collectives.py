@@ -1,7 +1,7 @@
 """The gathers and the all-to-all of float8 bytes with their scales, and the scatter."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -17,21 +17,31 @@ from fp8dist.tensor import blocks
 
 def gather(q: Quantized, dim: int, size: int, axis: MeshAxis) -> Quantized:
     """Gathers a dim of global `size`, for a cast whose amax the ranks have agreed on."""
+    return start_gather(q, dim, size, axis)()
+
+
+def start_gather(q: Quantized, dim: int, size: int, axis: MeshAxis) -> Callable[[], Quantized]:
+    """Starts `gather`, and returns what waits for its result."""
     extent, chunk = q.block[dim], ceil_div(size, axis.ranks)
     if extent is None:
-        return q._replace(data=gather_tensor(q.data, dim, size, axis))
-    q = blocks.pad(q, dim, chunk - q.shape[dim])
-    if extent != 1 and chunk % extent != 0:
-        extent = math.gcd(extent, int(chunk))
-        q = blocks.refine(q, dim, extent)
-    scales = count_blocks(size, extent)
+        parts, sizes = [pad(q.data, dim, 0, chunk - q.shape[dim])], [size]
+    else:
+        q = blocks.pad(q, dim, chunk - q.shape[dim])
+        if extent != 1 and chunk % extent != 0:
+            extent = math.gcd(extent, int(chunk))
+            q = blocks.refine(q, dim, extent)
+        parts, sizes = [q.data, q.scale], [size, count_blocks(size, extent)]
+
+    def with_parts(data: Tensor, scale: Tensor = q.scale) -> Quantized:
+        return q._replace(data=data, scale=scale)
+
     if torch.compiler.is_compiling():
         # Inductor overlaps a gather with its matmul only if the scales travel apart.
-        data = gather_tensor(q.data, dim, size, axis)
-        return q._replace(data=data, scale=gather_tensor(q.scale, dim, scales, axis))
-    shards = [_bytes(q.data)[None], _bytes(q.scale)[None]]
-    data, scale = compat.all_gather_each(shards, axis.ranks, axis.group)
-    return q._replace(data=_join(data, q.data, dim, size), scale=_join(scale, q.scale, dim, scales))
+        whole = [gather_tensor(part, dim, sizes[at], axis) for at, part in enumerate(parts)]
+        return lambda: with_parts(*whole)
+    started = compat.start_all_gathers([_bytes(p)[None] for p in parts], axis.ranks, axis.group)
+    each = list(zip(started, parts, sizes, strict=True))
+    return lambda: with_parts(*[_join(compat.finish(rows), p, dim, n) for rows, p, n in each])
 
 
 def _join(rows: Tensor, shard: Tensor, dim: int, size: int) -> Tensor:
@@ -72,21 +82,24 @@ def _for_the_wire(tensor: Tensor) -> Tensor:
     return tensor.view(torch.uint8) if tensor.dtype.itemsize == 1 and not fusable else tensor
 
 
-def scatter_sum(partial: Tensor, dim: int, axis: MeshAxis) -> Tensor:
-    """Sums over the ranks and keeps this rank's chunk of `dim`."""
+def start_scatter_sum(partial: Tensor, dim: int, axis: MeshAxis) -> Callable[[], Tensor]:
+    """Starts a sum over the ranks, and returns what waits for this rank's chunk of `dim`."""
     size = partial.shape[dim]
-    padded = round_up(size, axis.ranks)
+    padded, own = round_up(size, axis.ranks), Span(size, (axis,))
     partial = pad(partial, dim, 0, padded - size)
     if partial.numel() == 0:
-        return partial.narrow(dim, 0, Span(size, (axis,)).bounds()[1]).clone()
+        return lambda: partial.narrow(dim, 0, own.bounds()[1]).clone()
     if dim > 0 and _joins_as_a_view(partial, dim):
-        partial = partial.unflatten(dim, (axis.ranks, -1)).movedim(dim, 0).flatten(0, 1)
-    elif dim > 0:
-        partial = torch.cat(partial.chunk(axis.ranks, dim))
-    shard = compat.reduce_scatter(partial, axis.ranks, axis.group)
-    if padded == size:
-        return shard
-    return shard.narrow(dim, 0, Span(size, (axis,)).bounds()[1]).clone()
+        chunks = partial.unflatten(dim, (axis.ranks, -1)).movedim(dim, 0).flatten(0, 1)
+    else:
+        chunks = torch.cat(partial.chunk(axis.ranks, dim)) if dim > 0 else partial
+    started = compat.start_reduce_scatter(chunks, axis.ranks, axis.group)
+
+    def finish() -> Tensor:
+        shard = compat.finish_reduce_scatter(started)
+        return shard if padded == size else shard.narrow(dim, 0, own.bounds()[1]).clone()
+
+    return finish
 
 
 def stack_ranks(q: Quantized, ranks: int, group: str) -> Quantized:
@@ -142,10 +155,10 @@ def _on_a_common_grid(q: Quantized, group: str) -> Quantized:
     return q
 
 
-def all_to_all(
+def start_all_to_all(
     tensors: Sequence[Tensor], sends: Sequence[int], receives: Sequence[int], group: str
-) -> list[Tensor]:
-    """Trades the rows of several tensors, such as float8 data and its scales, in one call.
+) -> Callable[[], list[Tensor]]:
+    """Starts to trade the rows of several tensors in one call, and returns what waits for them.
 
     Each tensor has `sum(sends)` rows along dim 0, and any dtype and further dims. The first
     `sends[0]` go to rank 0, and so on. Each result has `receives[r]` rows from rank `r`, in the
@@ -153,31 +166,33 @@ def all_to_all(
     so its rows are spaced apart unless it travelled alone. Autograd does not see this function.
     """
     if len(tensors) == 1 and tensors[0].element_size() > 1:  # every back end takes it as it is
-        return [compat.all_to_all(tensors[0].contiguous(), sends, receives, group)]
-    widths = [math.prod(tensor.shape[1:]) * tensor.element_size() for tensor in tensors]
+        alone = compat.start_all_to_all(tensors[0].contiguous(), sends, receives, group)
+        return lambda: [compat.finish(alone)]
+    forms = [(tensor.shape[1:], tensor.dtype) for tensor in tensors]
+    widths = [math.prod(shape) * dtype.itemsize for shape, dtype in forms]
     columns = [
         _bytes(tensor).view(tensor.shape[0], width)
         for tensor, width in zip(tensors, widths, strict=True)
     ]
     message = columns[0] if len(columns) == 1 else torch.cat(columns, dim=1)
-    received = compat.all_to_all(message, sends, receives, group)
-    return [
-        _from_bytes(rows, tensor)
-        for rows, tensor in zip(received.split(widths, dim=1), tensors, strict=True)
+    started = compat.start_all_to_all(message, sends, receives, group)
+    return lambda: [
+        _from_bytes(rows, *form)
+        for rows, form in zip(compat.finish(started).split(widths, dim=1), forms, strict=True)
     ]
 
 
 def swap(tensors: Sequence[Tensor], group: str) -> list[Tensor]:
-    """`all_to_all` of tensors that have one row for each rank."""
+    """An all-to-all of tensors that have one row for each rank."""
     one_each = [1] * tensors[0].shape[0]
-    return all_to_all(tensors, one_each, one_each, group)
+    return start_all_to_all(tensors, one_each, one_each, group)()
 
 
-def _from_bytes(rows: Tensor, like: Tensor) -> Tensor:
-    shape = (rows.shape[0], *like.shape[1:])
-    if like.element_size() > 1:  # a copy is aligned for its dtype
+def _from_bytes(rows: Tensor, row_shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    shape = (rows.shape[0], *row_shape)
+    if dtype.itemsize > 1:  # a copy is aligned for its dtype
         rows = rows.clone(memory_format=torch.contiguous_format).view(-1)
-    return rows.view(like.dtype).view(shape)
+    return rows.view(dtype).view(shape)
 
 
 def reshard(q: Quantized, gather_dim: int, shard_dim: int, axis: MeshAxis) -> Quantized:

@@ -14,11 +14,13 @@ from fp8dist.launch.job import Job
 from fp8dist.launch.job.layout import Layout
 from fp8dist.launch.plan.dry_pipeline import in_flight
 from fp8dist.launch.plan.dry_step import Figures, micro_batches, peak
-from fp8dist.launch.plan.probe import Collective
+from fp8dist.launch.plan.overlap import Collective
 from fp8dist.launch.plan.timing import collectives, groups, purpose
 
 _DOUBT = 0.99
 """A few small tensors, such as rotary tables, shrink faster than the rest."""
+_ENOUGH = 10**30
+"""Flops that hide any collective. Under another layout, more may run beside one."""
 
 
 class Candidate:
@@ -89,8 +91,11 @@ def _work(figures: Figures, old: Candidate, new: Candidate, thrift: float) -> Fi
         if len(ranks) > 1:
             moved = collective._replace(ranks=ranks)
             times = _traffic(new, use, collective.kind) / _traffic(old, use, collective.kind)
-            whole = times * figures["bytes", collective] * _whole(collective)
-            least.update({("calls", moved): 1, ("bytes", moved): int(whole / _whole(moved))})
+            times *= _whole(collective) / _whole(moved)
+            least["calls", moved] += 1
+            for kind in ("bytes", "hidden bytes"):
+                least[kind, moved] += int(times * figures[kind, collective])
+            least["flops beside", moved] = _ENOUGH
     return least
 
 

@@ -136,7 +136,7 @@ def mark_phases(
         probe.begin_phase()
 
     first.register_forward_pre_hook(before_model, prepend=True)
-    optimizer.register_step_pre_hook(lambda *_: probe.begin_phase())
+    optimizer.register_step_pre_hook(lambda *_: probe.begin_update())
     for block in blocks(model):
         block.register_forward_pre_hook(lambda *_: probe.begin_block(), prepend=True)
         block.register_forward_hook(after_block)

@@ -5,7 +5,7 @@ import math
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,26 +13,12 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fp8dist import Float8Tensor, compat, kernels
+from fp8dist.launch.plan.overlap import Call, Collective, Overlap
 from fp8dist.layers.pending import Pending
 from fp8dist.tensor.float8_tensor import quantized
 
 _WRAPPERS = (DTensor, Float8Tensor, Pending, compat.AsyncCollectiveTensor)
 _KERNELS = f"{kernels.__name__}."
-
-
-class Collective(NamedTuple):
-    """A kind of collective among certain ranks."""
-
-    kind: str
-    ranks: tuple[int, ...]
-
-    def sent(self, given: float) -> float:
-        """The least that a rank sends if it puts in `given` bytes, as in a ring."""
-        if self.kind == "send":
-            return given
-        size = len(self.ranks)
-        times = {"all_gather": size, "all_reduce": 2}.get(self.kind, 1)
-        return given * times * (size - 1) / size
 
 
 class Probe(compat.DispatchMode):
@@ -45,7 +31,10 @@ class Probe(compat.DispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.counts: Counter[tuple[str, Any]] = Counter()
-        """`calls` and the `bytes` put in for each `Collective`, and flops for each precision."""
+        """`calls` and the `bytes` put in for each `Collective`, and flops for each precision.
+
+        `overlap` adds which of those calls and bytes are hidden."""
+        self.overlap = Overlap(self.counts)
         self.weight = 1
         """The number of times that each op counts."""
         self.peaks = [0]
@@ -67,7 +56,12 @@ class Probe(compat.DispatchMode):
 
     def begin_forward(self) -> None:
         self._from_forward, self.blocks = weakref.WeakSet(), []
+        self.overlap.end_backward()
         self.earlier_peaks, self.peaks = self.peaks, []
+        self.begin_phase()
+
+    def begin_update(self) -> None:
+        self.overlap.end_backward()
         self.begin_phase()
 
     def begin_block(self) -> None:
@@ -95,16 +89,20 @@ class Probe(compat.DispatchMode):
             self._from_forward = None
             self.begin_phase()
         result = op(*args, **(kwargs or {}))
-        kernel = _kernel()
+        kernel = _caller(_KERNELS)
         if (collective := compat.collective(op, args)) is not None:
-            self._count_collective(*collective)
+            self._count_collective(*collective, result)
+        elif op is compat.WAIT_OP:
+            self.overlap.wait(args[0])
         elif flops := _flops(op, args):
-            precision = "float8" if kernel == "matmul" else "high precision"
-            self.counts["flops", precision] += flops * self.weight
+            self._count_flops(flops, "float8" if kernel == "matmul" else "high precision")
         elif "grouped_mm" in op.overloadpacket.__name__:  # with the padding of each expert's rows
             precision = "float8" if args[0].element_size() == 1 else "high precision"
-            for kind in ("flops", "expert flops"):
-                self.counts[kind, precision] += 2 * args[0].numel() * result.shape[-1] * self.weight
+            flops = 2 * args[0].numel() * result.shape[-1]
+            self._count_flops(flops, precision)
+            self.counts["expert flops", precision] += flops * self.weight
+        elif kernel == "cast":
+            self.overlap.work(0)
         for tensor in compat.tree_leaves(result):
             if isinstance(tensor, Tensor) and not isinstance(tensor, _WRAPPERS):
                 self._note(tensor)
@@ -115,11 +113,25 @@ class Probe(compat.DispatchMode):
                 self.loss = max(self.loss, held - self._before_loss)
         return result
 
-    def _count_collective(self, kind: str, inputs: list[Tensor], group: dist.ProcessGroup) -> None:
-        if group.size() > 1:
-            collective = Collective(kind, tuple(dist.get_process_group_ranks(group)))
-            self.counts["calls", collective] += self.weight
-            self.counts["bytes", collective] += self.weight * sum(x.nbytes for x in inputs)
+    def _count_flops(self, flops: int, precision: str) -> None:
+        self.counts["flops", precision] += flops * self.weight
+        self.overlap.work(flops // 2 if precision == "float8" else flops)
+
+    def _count_collective(
+        self, kind: str, inputs: list[Tensor], group: dist.ProcessGroup, result: Any
+    ) -> None:
+        if group.size() == 1:
+            return
+        collective = Collective(kind, tuple(dist.get_process_group_ranks(group)))
+        call = Call(collective, self.weight, sum(x.nbytes for x in inputs))
+        self.counts["calls", collective] += call.times
+        self.counts["bytes", collective] += call.times * call.bytes
+        if _caller(compat.FSDP_COLLECTIVES) is None:
+            self.overlap.start(call, compat.tree_leaves(result)[0])
+        elif kind != "all_gather":
+            self.overlap.start_reduction(call)
+        elif len(self.blocks) > 1 or compat.in_backward():  # no block precedes the first ones
+            self.overlap.hide(call)
 
     def _note(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
@@ -141,12 +153,12 @@ def _total(storages: Iterable[torch.UntypedStorage]) -> int:
     return sum(storage.nbytes() for storage in storages)
 
 
-def _kernel() -> str | None:
-    """The folder or file of `fp8dist.kernels` that the op comes from, if any."""
+def _caller(package: str) -> str | None:
+    """If the op comes from modules whose names begin so, the next part of the innermost's name."""
     frame = inspect.currentframe()
     while frame is not None:
-        if (module := frame.f_globals.get("__name__", "")).startswith(_KERNELS):
-            return str(module.removeprefix(_KERNELS).partition(".")[0])
+        if (module := frame.f_globals.get("__name__", "")).startswith(package):
+            return str(module.removeprefix(package).partition(".")[0])
         frame = frame.f_back
     return None
 

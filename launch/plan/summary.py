@@ -9,10 +9,10 @@ from fp8dist.launch.job.layout import Layout
 from fp8dist.launch.plan.candidate import Candidate
 from fp8dist.launch.plan.dry_step import Figures, micro_batches, peak
 from fp8dist.launch.plan.gpus import Gpu
+from fp8dist.launch.plan.overlap import Collective
 from fp8dist.launch.plan.planner import Plan
-from fp8dist.launch.plan.probe import Collective
 from fp8dist.launch.plan.search import Search
-from fp8dist.launch.plan.timing import collectives, estimate, purpose
+from fp8dist.launch.plan.timing import collectives, estimate, hidden, purpose
 
 _NO_FORECAST = (
     "A step time is no forecast. It takes peak speeds, and leaves out latency, casts and every op "
@@ -38,7 +38,7 @@ def describe(plan: Plan, gpu: Gpu) -> str:
         _table(
             [
                 "Collectives of a rank in a step",
-                *(f"{t}: {c}" for t in titles for c in ("calls", "sent")),
+                *(cell for t in titles for cell in (f"{t}: calls", "hidden", "exposed", "sent")),
             ],
             list(_traffic(plan)),
         ),
@@ -154,7 +154,10 @@ def _times(plan: Plan, gpu: Gpu) -> Iterator[list[str]]:
 
 def _traffic(plan: Plan) -> Iterator[list[str]]:
     columns = [
-        {collective: (calls, sent) for collective, calls, sent in collectives(figures)}
+        {
+            collective: (calls, hidden(plan.job, plan.layout, figures, collective)[0], sent)
+            for collective, calls, sent in collectives(figures)
+        }
         for figures in (plan.figures, plan.baseline)
     ]
 
@@ -162,7 +165,8 @@ def _traffic(plan: Plan) -> Iterator[list[str]]:
         cells = [name]
         for column in columns:
             found = [column[collective] for collective in along if collective in column]
-            cells += [f"{sum(n for n, _ in found):,}", _size(sum(sent for _, sent in found))]
+            calls, beside, sent = (sum(figures[at] for figures in found) for at in range(3))
+            cells += [f"{calls:,}", f"{beside:,}", f"{calls - beside:,}", _size(sent)]
         return cells
 
     by_axes: dict[str, list[Collective]] = {}

@@ -9,7 +9,7 @@ from fp8dist.launch.job import Job
 from fp8dist.launch.job.layout import Layout
 from fp8dist.launch.plan.dry_step import Figures, micro_batches
 from fp8dist.launch.plan.gpus import Gpu
-from fp8dist.launch.plan.probe import Collective
+from fp8dist.launch.plan.overlap import Collective
 
 
 class Estimate(NamedTuple):
@@ -19,7 +19,7 @@ class Estimate(NamedTuple):
     network: float
     node_links: float
     waiting: float
-    """For the collectives that no matmul can hide."""
+    """For the collectives that are exposed, or outlast the matmuls that hide them."""
     bubble: float
     """For which a pipeline fills and drains."""
 
@@ -30,23 +30,33 @@ class Estimate(NamedTuple):
 
 def estimate(job: Job, layout: Layout, figures: Figures, gpu: Gpu, ranks_per_node: int) -> Estimate:
     count, _ = micro_batches(job, layout)
-    network = node_links = within_layers = once_a_step = 0.0
+    flops_per_second = 1e12 * (gpu.tflops or math.inf)
+    network = node_links = within_layers = around_layers = 0.0
     for collective, _, sent in collectives(figures):
         crossing, staying = _split(collective, sent / 1e9, ranks_per_node)
         between = crossing / (gpu.network_gb_per_s or math.inf)
         within = staying / (gpu.node_gb_per_s or math.inf)
         network, node_links = network + between, node_links + within
-        use = purpose(collective, layout)
-        if use in ("tp", "cp", "ep"):
-            within_layers += max(between, within)
-        elif collective.kind != "send" and count > 1:
-            # FSDP hides a micro-batch's traffic behind its matmuls, but not a whole step's.
-            is_exposed = job.parallel.syncs_once() or use == "dp_replicate"
-            once_a_step += max(between, within) * is_exposed
-    matmuls = plain_flops(figures) / 1e12 / (gpu.tflops or math.inf)
+        seconds = max(between, within)
+        spared = seconds * hidden(job, layout, figures, collective)[1] / (sent or 1)
+        if purpose(collective, layout) in ("tp", "cp", "ep"):
+            beside = figures["flops beside", collective] / flops_per_second
+            within_layers += seconds - min(spared, beside)
+        elif collective.kind != "send":  # which the bubble stands for
+            around_layers += seconds - spared
+    matmuls = plain_flops(figures) / flops_per_second
     idle = (layout.pp - 1) / (count * job.parallel.stages_per_rank())
     bubble = idle * (matmuls + within_layers)
-    return Estimate(matmuls, network, node_links, within_layers + once_a_step, bubble)
+    return Estimate(matmuls, network, node_links, within_layers + around_layers, bubble)
+
+
+def hidden(job: Job, layout: Layout, figures: Figures, collective: Collective) -> tuple[int, float]:
+    """The calls of a collective that run beside other work, and the bytes that they send."""
+    use = purpose(collective, layout)
+    is_once = use == "dp_replicate" or (job.parallel.syncs_once() and use in ("fsdp", "experts"))
+    if is_once and micro_batches(job, layout)[0] > 1:
+        return 0, 0.0  # one micro-batch's matmuls do not hide the traffic of a whole step
+    return figures["hidden calls", collective], collective.sent(figures["hidden bytes", collective])
 
 
 def plain_flops(figures: Figures) -> float:

@@ -73,7 +73,7 @@ def rows_between(source, target, count):
 
 def dispatch(tensors, counts):
     sends, receives = counts.tolist()
-    return collectives.all_to_all(tensors, sends, receives, dist.group.WORLD.group_name)
+    return collectives.start_all_to_all(tensors, sends, receives, dist.group.WORLD.group_name)()
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,7 @@ def test_a_single_sequence_is_gathered_and_scattered_in_place(cast):
         shard = quantized(to_float8(spread(x, dim), cast).to_local())
         with Buffers() as buffers:
             whole = collectives.gather(shard, dim, shape[dim], axis)
-            summed = collectives.scatter_sum(x, dim, axis)
+            summed = collectives.start_scatter_sum(x, dim, axis)()
         assert_identical(wrap(whole, x.dtype).dequantize(), to_float8(x, cast).dequantize())
         assert_identical(summed, 2 * x.chunk(2, dim)[axis.rank])
         assert len(buffers.of("all_gather")) == 1

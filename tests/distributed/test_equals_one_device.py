@@ -256,7 +256,7 @@ def test_every_recipe_under_the_hardest_layout(recipe):
 @pytest.mark.sample
 def test_the_comparison_fails_without_the_amax_all_reduce(name, recipe):
     def without_all_reduce():
-        skip = mock.patch.object(dynamic, "all_reduce_amax", lambda amaxes, groups: list(amaxes))
+        skip = mock.patch.object(dynamic, "start_all_reduce_amax", lambda amaxes, _: lambda: amaxes)
         with skip, pytest.raises(AssertionError, match="Tensor-likes are not"):
             check(LAYOUTS[name], recipe)
 

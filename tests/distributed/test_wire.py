@@ -81,9 +81,9 @@ def test_one_all_reduce_serves_two_mesh_axes(recipe, axes):
 @pytest.mark.parametrize(
     ("recipe", "collectives"),
     [
-        ("tensorwise", 10),
-        ("rowwise", 8),
-        ("rowwise_with_gw_hp", 9),
+        ("tensorwise", 9),
+        ("rowwise", 7),
+        ("rowwise_with_gw_hp", 8),
         ("delayed", 6),
         ("blockwise", 4),
         ("mxfp8", 4),

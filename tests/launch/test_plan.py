@@ -22,8 +22,9 @@ from fp8dist.launch.plan import dry_step
 from fp8dist.launch.plan.dry_pipeline import in_flight
 from fp8dist.launch.plan.dry_step import peak
 from fp8dist.launch.plan.gpus import Gpu
+from fp8dist.launch.plan.overlap import Collective
 from fp8dist.launch.plan.planner import Plan
-from fp8dist.launch.plan.probe import Collective, Probe, local_bytes
+from fp8dist.launch.plan.probe import Probe, local_bytes
 from fp8dist.launch.plan.summary import describe
 from fp8dist.launch.plan.timing import estimate
 from fp8dist.launch.run import loop
@@ -117,7 +118,10 @@ def test_a_plan_equals_a_real_run_on_four_ranks(apart, tmp_path, job, overrides)
     counts, calls, memory = pickle.loads((tmp_path / "seen").read_bytes())
     figures = apart(planned, job, 4, *overrides)
 
-    assert select(figures, "calls", "bytes", "flops") == counts
+    assert (
+        select(figures, "calls", "bytes", "flops", "hidden calls", "hidden bytes", "flops beside")
+        == counts
+    )
     by_kind = Counter()
     for (unit, route), value in select(figures, "calls", "bytes").items():
         by_kind[unit, route.kind] += value
@@ -183,7 +187,8 @@ def test_a_plan_equals_a_real_pipeline(apart, layouts, tmp_path, world_size, ove
         seen = tmp_path / f"seen{pp_rank * world_size // 2}"
         counts, most_bytes, most_waiting = pickle.loads(seen.read_bytes())
         figures, waiting = apart(planned_rank, layouts.job(), world_size, pp_rank, *overrides)
-        assert select(figures, "calls", "bytes", "flops") == counts
+        kinds = ("calls", "bytes", "flops")  # a real schedule has another order, and hides others
+        assert select(figures, *kinds) == select(counts, *kinds)
         assert any(route.kind == "send" for _, route in select(figures, "calls"))
         assert waiting == most_waiting
         # A plan takes a rank with two stages to hold all that it sends in a step at its peak.
@@ -225,9 +230,28 @@ def test_the_report_on_a_thousand_ranks(apart):
     ) in lines
     gathers = lines[lines.index(next(x for x in lines if x.startswith("dp_shard "))) + 1].split()
     assert gathers[0] == "all_gather"
-    assert float(gathers[2]) < float(gathers[5]), "float8 should gather less than bf16"
+    assert float(gathers[4]) < float(gathers[9]), "float8 should gather less than bf16"
     for start in ("Memory of a rank this job bf16", "dp_shard × tp", "Estimate", "step, at least"):
         assert any(line.startswith(start) for line in lines), start
+
+
+def test_which_collectives_are_hidden(apart):
+    keys = ("parallel.tp=2", "float8.recipe=rowwise", "model.config.num_hidden_layers=6")
+    figures = apart(
+        planned, TINY, 4, *keys, "train.global_batch_size=4", "train.micro_batch_size=1"
+    )
+
+    def calls(kind, ranks):
+        """Hidden and exposed, in each of the two micro-batches."""
+        hidden = figures["hidden calls", Collective(kind, ranks)]
+        return hidden / 2, (figures["calls", Collective(kind, ranks)] - hidden) / 2
+
+    # FSDP waits for the root and the first block: to begin a forward, and to end a backward.
+    assert calls("all_gather", (0, 2)) == (5 + 6, 2)
+    assert calls("reduce_scatter", (0, 2)) == (5, 2)
+    # Of attention's and the MLP's, those of backward. The embedding and the head have two more.
+    assert calls("reduce_scatter", (0, 1)) == (2 * 6, 2 * 6 + 2)
+    assert calls("all_gather", (0, 1))[0] == calls("all_reduce", (0, 1))[0] == 2 * 6
 
 
 def test_experts_are_planned_under_a_stated_load(apart):

@@ -12,8 +12,8 @@ from fp8dist.launch.job.layout import Layout
 from fp8dist.launch.job.load import load_job
 from fp8dist.launch.plan.dry_step import peak
 from fp8dist.launch.plan.gpus import GPUS, Gpu
+from fp8dist.launch.plan.overlap import Collective
 from fp8dist.launch.plan.planner import Plan
-from fp8dist.launch.plan.probe import Collective
 from fp8dist.launch.plan.search import USABLE_MEMORY, Search
 from fp8dist.launch.plan.summary import describe_search
 from fp8dist.launch.plan.timing import estimate
@@ -39,12 +39,23 @@ def test_a_step_waits_for_tensor_parallelism_the_reduction_and_the_bubble():
     assert (time.waiting, time.bubble, time.step) == (2 + 3, (6 + 2) / 4, 13)
 
 
-def test_a_step_waits_for_the_experts_tokens_and_not_for_a_float8_reduction():
+def test_a_step_waits_for_what_is_exposed_or_outlasts_its_matmuls():
     job, figures = load_job(TINY), Counter()
     for ranks, given in [((0, 1), 2e9), ((0, 1, 2, 3), 40e9)]:
         collective = Collective("all_to_all", ranks)
         figures.update({("calls", collective): 1, ("bytes", collective): given})
-    assert estimate(job, Layout(dp_shard=4, ep=2), figures, Gpu(0, 1, 1, 1), 4).waiting == 1
+    experts, reduction = (collective for kind, collective in figures if kind == "calls")
+
+    def waiting():
+        return estimate(job, Layout(dp_shard=4, ep=2), figures, Gpu(0, 1, 1, 1), 4).waiting
+
+    assert waiting() == 1 + 30
+    figures["hidden bytes", reduction] = 40e9
+    assert waiting() == 1
+    figures.update({("hidden bytes", experts): 1e9, ("flops beside", experts): 0.25e12})
+    assert waiting() == 0.75  # for as long as it outlasts the matmuls
+    figures["flops beside", experts] = 9e12
+    assert waiting() == 0.5
 
 
 def searching(path, world_size, overrides, gpu, **options):
