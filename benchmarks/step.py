@@ -54,6 +54,9 @@ ROWS = {
     },
     "fp8dist": Row("fp8dist, eager", ("train.compile=false",)),
     "fp8dist-compiled": Row("fp8dist, compiled", ("train.compile=true",)),
+    "fp8dist-graphs": Row(
+        "fp8dist, CUDA graphs", ("train.compile=false", "train.cuda_graphs=true")
+    ),
 }
 
 
@@ -115,14 +118,16 @@ def measure_apart(*args: Any) -> Step:
 
 
 def cells(step: Step, one_block: Step | None, micro_batches: int) -> list[str]:
+    """A replay hides its kernels, so a row with graphs has no bytes and no estimate."""
+    replays = len(step.issued.names("replay"))
     moved, each = step.work.moved.total(), ""
     if one_block is not None:
         added = (moved - one_block.work.moved.total()) / (step.blocks - one_block.blocks)
         each = f"{added / micro_batches / 1e9:.1f}"
     seconds = moved / H100_BYTES + sum(n / H100_FLOPS[kind] for kind, n in step.work.flops.items())
-    return [
+    figures = [
         f"{statistics.median(step.host_seconds) * 1e3:,.0f}",
-        f"{len(step.issued.names(*device.LAUNCHES)):,}",
+        f"{len(step.issued.names(*device.LAUNCHES)) + replays:,}",
         f"{len(step.issued.names('wait'))}",
         f"{moved / 1e9:,.0f}",
         each,
@@ -130,6 +135,7 @@ def cells(step: Step, one_block: Step | None, micro_batches: int) -> list[str]:
         f"{step.reserved / 2**30:.1f}",
         f"{seconds * 1e3:,.0f}",
     ]
+    return [*figures[:3], "", "", *figures[5:7], ""] if replays else figures
 
 
 def main() -> None:

@@ -22,6 +22,18 @@ LAYOUTS = {
 }
 # These catch a lost or doubled gradient. They say nothing of the last bits, as the CPU tests do.
 MAX_LOSS_GAP, MAX_NORM_GAP = 0.02, 0.05
+GRAPHED = {
+    "the main job": (),
+    "delayed, on packed documents": ("float8.recipe=delayed", "data.packing=whole"),
+    "dropout under checkpointing": (
+        "model.config.attention_dropout=0.5",
+        "train.activation_checkpointing=true",
+    ),
+    "compiled": ("train.compile=true",),
+}
+"""The jobs that run with `train.cuda_graphs` and without."""
+# Both run the same kernels, so they differ by the order of attention's atomic sums alone.
+MAX_GRAPH_LOSS_GAP, MAX_GRAPH_NORM_GAP = 0.005, 0.002
 RIVALS = {"none": "speed ÷ compiled bf16", "torchao": "÷ compiled torchao"}
 
 
@@ -80,17 +92,35 @@ def jobs(size, scratch):
 
 def ranks(scratch):
     alone, *others = (read_steps(layout_folder(scratch, name)) for name in LAYOUTS)
-    rows, are_close = [("layout", "largest gap in loss", "gap in the first gradient norm")], []
-    for name, steps in zip([*LAYOUTS][1:], others, strict=True):
+    pairs = {name: (steps, alone) for name, steps in zip([*LAYOUTS][1:], others, strict=True)}
+    _check_gaps("layout", pairs, MAX_LOSS_GAP, MAX_NORM_GAP)
+
+
+def graphs(names, scratch):
+    pairs = {
+        name: [read_steps(layout_folder(scratch, f"{name} {on}")) for on in (True, False)]
+        for name in names
+    }
+    for name, pair in pairs.items():
+        if all(pair):
+            speed = settled(pair[0], "tokens_per_second") / settled(pair[1], "tokens_per_second")
+            print(f"{name}: {speed:.3f} times the speed without graphs")
+    _check_gaps("with graphs", pairs, MAX_GRAPH_LOSS_GAP, MAX_GRAPH_NORM_GAP)
+
+
+def _check_gaps(title, pairs, most_in_loss, most_in_norm):
+    """Each pair has a job's steps, and those that it should repeat."""
+    rows, are_close = [(title, "largest gap in loss", "gap in the first gradient norm")], []
+    for name, (steps, wanted) in pairs.items():
         loss = norm = math.inf
-        if alone and len(steps) == len(alone):
-            loss = max(_gap(*pair, "loss") for pair in zip(steps, alone, strict=True))
-            norm = _gap(steps[0], alone[0], "grad_norm")
+        if wanted and len(steps) == len(wanted):
+            loss = max(_gap(*pair, "loss") for pair in zip(steps, wanted, strict=True))
+            norm = _gap(steps[0], wanted[0], "grad_norm")
         rows.append((name, *(f"{gap:.3%}" if gap < math.inf else "failed" for gap in (loss, norm))))
-        are_close.append(loss <= MAX_LOSS_GAP and norm <= MAX_NORM_GAP)
+        are_close.append(loss <= most_in_loss and norm <= most_in_norm)
     print(table(rows, figures=True))
     if not all(are_close):
-        sys.exit(f"The limits are {MAX_LOSS_GAP:.0%} and {MAX_NORM_GAP:.0%}.")
+        sys.exit(f"The limits are {most_in_loss:.1%} and {most_in_norm:.1%}.")
 
 
 def _gap(step, wanted, key):

@@ -98,6 +98,22 @@ def time_job(size, scratch, recipe, compile, name=None):
     dist.destroy_process_group()
 
 
+def with_and_without_graphs(size, scratch, name):
+    """Three micro-batches take a graph each, and a validation makes the job capture again."""
+    variant = (
+        "train.global_batch_size=3",
+        f"validation.every={size.steps - 2 or 1}",
+        *compare.GRAPHED[name],
+    )
+    with building():
+        train(overrides(size._replace(layers=1, steps=1), scratch / f"{name} build", *variant))
+    for on in (False, True):
+        folder = compare.layout_folder(scratch, f"{name} {on}")
+        with timing():
+            train(overrides(size, folder, *variant, f"train.cuda_graphs={on}"))
+    dist.destroy_process_group()
+
+
 def resume_and_export(size, scratch):
     """Takes the last step of a run again from its checkpoint, and serves the result."""
     from transformers import AutoModelForCausalLM

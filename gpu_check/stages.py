@@ -1,6 +1,6 @@
-"""All that needs a GPU, in five stages and within ten minutes. See docs/gpu-check.md.
+"""All that needs a GPU, in six stages and within ten minutes. See docs/gpu-check.md.
 
-python -m gpu_check [job] [speed] [tests] [ranks] [settings]
+python -m gpu_check [job] [graphs] [speed] [tests] [ranks] [settings]
 """
 
 import argparse
@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 # Every task's process imports this file, so torch waits for the functions that need it.
 from benchmarks.phantom import process
-from gpu_check.compare import LAYOUTS
+from gpu_check.compare import GRAPHED, LAYOUTS
 from gpu_check.tasks import Results, Task, run_tasks
 
 
@@ -137,6 +137,21 @@ def rank_tasks(size, device, scratch):
     return tasks, Task("two ranks against one", "gpu_check.compare:ranks", (scratch,))
 
 
+def graph_tasks(size, device, scratch):
+    if device == "cpu":
+        return [
+            Task("graphs", "builtins:print", ("A CPU has none, so nothing was compared.",))
+        ], None
+    main = size._replace(steps=min(size.steps, 12))
+    small = main._replace(width=min(size.width, 1024), layers=min(size.layers, 2))
+    names = [name for name in GRAPHED if size.compile or name != "compiled"]
+    tasks = [
+        Task(name, "gpu_check.job:with_and_without_graphs", (small if at else main, scratch, name))
+        for at, name in enumerate(names)
+    ]
+    return tasks, Task("graphs against eager", "gpu_check.compare:graphs", (names, scratch))
+
+
 def setting_tasks(size, device, scratch):
     matmuls = [
         Task(
@@ -170,6 +185,7 @@ class Stage(NamedTuple):
 
 STAGES = {
     "job": Stage("The main job", 4.5, job_tasks),
+    "graphs": Stage("CUDA graphs against eager steps", 1.5, graph_tasks),
     "speed": Stage("Kernels, one layer, and one of experts", 2, speed_tasks),
     "tests": Stage("doctor and the GPU tests", 2, correctness_tasks),
     "ranks": Stage("Two ranks that share the card", 1, rank_tasks),

@@ -26,3 +26,10 @@ def test_fsdp_with_tensor_parallelism():
 @pytest.mark.parametrize(("name", "each_step"), [("trainer.py", 14 * 3), ("lora.py", 14 * 2 - 3)])
 def test_other_peoples_code(name, each_step):
     assert run(name) == each_step
+
+
+@pytest.mark.gpu
+def test_each_way_to_use_cuda_graphs_learns_alike():
+    first, *others = runpy.run_path(str(EXAMPLES / "cuda_graphs.py"))["main"]().values()
+    assert first[-1] < 0.95 * first[0]
+    assert others == [pytest.approx(first, rel=0.02)] * 2

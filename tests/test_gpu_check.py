@@ -1,5 +1,6 @@
 """Every stage of `make gpu-check` at a tiny size, so that no typo wastes a GPU's time."""
 
+import contextlib
 import json
 import multiprocessing
 import os
@@ -18,6 +19,7 @@ SAYS = {
     "job": ["tokens/s", "rowwise-eager", "resumed", "transformers loads the bf16 export"],
     "speed": ["both ways", "of a copy", "loss, gradient", "times bf16", "grouped matmul"],
     "tests": ["All checks passed", "skipped"],
+    "graphs": ["A CPU has none"],
     "ranks": ["FSDP with float8 reduction  ", "tensor parallel  "],
     "settings": ["Settings(tile=", "TFLOP/s in 6", "a tile of 32×128", "nothing was compared"],
 }
@@ -121,6 +123,16 @@ def test_a_doubled_gradient_fails_the_comparison(tmp_path):
         (folder / "metrics.jsonl").write_text(json.dumps(step))
     with pytest.raises(SystemExit, match="The limits are"):
         compare.ranks(tmp_path)
+
+
+@pytest.mark.parametrize("second_loss", [2, 2.02])
+def test_a_graph_that_strays_from_the_eager_losses_fails_the_comparison(tmp_path, second_loss):
+    for on, losses in ((False, (3, 2)), (True, (3, second_loss))):
+        (folder := compare.layout_folder(tmp_path, f"a job {on}")).mkdir()
+        steps = ({"loss": loss, "grad_norm": 1, "tokens_per_second": 9} for loss in losses)
+        (folder / "metrics.jsonl").write_text("\n".join(map(json.dumps, steps)))
+    with contextlib.nullcontext() if second_loss == 2 else pytest.raises(SystemExit):
+        compare.graphs(["a job"], tmp_path)
 
 
 @pytest.mark.parametrize(

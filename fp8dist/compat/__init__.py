@@ -13,6 +13,7 @@ from fp8dist.compat.collectives import (
     ALL_GATHER_OP,
     ALL_TO_ALL_OP,
     FROM_ONE_RANK_OPS,
+    LAZY_COLLECTIVES,
     WAIT_OP,
     WRAP_ASYNC_OPS,
     AsyncCollectiveTensor,

@@ -14,6 +14,8 @@ from fp8dist.compat.tensors import tree_leaves
 
 _c10d = torch.ops._c10d_functional
 AsyncCollectiveTensor = funcol.AsyncCollectiveTensor
+LAZY_COLLECTIVES = funcol.__name__
+"""The module whose collectives return such a tensor."""
 ALL_GATHER_OP = _c10d.all_gather_into_tensor.default
 WAIT_OP = _c10d.wait_tensor.default
 ALL_TO_ALL_OP = torch.ops._dtensor.shard_dim_alltoall.default

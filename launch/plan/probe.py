@@ -127,7 +127,9 @@ class Probe(compat.DispatchMode):
         self.counts["calls", collective] += call.times
         self.counts["bytes", collective] += call.times * call.bytes
         if _caller(compat.FSDP_COLLECTIVES) is None:
-            self.overlap.start(call, compat.tree_leaves(result)[0])
+            # DTensor's own are waited for lazily, and on fake tensors at once.
+            if _caller(compat.LAZY_COLLECTIVES) is None:
+                self.overlap.start(call, compat.tree_leaves(result)[0])
         elif kind != "all_gather":
             self.overlap.start_reduction(call)
         elif len(self.blocks) > 1 or compat.in_backward():  # no block precedes the first ones

@@ -188,6 +188,7 @@ class Graphs:
         except RuntimeError as error:
             while isinstance(error.__context__, RuntimeError):  # ending the capture fails too
                 error = error.__context__
+            error.args = (str(error).partition("\n")[0],)  # CUDA's go on with general advice
             raise self._refusal(f"does what a graph cannot repeat ({cause_of(error)})") from None
         if self._host_generators() != before:
             raise self._refusal("draws random numbers on the host, which a graph would freeze")

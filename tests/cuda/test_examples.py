@@ -36,7 +36,8 @@ def _call(name, function, arguments):
 
 
 @pytest.mark.parametrize(
-    "name", sorted({p.name for p in EXAMPLES.glob("*.py")} - {"with_torchtitan.py"})
+    "name",
+    sorted({p.name for p in EXAMPLES.glob("*.py")} - {"cuda_graphs.py", "with_torchtitan.py"}),
 )
 def test_an_example(name, tmp_path):
     ranks, function, *arguments = CALLS[name]
@@ -45,6 +46,21 @@ def test_an_example(name, tmp_path):
         cards.run(_save_a_base, tmp_path / "base")
     found = cards.run(_call, name, function, arguments, ranks=ranks, values=True)
     assert all(map(all, found if ranks > 1 else [found]))
+
+
+@pytest.mark.parametrize(
+    ("way", "replays"), [("by_hand", 20), ("as_a_callable", 2 * 20), ("compiled", 2 * 19)]
+)
+def test_a_users_own_graphs(way, replays):
+    def work():
+        names = runpy.run_path(str(EXAMPLES / "cuda_graphs.py"))
+        with device.recording() as issued:
+            names["train"](names[way])
+        return issued
+
+    issued = cards.run(work)
+    assert len(issued.names("replay")) == replays
+    assert 0 < float8_matmuls(issued) <= 4 * 5  # in the warm-ups and the capture
 
 
 def _save_a_base(folder):

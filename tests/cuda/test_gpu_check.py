@@ -25,12 +25,13 @@ def failures(out, *arguments):
 
 
 def test_the_job_the_timings_and_two_ranks(tmp_path):
-    failed, results = failures(tmp_path, "job speed ranks settings --eager")
-    assert failed == ["two ranks against one"], results  # which compares values
+    failed, results = failures(tmp_path, "job graphs speed ranks settings --eager")
+    assert failed == ["graphs against eager", "two ranks against one"], results  # by their values
     assert "The limits are" in results
     for said in ("rowwise-eager", "loads the bf16 export", "rowwise (native)", "grouped matmul"):
         assert said in results
     assert "tma=True" in results
+    assert results.count("times the speed without graphs") == 3
 
 
 @pytest.mark.exhaustive

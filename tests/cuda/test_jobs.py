@@ -1,17 +1,28 @@
 """Jobs take their tuned path on a GPU: Triton's casts, native matmuls, no mask, and two waits."""
 
+import contextlib
+import functools
+import io
 import os
+import re
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
+from benchmarks.phantom import device
 from benchmarks.phantom.build import ROOT
+from benchmarks.phantom.job import take_steps
+from benchmarks.phantom.values import Values
 from fp8dist import compat
 from fp8dist.config import recipe_names
+from fp8dist.launch.model import refusals
+from fp8dist.launch.run import worker
 from tests.cuda import cards
 from tests.cuda.jobs import attention, float8_matmuls, step_of
 
+slow = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
 ONE_BLOCK = "model.config.num_hidden_layers=1"
 # The ranks that each is meant for, and its micro-batches in a step, where those are lowered.
 SHIPPED = {
@@ -86,6 +97,61 @@ def test_the_ranks_of_a_layout_agree_on_their_collectives(job, ranks, overrides)
         assert attention(issued) == {"flash"}
         assert ("send" in issued.names("nccl")) == ("pp" in overrides or "ep" in overrides)
         assert job == "tiny_moe" or len(issued.names("wait")) == 2
+
+
+def _with_graphs(job, overrides, folder, world):
+    """What each of three steps issues."""
+    if not dist.is_initialized():
+        device.be_alone(world)
+    steps = []
+
+    @contextlib.contextmanager
+    def recorded():
+        with device.recording() as issued, Values():
+            yield
+        steps.append(issued)
+
+    take_steps(job, ["train.cuda_graphs=true", *overrides], folder, [recorded() for _ in range(3)])
+    return steps
+
+
+@pytest.mark.parametrize(
+    ("job", "ranks", "overrides"),
+    [
+        ("tiny", 2, "data.packing=whole train.activation_checkpointing=true {dropout}"),
+        ("tiny", 2, "parallel.tp=2 float8.recipe=delayed"),
+        ("tiny_moe", 1, "parallel.sync_once=true"),
+        slow("tiny", 4, "parallel.cp=2 parallel.dp_replicate=2 data.packing=whole"),
+        slow("tiny", 2, "float8.reduce=true optimizer.state_dtype=float8 train.compile=true"),
+        slow("tiny", 1, "model.config.model_type=gemma2 data.packing=whole"),
+        *(slow("tiny", 1, f"float8.recipe={recipe}") for recipe in (*recipe_names(), "none")),
+    ],
+)
+def test_a_step_with_graphs_launches_nothing_of_the_model(job, ranks, overrides, tmp_path):
+    overrides = overrides.format(dropout="model.config.attention_dropout=0.1")
+    words = f"{ONE_BLOCK} train.global_batch_size=16 train.micro_batch_size=2 {overrides}".split()
+    found = cards.run(_with_graphs, job, words, tmp_path, 2, ranks=ranks)
+    for first, *_, last in found if ranks > 1 else [found]:
+        assert "pageable" not in last.names("upload")
+        assert len(last.names("replay")) == len(first.names("replay")) >= 4
+        assert attention(first)
+        assert not attention(last)
+        assert not last.names("cublas")
+        assert len(last.names("nccl")) <= 4  # the norm, the logged figures, amaxes and loads
+
+
+def test_a_model_that_reads_the_device_is_refused_with_its_place(tmp_path):
+    def work():
+        device.be_alone(1)
+        rope = "model.config.rope_parameters={rope_type: dynamic, factor: 2.0, rope_theta: 1.0e+4}"
+        words = [f"output_dir={tmp_path}", ONE_BLOCK, "train.cuda_graphs=true", rope]
+        refusals._LIBRARIES += (ROOT / "benchmarks",)  # `Values` is no part of the model
+        with contextlib.redirect_stderr(io.StringIO()) as said, Values():
+            return worker.run("tiny", [*words, "validation.every=0"]), said.getvalue()
+
+    code, said = cards.run(work)
+    assert code == 2
+    assert re.search(r"train.cuda_graphs: the model .*modeling_rope_utils.py:\d+", said), said
 
 
 def _fragments(**variables):
