@@ -66,7 +66,7 @@ class Share(NamedTuple):
     joint: Joint
 
 
-_shares = WeakTensorKeyDictionary()  # type: ignore[no-untyped-call]
+_shares = WeakTensorKeyDictionary()
 """For a gathered input, and then for the `id` of a weight: it, both their versions, and a share."""
 
 

@@ -31,8 +31,8 @@ def moved(x: Tensor, route: Route, source: Order, target: Order) -> Tensor:
 
 def _move(x: Tensor, route: Route, source: Order, target: Order) -> Tensor:
     if source is Order.GROUPS:
-        return route.leave(x, target)
-    return data_of(kernels.gathered(route.enter(x, source, None, ())))
+        return route.leave(x, target)()
+    return data_of(kernels.gathered(route.enter(x, source, None, ())()))
 
 
 class _Move(torch.autograd.Function):

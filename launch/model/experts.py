@@ -14,6 +14,7 @@ from fp8dist import compat
 from fp8dist.convert import leave_out
 from fp8dist.launch.distributed.mesh import Mesh
 from fp8dist.launch.job import Job, warn
+from fp8dist.layers import shared_expert
 from fp8dist.layers.experts import count_experts, expert_modules, stacked_parameters
 from fp8dist.parallel_styles import Float8ExpertParallel
 from fp8dist.runtime import state_of
@@ -37,6 +38,8 @@ def split_experts(job: Job, model: nn.Module, mesh: Mesh) -> None:
             "cannot be combined with parallel.ep, which must know that each tensor-parallel rank "
             "routes its own tokens. Remove one of them.",
         )
+    for name in () if job.train.compile else expert_modules(model):
+        shared_expert.overlap(model.get_submodule(name.rpartition(".")[0]))
     style = Float8ExpertParallel(ranks_per_batch=layout.tp)
     for experts in modules:
         if (count := count_experts(experts)) % layout.ep:

@@ -53,7 +53,7 @@ class Recorder:
     def __init__(self, job: Job, device: torch.device) -> None:
         if device.type != "cuda":
             raise job.error(_KEY, "this job runs on a CPU, which has no graphs. Remove the key.")
-        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.Stream()
         self._graphs: list[torch.cuda.CUDAGraph] = []
 
     @contextlib.contextmanager
@@ -159,8 +159,8 @@ class Graphs:
         """Copies a micro-batch into the fixed one of its shape, and returns that."""
         if (fixed := self._inputs.get(batch.inputs.shape)) is None:
             fixed = self._inputs[batch.inputs.shape] = self._fixed_like(batch)
-        for at in range(3):
-            fixed[at].copy_(batch[at])  # type: ignore[union-attr]
+        for name in ("inputs", "targets", "positions"):
+            getattr(fixed, name).copy_(getattr(batch, name))
         assert isinstance(fixed.weight, Tensor)
         fixed.weight.fill_(batch.weight)
         if fixed.fixed_documents is not None and batch.documents:
@@ -172,10 +172,14 @@ class Graphs:
         if batch.documents:
             length = self._job.data.sequence_length
             documents = Documents.room_for(self._documents, len(batch.inputs), length, self._device)
-        tensors = map(torch.empty_like, (batch.inputs, batch.targets, batch.positions))
-        weight = torch.zeros((), dtype=torch.float32, device=self._device)
-        # Without the count of its targets, the loss has the same shapes for every micro-batch.
-        return MicroBatch(*tensors, weight, batch.seed, batch.documents, None, documents)  # type: ignore[call-arg, arg-type]
+        return batch._replace(
+            inputs=torch.empty_like(batch.inputs),
+            targets=torch.empty_like(batch.targets),
+            positions=torch.empty_like(batch.positions),
+            weight=torch.empty((), dtype=torch.float32, device=self._device),
+            target_count=None,  # so that the loss has the same shapes for every micro-batch
+            fixed_documents=documents,
+        )
 
     @contextlib.contextmanager
     def _refusing(self) -> Iterator[None]:
