@@ -35,6 +35,12 @@ class Settings(Section):
             raise JobError(f"{taken} exists already. Remove it, or choose another --out.")
         if job.float8.recipe == "none":
             raise job.error("float8.recipe", "is none. Name the recipe to tune, such as rowwise.")
+        if job.train.start_from is not None:
+            raise job.error(
+                "train.start_from",
+                "tuning reads only model.name. Export that run, give the export as model.name, "
+                "and set train.start_from=null.",
+            )
         if not (job.model.name and job.model.pretrained):
             raise job.error(
                 "model",

@@ -145,6 +145,7 @@ def test_a_recipe_file_keeps_its_own_fields_and_layers(tmp_path):
         ({"out": "tuned"}, "train.seed=0", "ends in .yaml"),
         ({}, "float8.recipe=none", "Name the recipe"),
         ({}, "train.seed=0", "no trained weights"),
+        ({}, "train.start_from=run", "tuning reads only model.name"),
     ],
 )
 def test_refusals(tmp_path, options, override, message):
