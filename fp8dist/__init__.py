@@ -22,7 +22,7 @@ if TYPE_CHECKING:
         strip_float8_state,
     )
     from fp8dist.diagnostics.monitor import monitor_numerics
-    from fp8dist.export import export_model
+    from fp8dist.export import export_model, serving_weights
     from fp8dist.freeze import freeze_in_float8
     from fp8dist.inventory import conversion_report
     from fp8dist.layers import Float8Linear
@@ -51,6 +51,7 @@ __all__ = [
     "grad_to_float8",
     "monitor_numerics",
     "precompute_float8_dynamic_scale_for_fsdp",
+    "serving_weights",
     "strip_float8_state",
     "sync_float8_amax_and_scale_history",
     "to_float8",

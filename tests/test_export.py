@@ -4,7 +4,6 @@ import copy
 import json
 import subprocess
 import sys
-import weakref
 from unittest import mock
 
 import pytest
@@ -20,6 +19,7 @@ from fp8dist.export.folder import export_tensors
 from fp8dist.launch import cli
 from fp8dist.launch.export.command import export_run
 from fp8dist.launch.job import JobError
+from fp8dist.launch.plan.probe import Probe
 from fp8dist.parallel_styles import fully_shard_float8
 from fp8dist.parallel_styles.plans import transformers_plan
 from tests import ranks
@@ -185,18 +185,17 @@ def test_a_sharded_model_gives_the_files_of_one_device(tmp_path):
 def test_memory_stays_near_one_shard(tmp_path):
     with torch.device("meta"):
         model = toy("llama", "rowwise", **SIZES, num_hidden_layers=12)
-    shapes, alive, peaks = model.state_dict(), weakref.WeakSet(), []
+    shapes = model.state_dict()
 
     def read(key):
-        # bf16 is stored as it is, so these are also the tensors that a shard holds.
-        alive.add(tensor := torch.ones_like(shapes[key], device="cpu", dtype=torch.bfloat16))
-        peaks.append(sum(each.nbytes for each in alive))
-        return tensor
+        return torch.ones_like(shapes[key], device="cpu", dtype=torch.bfloat16)
 
-    export_tensors(model, read, tmp_path / "out", "bf16", None, shard_bytes=400_000)
+    with Probe() as probe:
+        export_tensors(model, read, tmp_path / "out", "bf16", None, shard_bytes=400_000)
     sizes = [tensor.nbytes for tensor in stored(tmp_path / "out").values()]
     assert sum(sizes) > 10 * 400_000
-    assert 300_000 < max(peaks) <= 400_000 + max(sizes)
+    # Beside a shard lie the next tensor, and 2.5 times another while it is checked for NaN.
+    assert 300_000 < max(probe.peaks) <= 400_000 + 3.5 * max(sizes)
 
 
 def test_a_failed_export_leaves_nothing(tmp_path):

@@ -1,30 +1,32 @@
 """Measures how much of its adapters a merged model loses to the rounding of its weights."""
 
-import statistics
+import torch
+from torch import Tensor
 
-from fp8dist.export.serving import ServingPlan
-from fp8dist.export.unwrap import PlainModel
-from fp8dist.weights.rounding import MOST_LOST, lost_share
+from fp8dist import compat
+from fp8dist.export.shards import Shard
+from fp8dist.kernels import Operand
+from fp8dist.tensor.float8_tensor import high_precision
+from fp8dist.weights.rounding import MOST_LOST
 
 
-def check_merge(plain: PlainModel, plan: ServingPlan) -> float | None:
+def kept_share(base: Shard, merged: Shard, stored_base: Operand, stored: Operand) -> Tensor:
+    """How much of the change to a whole tensor is stored, along its own direction. NaN if none."""
+    change = merged.values.float() - base.values
+    kept = high_precision(stored, torch.float32) - high_precision(stored_base, torch.float32)
+    sums = torch.stack([kept.mul_(change).sum(), change.square_().sum()])
+    for group in (group for span in merged.spans for group in span.groups()):
+        sums = compat.all_reduce(sums, "sum", group)
+    return sums[0] / sums[1]
+
+
+def check_merge(shares: list[Tensor], format: str) -> float | None:
     """The mean share that the changed tensors lose, if there are any. Raises if it is large."""
-    if plan.report.format == "float32":
-        return None
-    shares = []
-    for key, meta in plain.shapes.items():
-        if not (plain.is_adapted(key) and meta.is_floating_point()):
-            continue
-        base, merged = plain.read(key, adapted=False), plain.read(key)
-        if base.shape == merged.shape and (change := merged - base).square().sum() > 0:
-            stored = plan.rounded(key, merged) - plan.rounded(key, base)
-            shares.append(lost_share(change, stored))
-    if not shares:
-        return None
-    if (lost := statistics.fmean(shares)) > MOST_LOST:
+    lost = 1 - torch.tensor([share.item() for share in shares]).nanmean()
+    if lost > MOST_LOST:
         raise ValueError(
-            f"Merging into {plan.report.format} weights would round {lost:.0%} of the adapters' "
-            "change away. Use the format float32, or serve the adapter beside its base model: for "
-            "a run, that is --format adapter."
+            f"Merging into {format} weights would round {lost:.0%} of the adapters' change away. "
+            "Use the format float32, or serve the adapter beside its base model: for a run, that "
+            "is --format adapter, and in Python the base is what `model.disable_adapter()` shows."
         )
-    return max(lost, 0)
+    return None if lost.isnan() else max(lost.item(), 0)

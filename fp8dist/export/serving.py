@@ -1,7 +1,6 @@
 """The serving formats: which layers each can hold, and under what keys and config."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
@@ -14,12 +13,13 @@ from fp8dist.export.fused import first_of_fused
 from fp8dist.export.hub_keys import Conversion
 from fp8dist.export.rotary import is_reordered
 from fp8dist.export.unwrap import PlainModel
-from fp8dist.kernels import Block, Format, Target, dequantize, quantize
-from fp8dist.kernels.cast.reference import float_scale
+from fp8dist.kernels import Block, Format, Quantized
+from fp8dist.kernels.grid import grid_shape
 from fp8dist.layers.experts import STACKED_WEIGHTS, experts_kind
 from fp8dist.names import output_head
 from fp8dist.runtime import weights_of
 from fp8dist.text import printable, suggest
+from fp8dist.weights.frozen import frozen_shard
 
 _TILE = 128
 _PER_CHANNEL: Block = (1, None)
@@ -41,7 +41,7 @@ class ExportReport:
     as_trained: list[str] = field(default_factory=list)
     """Stored with the bytes and scales that training uses."""
     cast_afresh: list[str] = field(default_factory=list)
-    """Cast from the master weight, since training did not use the format's granularity."""
+    """Cast from the master weight, since training used another granularity, or an adapter."""
     ragged: list[str] = field(default_factory=list)
     """Left in bf16, since they end in a part of a block."""
     high_precision: list[str] = field(default_factory=list)
@@ -58,7 +58,7 @@ class ExportReport:
     def __str__(self) -> str:
         groups = {
             "in float8, with training's bytes and scales": self.as_trained,
-            "in float8, cast afresh: training used no such scales": self.cast_afresh,
+            "in float8, cast afresh: training used other scales, or an adapter": self.cast_afresh,
             f"left in bf16: a side is no multiple of {_TILE}": self.ragged,
             "left in bf16: transformers would not apply scales to stacked experts": self.stacked,
             "left in bf16: servers join them with a layer that is": self.fused,
@@ -88,39 +88,43 @@ class ServingPlan:
     """The modules that a loader must not expect in float8, under each name that it may use."""
     float32: set[str]
     """The keys that are not rounded to bf16, such as a router's balancing bias."""
+    transposed: set[str]
+    """The layers whose matrices are stored as (in, out)."""
+    rounded_first: dict[str, torch.dtype]
+    """The weights that forward casts from what FSDP has gathered, and that dtype."""
+    not_as_trained: list[str]
+    """The float8 layers whose stored values are not those of forward."""
 
-    def encode(self, source: str, tensors: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-        """What to store for each of the hub's `tensors`, which come from the model's `source`."""
-        if (format := self._cast(source)) is None:
-            for key, tensor in tensors.items():
-                yield {key: self._plain(source, tensor)}
-            return
-        amaxes = _amax_of_each_expert(tensors) if format.block == _PER_TENSOR else {}
-        for key, tensor in tensors.items():
-            (cast,) = quantize(tensor, [Target(format, amax=amaxes.get(key))])
-            scale = float_scale(cast.scale)
-            if self.report.format == "fp8":
-                yield {key: cast.data, f"{key}_scale_inv": scale}
-            else:
-                # One scale is repeated for each row. A server that joins q, k and v would
-                # otherwise round them again, to the largest of their scales.
-                yield {key: cast.data, f"{key}_scale": scale.expand(len(tensor), 1)}
+    def cast_of(self, key: str) -> Format | None:
+        """The cast of a tensor of the model, with its blocks in the order of the tensor's dims."""
+        layer, _, kind = key.rpartition(".")
+        if kind not in ("weight", *STACKED_WEIGHTS) or (format := self.casts.get(layer)) is None:
+            return None
+        block = format.block[::-1] if layer in self.transposed else format.block
+        return format._replace(block=block if kind == "weight" else (1, *block))
 
-    def rounded(self, source: str, tensor: Tensor) -> Tensor:
-        """The values that a loader gets for the model's tensor `source`, in float32."""
-        if (format := self._cast(source)) is None:
-            return self._plain(source, tensor).float()
-        matrices = tensor.reshape(-1, *tensor.shape[-2:])
-        casts = (quantize(matrix, [Target(format)])[0] for matrix in matrices)
-        return torch.stack([dequantize(cast) for cast in casts]).view_as(tensor)
+    def dtype_of(self, key: str, tensor: Tensor) -> torch.dtype:
+        """What a tensor without a cast is stored as."""
+        if not tensor.is_floating_point():
+            return tensor.dtype
+        return torch.float32 if key in self.float32 else torch.bfloat16
 
-    def _cast(self, source: str) -> Format | None:
-        layer, _, kind = source.rpartition(".")
-        return self.casts.get(layer) if kind in ("weight", *STACKED_WEIGHTS) else None
+    def scales(self, key: str, cast: Quantized) -> Tensor:
+        """The scales of a whole tensor, as the format stores them."""
+        if self.report.format == "fp8":
+            return cast.scale
+        # One scale is repeated for each row. A server that joins q, k and v would otherwise
+        # round them again, to the largest of their scales.
+        shape = list(cast.shape)
+        shape[-2 if key.rpartition(".")[0] in self.transposed else -1] = 1
+        return cast.scale.expand(shape)
 
-    def _plain(self, source: str, tensor: Tensor) -> Tensor:
-        dtype = torch.float32 if source in self.float32 else torch.bfloat16
-        return tensor.to(dtype) if tensor.is_floating_point() else tensor
+    def with_scales(self, key: str, matrix: Tensor, scales: Tensor) -> dict[str, Tensor]:
+        """What is stored for one float8 matrix of the hub."""
+        suffix = "_scale_inv" if self.report.format == "fp8" else "_scale"
+        # As it takes a stack apart, an older transformers drops every dim of size 1.
+        grid = grid_shape(matrix.shape, _BLOCKS[self.report.format][0], (0, 0))
+        return {key: matrix, key + suffix: scales.reshape(grid)}
 
     @property
     def quantization_config(self) -> dict[str, Any]:
@@ -177,7 +181,7 @@ def plan_serving(
     in_bf16 = {*report.stacked, *report.high_precision, *report.ragged}
     sets_in_bf16 = set(map(first_of_fused, in_bf16))
     for name in (name for name in linears if name not in in_bf16):
-        is_changed = name in plain.adapters or is_reordered(getattr(target, "config", None), name)
+        is_changed = name in plain.merged or is_reordered(getattr(target, "config", None), name)
         if first_of_fused(name) in sets_in_bf16:
             report.fused.append(name)
         elif (cast := trained.get(name)) and _fits(cast, blocks) and not is_changed:
@@ -203,7 +207,10 @@ def plan_serving(
     strict = getattr(target, "_keep_in_fp32_modules_strict", None) or ()
     patterns = ["*"] if format == "float32" else [f"*{part}*" for part in strict]
     float32 = {key for key in plain.shapes if any(fnmatchcase(key, p) for p in patterns)}
-    return ServingPlan(casts, report, left_out, float32)
+    transposed = {name for name in casts if _is_transposed(linears[name])}
+    rounded_first = _rounded_first(plain, report.as_trained)
+    others = sorted(trained.keys() - report.as_trained)
+    return ServingPlan(casts, report, left_out, float32, transposed, rounded_first, others)
 
 
 def _loadable(
@@ -284,12 +291,19 @@ def _weight_cast(layer: nn.Module) -> Format | None:
     return cast.format if cast else None
 
 
-def _amax_of_each_expert(matrices: dict[str, Tensor]) -> dict[str, Tensor]:
-    """An expert's gate and up projections train as one matrix, so they keep its one scale."""
-    amaxes: dict[str, list[Tensor]] = {}
-    for key, matrix in matrices.items():
-        amaxes.setdefault(key.rsplit(".", 2)[0], []).append(matrix.abs().max().float())
-    return {key: torch.stack(amaxes[key.rsplit(".", 2)[0]]).max().view(1, 1) for key in matrices}
+def _is_transposed(layer: nn.Module) -> bool:
+    return getattr(layer, "is_transposed", getattr(experts_kind(layer), "is_transposed", False))
+
+
+def _rounded_first(plain: PlainModel, layers: list[str]) -> dict[str, torch.dtype]:
+    return {
+        f"{name}.{kind}": dtype
+        for name in layers
+        for kind, state in weights_of(plain.layers[name]).items()
+        if (dtype := plain.gathered_as.get(plain.layers[name])) is not None
+        and not state.gathers_float8()
+        and frozen_shard(getattr(plain.layers[name], kind)) is None
+    }
 
 
 def _all_inside(module: str) -> str:

@@ -7,11 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from fp8dist import compat
 from fp8dist.convert import strip_float8_state
+from fp8dist.export.shards import Shard, part_of
 from fp8dist.names import tied_parameters, unwrapped
+from fp8dist.scaling.spans import spans_of
 
 
 class PlainModel:
@@ -24,7 +28,13 @@ class PlainModel:
     """
 
     def __init__(self, model: nn.Module, read: Callable[[str], Tensor] | None = None) -> None:
-        state = strip_float8_state(model.state_dict())
+        self.gathered_as: dict[nn.Module, torch.dtype | None] = {}
+        """The dtype in which FSDP gathers a module's high-precision parameters."""
+        for module in model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()  # a gathered weight is no longer the master copy
+                self.gathered_as |= compat.fsdp_gathered_dtypes(module)
+        state = _state(model)
         if read is None and any(tensor.is_meta for tensor in state.values()):
             raise ValueError("The model is on the meta device. Load its weights first.")
         self.is_sharded = any(isinstance(tensor, DTensor) for tensor in state.values())
@@ -37,6 +47,7 @@ class PlainModel:
             for key in state
             if unwrapped(key).startswith(prefix)
         }
+        self._spans = {key: spans_of(state[stored]) for key, stored in self._keys.items()}
 
         self.adapters: dict[str, Any] = {}
         """PEFT's outermost wrappers, by the name of the layer that each stands in for."""
@@ -57,21 +68,37 @@ class PlainModel:
         # Merging gives a layer a weight of its own, so an adapter ends a tie.
         self.ties = [[key for key in group if key in self.shapes] for group in groups]
         self.ties = [group for group in self.ties if len(group) > 1]
-        for name in self.adapters:
-            for key, tensor in strip_float8_state(self.layers[name].state_dict()).items():
+        self._bases: dict[str, str] = {}
+        """For each key of an adapted layer, that of the tensor inside the wrapper."""
+        for name, adapter in self.adapters.items():
+            path = next(path for path, m in adapter.named_modules() if m is self.layers[name])
+            for key, tensor in _state(self.layers[name]).items():
                 self.shapes[f"{name}.{key}"] = _on_meta(tensor)
+                self._bases[f"{name}.{key}"] = unwrapped(f"{name}.{path}.{key}")
+        self._enabled = {name for name, each in self.adapters.items() if not each.disable_adapters}
+        self.merged = {
+            name
+            for name, adapter in self.adapters.items()
+            if name in self._enabled or not _leaves_base_alone(adapter)
+        }
+        """The layers that are read through PEFT's merge, and not as they are."""
 
-    def is_adapted(self, key: str) -> bool:
-        return self._adapter_around(key) is not None
+    def is_merged(self, key: str) -> bool:
+        return self._adapter_around(key) in self.merged
 
-    def read(self, key: str, *, adapted: bool = True) -> Tensor:
-        """The whole tensor. If the model is sharded, all ranks read the same keys in order."""
+    def shard(self, key: str, *, adapted: bool = True) -> Shard:
+        """This rank's part. If the model is sharded, all ranks read the same keys in order."""
         if (name := self._adapter_around(key)) is None:
-            tensor = self._read(self._keys[key])
-            return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-        merged: nn.Module = _merge(self._copy(self.adapters[name], name), adapted)
-        state: dict[str, Tensor] = merged.state_dict()
-        return state[key.removeprefix(f"{name}.")]
+            return Shard.of(self._read(self._keys[key]))
+        adapter, is_enabled = self.adapters[name], adapted and name in self._enabled
+        if not is_enabled and _leaves_base_alone(adapter):
+            return Shard.of(self._read(self._keys[self._bases[key]]))
+        merged = _merge(self._copy(adapter, name, _only_adds(adapter)), is_enabled)
+        whole = _state(merged)[key.removeprefix(f"{name}.")].detach()
+        spans = self._spans.get(self._bases[key])
+        if spans is None or whole.shape != self.shapes[key].shape:
+            return Shard.of(whole)
+        return Shard(part_of(whole, spans), spans)
 
     def _adapter_around(self, key: str) -> str | None:
         while key := key.rpartition(".")[0]:
@@ -79,8 +106,11 @@ class PlainModel:
                 return key
         return None
 
-    def _copy(self, module: nn.Module, name: str) -> Any:
-        """A copy with whole float32 parameters. `deepcopy` would follow hooks into FSDP's state."""
+    def _copy(self, module: nn.Module, name: str, only_adds: bool) -> Any:
+        """A copy with whole float32 parameters. `deepcopy` would follow hooks into FSDP's state.
+
+        If the adapter `only_adds` to the base, the other ranks' parts of that are left as zeros.
+        """
         clone = object.__new__(type(module))
         for attribute, value in vars(module).items():
             is_container = isinstance(value, dict | list | set)
@@ -88,13 +118,16 @@ class PlainModel:
             if attribute.endswith("_hooks") and is_container:
                 vars(clone)[attribute].clear()
         for attribute, child in module.named_children():
-            clone.add_module(attribute, self._copy(child, f"{name}.{attribute}"))
+            clone.add_module(attribute, self._copy(child, f"{name}.{attribute}", only_adds))
         for attribute, own in module.named_parameters(recurse=False):
-            key = self._keys.get(unwrapped(f"{name}.{attribute}"))
-            tensor = own.detach() if key is None else self._read(key)
-            whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+            key = unwrapped(f"{name}.{attribute}")
+            shard = Shard.of(self._read(self._keys[key]) if key in self._keys else own)
+            if only_adds and key in self._bases.values():
+                whole = shard.among_zeros()
+            else:
+                whole = shard.whole().to(torch.float32, copy=True)
             # Not an assignment, which a float8 layer would report to the state that it shares.
-            vars(clone)["_parameters"][attribute] = nn.Parameter(whole.to(torch.float32, copy=True))
+            vars(clone)["_parameters"][attribute] = nn.Parameter(whole)
         return clone
 
 
@@ -134,13 +167,28 @@ def _adapted_layer(module: Any) -> nn.Module | None:
     return layer
 
 
+def _leaves_base_alone(adapter: Any) -> bool:
+    """Whether the layer inside holds the values that a forward without the adapter uses."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    layers = [module for module in adapter.modules() if isinstance(module, BaseTunerLayer)]
+    return isinstance(adapter, BaseTunerLayer) and not any(layer.merged for layer in layers)
+
+
+def _only_adds(adapter: Any) -> bool:
+    """Whether a merged value depends on no other value of the base: true of LoRA, not of DoRA."""
+    from peft.tuners.lora import LoraLayer
+
+    wrappers = [module for module in adapter.modules() if _adapted_layer(module) is not None]
+    return all(isinstance(each, LoraLayer) and not each.lora_variant for each in wrappers)
+
+
 @torch.no_grad()
-def _merge(adapter: Any, adapted: bool) -> Any:
+def _merge(adapter: Any, is_enabled: bool) -> Any:
     """The plain layer that computes what `adapter` does, by PEFT's own merge, or its base."""
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils.other import ModulesToSaveWrapper
 
-    is_enabled = adapted and not adapter.disable_adapters
     if not is_enabled:
         if isinstance(adapter, ModulesToSaveWrapper):
             return adapter.original_module  # before PEFT 0.22, unloading gives the trained copy
@@ -152,6 +200,11 @@ def _merge(adapter: Any, adapted: bool) -> Any:
     if is_enabled and not adapter.merged:
         adapter.merge()
     return adapter.get_base_layer()
+
+
+def _state(module: nn.Module) -> dict[str, Tensor]:
+    """Without `keep_vars`, all weights that are frozen in float8 would be dequantized at once."""
+    return strip_float8_state(module.state_dict(keep_vars=True))
 
 
 def _on_meta(tensor: Tensor) -> Tensor:
