@@ -40,6 +40,8 @@ class Float8LinearConfig:
     round_scales_to_power_of_2: bool = False
     _: KW_ONLY
     requantize_for_backward: bool = False
+    dequantize_for_backward: bool = False
+    """Disables backward's four casts, and has it multiply by forward's rounded operands."""
     reuse_weight_cast: bool = False
     reduce_amax_over_data_parallel: bool = False
     amax_history_len: int = 1024
@@ -59,6 +61,10 @@ class Float8LinearConfig:
                 if (cast := getattr(self, name)).target_dtype is None:
                     object.__setattr__(self, name, replace(cast, target_dtype=default))
         self._check_options()
+        for operand in (*MATMULS[1], *MATMULS[2]) if self.dequantize_for_backward else ():
+            cast = getattr(self, f"cast_config_{operand}")
+            disabled = replace(cast, scaling_type=ScalingType.DISABLED, static_scale=None)
+            object.__setattr__(self, f"cast_config_{operand}", disabled)
         object.__setattr__(self, "_casts", Casts(*map(self._target, Casts._fields)))
         self._check_casts()
 
@@ -139,6 +145,6 @@ def travels_as_float8(config: Float8LinearConfig, tensor: str, *, both_casts: bo
     # Tokens are gathered before they are flattened, which leaves no rows for a tile to span.
     if first is None or (tensor != "weight" and first.format.block[0] not in (1, None)):
         return False
-    if not both_casts:
+    if not both_casts or config.dequantize_for_backward:
         return True
     return second is not None and (config.requantize_for_backward or first.format == second.format)

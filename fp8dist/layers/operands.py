@@ -48,7 +48,10 @@ def schedule(
     """
     first, second = getattr(casts, tensor), getattr(casts, SECOND_CASTS[tensor])
     if second is None:
-        return Schedule(None if isinstance(operand, Quantized) else first, None)
+        first = None if isinstance(operand, Quantized) else first
+        if first is None or not weight.config.dequantize_for_backward:
+            return Schedule(first, None)
+        second = first  # which the matmul dequantizes, since it has no cast of its own
     if isinstance(operand, Quantized):
         fits = first is not None and first.format == second.format
         # A scale that spans an expert's tokens is repeated for each tile of them.
