@@ -33,3 +33,14 @@ def test_each_way_to_use_cuda_graphs_learns_alike():
     first, *others = runpy.run_path(str(EXAMPLES / "cuda_graphs.py"))["main"]().values()
     assert first[-1] < 0.95 * first[0]
     assert others == [pytest.approx(first, rel=0.02)] * 2
+
+
+def test_grpo_learns_from_a_sampler_that_has_the_trainers_weights():
+    def train():
+        return runpy.run_path(str(EXAMPLES / "grpo.py"))["main"]("cpu")
+
+    for history in ranks.run(2, train):
+        rewards, gaps = zip(*history, strict=True)
+        assert rewards[0] < 0.25
+        assert rewards[-1] > 0.8
+        assert max(gaps) < 0.005

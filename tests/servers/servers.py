@@ -37,13 +37,31 @@ def installed():
 
 
 def vllm(folder, tokens, adapter=None):
-    python = Path(shutil.which("vllm")).resolve().with_name("python")
     request = {"folder": folder, "adapter": adapter, "tokens": tokens, "top": TOP}
     with _scratch() as scratch:
         (scratch / "request").write_text(json.dumps(request, default=str))
         script = Path(__file__).with_name("in_vllm.py")
-        _run([python, script, "request", "answer"], scratch, **_VLLM_SETTINGS)
+        _run([_beside_vllm(), script, "request", "answer"], scratch, **_VLLM_SETTINGS)
         return json.loads((scratch / "answer").read_text())
+
+
+def has_trl():
+    """Whether TRL is installed in vLLM's environment."""
+    return vllm in installed() and _beside_vllm().with_name("trl").exists()
+
+
+def grpo_in_trl(base):
+    """Each step's reward, and its gap between the trainer's and vLLM's log-probabilities."""
+    settings = _VLLM_SETTINGS | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    settings |= {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    with _scratch() as scratch:
+        script = Path(__file__).with_name("in_trl.py")
+        _run([_beside_vllm(), script, base, "answer"], scratch, **settings)
+        return json.loads((scratch / "answer").read_text())
+
+
+def _beside_vllm():
+    return Path(shutil.which("vllm")).resolve().with_name("python")
 
 
 def llama_cpp(folder, tokens, adapter=None):

@@ -7,6 +7,7 @@ import torch
 
 from fp8dist import convert_to_float8_training, export_model
 from fp8dist.launch.export.command import export_run
+from fp8dist.launch.model.hub import byte_tokenizer
 from tests.architectures import save_with_draft_layer, tiny
 from tests.launch import jobs
 from tests.launch.test_models import SMOLLM2
@@ -154,3 +155,13 @@ def test_llama_cpp_converts_a_sentencepiece_tokenizer(family, tmp_path):
     export_model(model, out := tmp_path / "out", tokenizer=own)
     assert error(model, servers.llama_cpp, out, tokens=own(TEXT).input_ids) < BF16
     assert servers.llama_cpp_tokens(out, "<|turn|>") == [own.convert_tokens_to_ids("<|turn|>")]
+
+
+@pytest.mark.skipif(not servers.has_trl(), reason="no TRL beside vLLM")
+def test_trls_grpo_learns_from_a_vllm_that_gets_each_steps_weights(tmp_path):
+    tiny("llama", **SIZES | {"vocab_size": 320, "num_hidden_layers": 1}).save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    rewards, gaps = zip(*servers.grpo_in_trl(tmp_path), strict=True)
+    print(f"reward {rewards[0]:.2f} to {rewards[-1]:.2f}, largest gap {max(gaps):.3f}", end=" ")
+    assert rewards[-1] > 2 * rewards[0]
+    assert max(gaps) < FLOAT8
