@@ -125,7 +125,9 @@ def _notes(weight: WeightState, tied: bool) -> list[str]:
         notes.append("its weight is tied, so FSDP gathers it in high precision")
     elif not travels_as_float8(config, "weight"):
         notes.append("the recipe needs its weight in high precision, so FSDP gathers that")
-    if config._casts.input_for_grad_weight is None:
+    if config.dequantize_for_backward and travels_as_float8(config, "input"):
+        notes.append("the recipe has its gradient gathered in high precision")
+    elif config._casts.input_for_grad_weight is None:
         notes.append("the recipe keeps and gathers its input and gradient in high precision")
     elif not all(travels_as_float8(config, tensor) for tensor in ("input", "grad_output")):
         notes.append("the recipe has its input or gradient gathered in high precision")

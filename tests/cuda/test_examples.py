@@ -16,6 +16,7 @@ from tests.integrations.cpu import EXAMPLES, example
 
 CALLS = {
     "fsdp_tp.py": (4, "main", "cuda"),
+    "grpo.py": (2, "main", "cuda", 2),
     "lora.py": (1, "main"),
     "trainer.py": (1, "main"),
     "with_accelerate.py": (2, "main", "{folder}/state"),
