@@ -79,9 +79,9 @@ def export_adapter(
         generation.to_json_file(folder / "generation_config.json")
         (folder / "adapter_model.safetensors").write_bytes(save(weights, {"format": "pt"}))
     size = getattr(hub.text_config(model), "vocab_size", 0)
-    has_grown = _saves_tokens(model, whole) and size > hub.published_vocabulary(job)
+    is_resized = _saves_tokens(model, whole) and size != hub.published_vocabulary(job)
     return _AdapterReport(
-        "adapter", high_precision=layers, whole=whole, vocabulary=size * has_grown
+        "adapter", high_precision=layers, whole=whole, vocabulary=size * is_resized
     )
 
 
@@ -123,7 +123,7 @@ def _can_stay_tied(model: Any, whole: list[str]) -> bool:
 class _AdapterReport(ExportReport):
     whole: list[str] = field(default_factory=list)
     vocabulary: int = 0
-    """Its size, if it has grown."""
+    """Its size, if the base has another."""
 
     def __str__(self) -> str:
         text = f"Exported the adapters of {len(self.high_precision)} layers, in float32."

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from fp8dist.launch.job.schema import Job
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_IN_A_WRAPPER = re.compile(r"\.(?:lora_|token_adapter|modules_to_save|original_module)")
 _ROUTERS = ("gate", "router")
 
 
@@ -69,9 +71,8 @@ def _train_the_same(job: Job, config: dict[str, Any], keys: list[str]) -> None:
     targets: dict[str, None] = {}
     whole: dict[str, None] = {}
     for key in keys:
-        path = [p for p in key.partition(".lora_")[0].split(".") if p != "base_layer"]
-        if ".lora_" not in key:
-            path = path[: path.index("token_adapter") if "token_adapter" in path else -1]
+        path = [part for part in _IN_A_WRAPPER.split(key)[0].split(".") if part != "base_layer"]
+        path = path if _IN_A_WRAPPER.search(key) else path[:-1]
         name = next((part for part in reversed(path) if not part.isdigit()), "")
         if ".lora_" in key and any(map(str.isdigit, path)) and name not in _ROUTERS:
             targets["experts" if "experts" in path else name] = None

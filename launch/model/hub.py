@@ -74,6 +74,10 @@ def published_vocabulary(job: Job) -> int:
     return getattr(_published_config(job).get_text_config(), "vocab_size", 0)
 
 
+def is_published_tied(job: Job) -> bool:
+    return getattr(_published_config(job), "tie_word_embeddings", False)
+
+
 def is_multimodal(model: nn.Module) -> bool:
     return "text_config" in getattr(getattr(model, "config", None), "sub_configs", ())
 
@@ -144,9 +148,11 @@ def load_generation_config(job: Job, model: Any) -> None:
     if job.model.name and hasattr(model, "generation_config"):
         from transformers import GenerationConfig
 
+        has_own = job.model.adapter and (job.model.adapter / "generation_config.json").is_file()
         with suppress(OSError):
             model.generation_config = GenerationConfig.from_pretrained(
-                job.model.name, revision=job.revision() or "main"
+                str(job.model.adapter if has_own else job.model.name),
+                revision=job.revision() or "main",
             )
 
 

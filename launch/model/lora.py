@@ -106,13 +106,13 @@ def factors(model: nn.Module) -> dict[str, lora_experts.Factors]:
     }
 
 
-def first_values(job: Job, model: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each adapter weight with its whole first value, drawn as PEFT does, alike in any layout."""
-    for key, (down, up) in factors(model).items():
-        seed = derive_seed(job.train.seed, "lora", key.removesuffix(".weight"))
-        generator, bound = torch.Generator().manual_seed(seed), 1 / math.sqrt(down.shape[-1])
-        yield down, torch.empty(down.shape).uniform_(-bound, bound, generator=generator)
-        yield up, torch.zeros(up.shape)
+def first_values(job: Job, key: str, down: Tensor, up: Tensor) -> lora_experts.Factors:
+    """The whole first values of one of `factors`, drawn as PEFT does, alike in any layout."""
+    seed = derive_seed(job.train.seed, "lora", key.removesuffix(".weight"))
+    generator, bound = torch.Generator().manual_seed(seed), 1 / math.sqrt(down.shape[-1])
+    return torch.empty(down.shape).uniform_(-bound, bound, generator=generator), torch.zeros(
+        up.shape
+    )
 
 
 def state_to_save(model: nn.Module) -> dict[str, Any]:

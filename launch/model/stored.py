@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from fp8dist.export import hub_keys
 from fp8dist.kernels import Format
 from fp8dist.launch.job import Job
-from fp8dist.launch.model import hub
+from fp8dist.launch.model import hub, modules
 
 Region = tuple[slice, ...]
 """A slice with a start and a stop for each dim."""
@@ -186,17 +186,31 @@ def for_model(
             ) from None
         for key, result in results.items():
             arranged[key] = ConvertedTensor(conversion, key, result.shape, stored)
+    arranged = _untied(job, model, arranged) | arranged
     return arranged | _grown(job, model, arranged)
 
 
+def _untied(job: Job, model: Any, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """A head that the files tie to the embedding starts as that, also where the job unties it."""
+    is_untied = job.model.config.get("tie_word_embeddings") is False and job.model.factory is None
+    if not (is_untied and hub.is_published_tied(job)):
+        return {}
+    keys = {parameter: key for key, parameter in model.named_parameters()}
+    head, embedding = (keys[m.weight] for m in (modules.head(model), model.get_input_embeddings()))
+    return {head: stored[embedding]} if embedding in stored else {}
+
+
 def _grown(job: Job, model: nn.Module, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """The tensors with a row for each token, if the model has more tokens than its files."""
+    """The tensors with a row for each token, if the model has more tokens than its files.
+
+    Its adapter may also have been trained without the files' spare rows.
+    """
     size = getattr(hub.text_config(model), "vocab_size", 0)
     published = hub.published_vocabulary(job)
     return {
         key: GrownTensor(stored[key], size)
         for key, wanted in model.named_parameters(remove_duplicate=False)
-        if size > published and key in stored
+        if (size > published or (size < published and job.model.adapter)) and key in stored
         if (stored[key].shape[:1], wanted.shape[:1]) == ((published,), (size,))
     }
 

@@ -1,16 +1,19 @@
 """New tokens, for which a pretrained model's embedding and head grow."""
 
 import json
+import re
 from typing import Any
 
 import torch.distributed as dist
 from torch import nn
 
-from fp8dist.launch.job import Job, JobError, record, warn
+from fp8dist.launch.job import Job, JobError, adapter, record, warn
 from fp8dist.launch.model import hub, lora, modules
+from fp8dist.launch.model.stored import open_file
 
 _MOST_MOVED = 0.05
 """If more of the model's own tokens have other ids, the tokenizer belongs to another model."""
+_TABLE = re.compile(r"\.(embed_(tokens|in|out)|wte|lm_head)(\.base_layer)?\.weight$")
 _SIZES = ("vocab_size", "vocab_size_per_layer_input")
 
 
@@ -30,8 +33,8 @@ def grown(job: Job, config: Any) -> Any:
     published, size = hub.published_vocabulary(job), text.vocab_size
     if size == published and "vocab_size" not in job.model.config:
         wanted = max(new_tokens(job), default=0) + 1
-        size = min(wanted, _size_of_run(job) or wanted)
-    for holder in (text, config) if size > published else ():
+        size = _size_of_adapter(job) or max(published, min(wanted, _size_of_run(job) or wanted))
+    for holder in (text, config):
         vars(holder).update({key: size for key in _SIZES if vars(holder).get(key) == published})
     return config
 
@@ -97,6 +100,14 @@ def _compare_tokenizers(job: Job) -> dict[int, str]:
     if sum(ours.get(id) != token for token, id in own.items()) > _MOST_MOVED * len(own):
         return {}
     return {id: token for id, token in ours.items() if own.get(token) != id}
+
+
+def _size_of_adapter(job: Job) -> int | None:
+    """The rows of an embedding or a head that `model.adapter` holds. An export needs no adapter."""
+    if job.model.adapter is None or not (path := job.model.adapter / adapter.WEIGHTS).is_file():
+        return None
+    tables = (tensor for key, tensor in open_file(path).items() if _TABLE.search(key))
+    return max((tensor.shape[0] for tensor in tables), default=None)
 
 
 def _size_of_run(job: Job) -> int | None:

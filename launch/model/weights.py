@@ -21,6 +21,7 @@ from fp8dist.launch.model.stored import (
     for_model,
     open_checkpoint,
 )
+from fp8dist.launch.model.trained_adapter import TrainedAdapter
 from fp8dist.weights.frozen import FrozenWeight, frozen_shard
 
 # A new model is built in windows of this many parameters, or larger ones if there would be more
@@ -74,12 +75,18 @@ def initialize(job: Job, model: nn.Module, construct: Constructor, device: torch
 
 def load_pretrained(job: Job, model: nn.Module, construct: Constructor) -> list[str]:
     """Reads this rank's part of each tensor of `model.name`, and returns the checkpoint's keys."""
-    for weight, value in lora.first_values(job, model):
-        _copy_shard(weight, value)
     with torch.device("meta"):
         unsharded = construct()
     files = open_checkpoint(job)
     stored, state = for_model(job, unsharded, files), unsharded.state_dict()
+    adapter = job.model.adapter and TrainedAdapter(job, construct, stored.copy())
+    stored |= adapter.weights(model) if adapter else {}
+    for key, factors in lora.factors(model).items():
+        values = lora.first_values(job, key, *factors)
+        if adapter:
+            adapter.begin(model, key, *values)
+        for factor, value in zip(factors, values, strict=True):
+            _copy_shard(factor, value)
     with lora.set_aside(model):
         sources: dict[Tensor, list[tuple[str, StoredTensor]]] = {}
         for name, tensor in (
