@@ -3,61 +3,130 @@
 Only attention needs the other stretches. Around it, an all-to-all trades a stretch of all heads for
 the whole sequence of some heads (DeepSpeed-Ulysses). So all ranks have the same causal work, and
 the kernel and what it sees are those of a single device.
+
+Nothing in a model says whether its tokens meet only in attention, so a trial finds that out.
 """
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.overrides import TorchFunctionMode
 
 from fp8dist import compat
 from fp8dist.launch.attention.kernels import repeat_heads
 from fp8dist.launch.job import Job
-from fp8dist.launch.model import attention
-from fp8dist.launch.model.families import decoder_of
+from fp8dist.launch.model import attention, hub
+from fp8dist.launch.model.microbatch import MicroBatch
+from fp8dist.launch.model.stand_in import Unfit, agree, trial
 from fp8dist.runtime import state_of
 from fp8dist.scaling.spans import MeshAxis, mesh_axis
 
 _KEY = "parallel.cp"
 _IMPLEMENTATION = f"{attention.NAME}_across_ranks"
+_STRETCH = 11
+"""The tokens of a rank in the trial. No other size in a model is likely to equal it."""
 
 
 def split_sequences(job: Job, model: nn.Module, mesh: DeviceMesh) -> None:
     """Makes a model take this rank's stretch of each sequence, and of its `position_ids`."""
-    decoder, axis = decoder_of(job, model, _KEY), mesh_axis(mesh, 0)
-    check(job, decoder.config)
+    check(job, model)
+    axis = mesh_axis(mesh, 0)
     attend = functools.partial(_attention, axis)
     mask = functools.partial(attention.mask, stretches=axis.ranks)
-    attention.install(decoder.config, _IMPLEMENTATION, attend, mask)
-    decoder.register_forward_pre_hook(functools.partial(_place, axis), with_kwargs=True)
+    attention.install(hub.text_config(model), _IMPLEMENTATION, attend, mask)
+    for decoder in model.children():  # which a pipeline calls by itself
+        if hasattr(decoder, "_supports_attention_backend"):
+            decoder.register_forward_pre_hook(functools.partial(_place, axis), with_kwargs=True)
     if (state := state_of(model)) is not None:
         state.model.context_parallel = axis
 
 
-def check(job: Job, config: Any) -> None:
-    """Raises if the attention that a config describes cannot be split as the job asks."""
-    cp, tp, heads = job.parallel.cp, job.parallel.tp, config.num_attention_heads
-    if heads % (cp * tp):
-        raise job.error(
-            _KEY, f"parallel.cp × parallel.tp is {cp * tp}, and must divide the {heads} heads."
-        )
-    if (chosen := config._attn_implementation) not in ("sdpa", attention.NAME, _IMPLEMENTATION):
-        raise job.error(
-            _KEY, f"needs the job's own attention, not {chosen}. Leave attn_implementation unset."
-        )
-    looks_ahead = getattr(config, "use_bidirectional_attention", False)
-    if looks_ahead or not getattr(config, "is_causal", True):
-        raise job.error(_KEY, "needs causal attention, and this model's is bidirectional.")
-    rope = config.rope_parameters
-    for settings in [rope] if "rope_type" in rope else filter(None, rope.values()):
-        if (kind := settings["rope_type"]) in ("dynamic", "longrope"):
+def check(job: Job, model: nn.Module) -> None:
+    """Raises if the model's attention cannot be split as the job asks."""
+    ranks = job.parallel.cp * job.parallel.tp
+    for heads in _heads(job, model):
+        if heads % ranks:
             raise job.error(
-                _KEY,
+                _KEY, f"parallel.cp × parallel.tp is {ranks}, and must divide the {heads} heads."
+            )
+
+
+@trial(_KEY)
+def _heads(job: Job, model: Any) -> set[int]:
+    """How many the layers have. The trial stacks two ranks' stretches as further sequences."""
+    _check_config(config := hub.text_config(model), "attn_implementation" in job.model.config)
+    heads: set[int] = set()
+
+    def attend(
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Any,
+        **options: Any,
+    ) -> tuple[Tensor, None]:
+        given = {name for name, option in options.items() if isinstance(option, Tensor)}
+        if isinstance(attention_mask, Tensor) or given - {"position_ids", "s_aux"}:
+            raise Unfit("its attention takes a mask or scores of its own")
+        heads.add(query.shape[1])
+        query, key, value = (torch.cat([x[0::2], x[1::2]], dim=2) for x in (query, key, value))
+        output, _ = attention.attend(module, query, key, value, attention_mask, **options)
+        return output.unflatten(1, (2, -1)).flatten(0, 1), None
+
+    def mask(*, batch_size: int, **request: Any) -> Any:
+        return attention.mask(stretches=2, batch_size=batch_size // 2, **request)
+
+    tokens = torch.arange(16, 16 + 4 * _STRETCH).view(2, -1)
+    whole = attention.logits_of(model, MicroBatch(tokens, tokens, tokens, 0.0, (0,)))
+    attention.install(config, f"{_IMPLEMENTATION}_on_trial", attend, mask)
+    tokens, positions = tokens.view(4, -1), torch.arange(2 * _STRETCH).repeat(2).view(4, -1)
+    batch = MicroBatch(tokens, tokens, positions, 0.0, (0,), (2 * _STRETCH,) * 2)
+    with _CountingFrom(max(job.data.sequence_length - _STRETCH, 0)):
+        split = attention.logits_of(model, batch)
+    if not agree(split.reshape(whole.shape), whole):
+        raise Unfit("its tokens meet outside attention, or it counts them without position_ids")
+    return heads
+
+
+class _CountingFrom(TorchFunctionMode):
+    """Shifts a model's own count of a stretch's tokens, whose effect may begin only late."""
+
+    def __init__(self, start: int) -> None:
+        self.start = start
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **kwargs or {})
+        return result + self.start if func is torch.arange and len(result) == _STRETCH else result
+
+
+def _check_config(config: Any, is_chosen: bool) -> None:
+    """For what a short trial would not show."""
+    if (chosen := config._attn_implementation) not in ("sdpa", attention.NAME):
+        advice = ". Leave attn_implementation unset" if is_chosen else ""
+        raise Unfit(f"that needs the job's own attention, not {chosen}{advice}")
+    looks_ahead = getattr(config, "use_bidirectional_attention", None) not in (
+        None,
+        False,
+        "vision",
+    )
+    if looks_ahead or not getattr(config, "is_causal", True):
+        raise Unfit("its attention is bidirectional")
+    rope = getattr(config, "rope_parameters", None) or {}
+    for settings in [rope] if "rope_type" in rope else rope.values():
+        if isinstance(settings, dict) and (kind := settings.get("rope_type")) in (
+            "dynamic",
+            "longrope",
+        ):
+            raise Unfit(
                 f"the rope type '{kind}' picks its frequencies by the last position, which "
-                "differs between the ranks. Use parallel.tp instead.",
+                "differs between the ranks"
             )
 
 
@@ -78,7 +147,7 @@ def _attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    seen: Any,
+    attention_mask: Any,
     *,
     s_aux: Tensor | None = None,
     **options: Any,
@@ -89,7 +158,7 @@ def _attention(
     key, value = repeat_heads(key, copies), repeat_heads(value, copies)
     query, key, value = (_trade(x, axis, split=1, join=2) for x in (query, key, value))
     sinks = None if s_aux is None else s_aux.chunk(axis.ranks)[axis.rank]
-    output, _ = attention.attend(module, query, key, value, seen, s_aux=sinks, **options)
+    output, _ = attention.attend(module, query, key, value, attention_mask, s_aux=sinks, **options)
     return _trade(output, axis, split=1, join=2), None
 
 

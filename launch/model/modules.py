@@ -73,14 +73,18 @@ def replaced(model: nn.Module, stand_ins: dict[str, nn.Module]) -> Iterator[None
 
 
 class Elsewhere(nn.Module):
-    """Stands for a layer of another pipeline stage. It returns `output`, or else its input."""
+    """Stands for a layer of another pipeline stage. It returns `output`, or else its input.
 
-    def __init__(self, output: Tensor | None = None) -> None:
+    With `results`, that is the first of so many.
+    """
+
+    def __init__(self, output: Tensor | None = None, results: int | None = None) -> None:
         super().__init__()
-        self.output = output
+        self.output, self.results = output, results
 
-    def forward(self, hidden: Tensor, *_: Any, **__: Any) -> Tensor:
-        return hidden if self.output is None else self.output
+    def forward(self, hidden_states: Tensor | None = None, *_: Any, **__: Any) -> Any:
+        output = hidden_states if self.output is None else self.output
+        return output if self.results is None else (output, *[None] * (self.results - 1))
 
 
 def is_elsewhere(model: nn.Module, name: str) -> bool:

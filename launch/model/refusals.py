@@ -38,7 +38,7 @@ def blaming_the_layout(job: Job, failure: str) -> Iterator[None]:
 def trying_the_layout(job: Job) -> Iterator[None]:
     """For a model's first calls. Some take a plan, and fail only when their tensors come split."""
     parallel = job.parallel
-    if parallel.pp > 1 or parallel.tp == parallel.ep == 1:  # pp knows its families
+    if parallel.tp == parallel.ep == parallel.cp == parallel.pp == 1:
         yield
         return
     try:

@@ -13,7 +13,7 @@ from fp8dist import conversion_report
 from fp8dist.compat.compiler import BEFORE_2_13
 from fp8dist.launch.distributed.mesh import Mesh
 from fp8dist.launch.job import Job
-from fp8dist.launch.model.families import decoder_of
+from fp8dist.launch.model.chain import chain_of
 from fp8dist.launch.model.microbatch import MicroBatch
 from fp8dist.launch.model.modules import is_elsewhere
 from fp8dist.launch.training import stages
@@ -26,12 +26,12 @@ class Pipeline:
     """This rank's stages of a model, which it cuts in place. They are still to be sharded."""
 
     def __init__(self, job: Job, model: nn.Module, mesh: Mesh, balance: Balance | None) -> None:
-        _check(job, model)
+        _check(job)
         self.job, self.model, self.mesh, self.group = job, model, mesh, mesh.pp.get_group()
         self.report = conversion_report(model)
         self.flops_per_token = flops_per_token(model, job.data.sequence_length)
         """Like `report`, of the whole model."""
-        self._is_tied = stages.has_tied_head(model)
+        self._tied = chain_of(job, model).tied
         self.stages = stages.cut(job, model, mesh, balance)
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise job.error("parallel.pp", "this rank's layers have nothing to train. Lower it.")
@@ -113,8 +113,9 @@ class Pipeline:
         return total * self.mesh.layout.pp
 
     def _tied_weight(self) -> Tensor | None:
-        is_here = self._is_tied and not is_elsewhere(self.model, stages.EMBEDDING)
-        return self.model.get_parameter(f"{stages.EMBEDDING}.weight") if is_here else None
+        if self._tied is None or is_elsewhere(self.model, self._tied):
+            return None
+        return self.model.get_parameter(f"{self._tied}.weight")
 
     def _add_up_tied_gradients(self) -> None:
         """Both copies get the same sum, and so stay equal bit for bit."""
@@ -132,8 +133,7 @@ class Pipeline:
         ours.add_(theirs)
 
 
-def _check(job: Job, model: nn.Module) -> None:
-    decoder_of(job, model, "parallel.pp")
+def _check(job: Job) -> None:
     if job.model.plan is not None and job.parallel.tp > 1:
         raise job.error(
             "model.plan", "a pipeline must know how the blocks' outputs are split. Leave it unset."

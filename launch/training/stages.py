@@ -16,16 +16,13 @@ from torch.distributed.tensor import DTensor, Shard
 from fp8dist import compat
 from fp8dist.launch.distributed.mesh import Mesh
 from fp8dist.launch.job import Job
-from fp8dist.launch.model import attention
-from fp8dist.launch.model.families import decoder_of
+from fp8dist.launch.model.chain import Chain, chain_of
 from fp8dist.launch.model.microbatch import MicroBatch
-from fp8dist.launch.model.modules import Elsewhere, replaced
+from fp8dist.launch.model.modules import Elsewhere
 from fp8dist.launch.model.parallelize import compute_dtype
 from fp8dist.launch.training.balance import Balance
 from fp8dist.launch.training.loss import loss_of
 from fp8dist.scaling.spans import Span, mesh_axis
-
-EMBEDDING, BLOCKS, _NORM, _HEAD = "model.embed_tokens", "model.layers.", "model.norm", "lm_head"
 
 
 class Stream:
@@ -60,6 +57,7 @@ class Stage(nn.Module):
     def __init__(
         self,
         model: nn.Module,
+        chain: Chain,
         index: int,
         names: list[str],
         stream: Stream,
@@ -67,7 +65,8 @@ class Stage(nn.Module):
     ) -> None:
         super().__init__()
         self.index, self.names, self.stream, self.balance = index, names, stream, balance
-        self.is_first, self.is_last = index == 0, _HEAD in names
+        self.is_first, self.is_last = index == 0, chain.blocks[-1] in names
+        self.chain = chain
         self.layers = nn.ModuleList(model.get_submodule(name) for name in names)
         self.model: Any
         vars(self)["model"] = model  # not a child, or FSDP would take other stages' layers too
@@ -80,21 +79,11 @@ class Stage(nn.Module):
         batch = batch._replace(seed=(*batch.seed, self.index))
         if self.balance:
             self.balance.batch = batch
-        with replaced(self.model, self._stand_ins(message, batch)):
+        arriving = None if self.is_first else self.stream.unpack(message, len(batch.inputs))
+        with self.chain.only(self.model, self.names, arriving, batch):
             if self.is_last:
                 return loss_of(self.model, batch, is_kept=True)
-            output = attention.call(self.model.model, batch)
-        return self.stream.pack(output.last_hidden_state)
-
-    def _stand_ins(self, message: Tensor, batch: MicroBatch) -> dict[str, nn.Module]:
-        order = _layer_names(self.model)
-        others: dict[str, nn.Module] = {n: Elsewhere() for n in order if n not in self.names}
-        if not self.is_first:
-            # The model takes only a shape and a dtype from this, for its masks and rotations.
-            others[EMBEDDING] = Elsewhere(message.new_zeros(*batch.inputs.shape, 1))
-            previous = order[order.index(self.names[0]) - 1]
-            others[previous] = Elsewhere(self.stream.unpack(message, len(batch.inputs)))
-        return others
+            return self.stream.pack(self.chain.stream_after(self.model, self.names[-1], batch))
 
 
 def blocks_per_stage(blocks: int, stages: int) -> list[int]:
@@ -106,14 +95,14 @@ def blocks_per_stage(blocks: int, stages: int) -> list[int]:
 
 def own_layers(job: Job, model: nn.Module, mesh: Mesh) -> dict[int, list[str]]:
     """The names of the layers in each of this rank's stages, by the stage's index."""
-    depth = len(decoder_of(job, model, "parallel.pp").layers)
-    count = mesh.layout.pp * job.parallel.stages_per_rank()
+    chain = chain_of(job, model)
+    depth, count = len(chain.blocks), mesh.layout.pp * job.parallel.stages_per_rank()
     if depth < count:
         raise job.error(
             "parallel.pp", f"this schedule has {count} stages, and the model only {depth} layers."
         )
-    order = _layer_names(model)
-    ends = [1 + end for end in itertools.accumulate(blocks_per_stage(depth, count))]
+    order, start = chain.names, len(chain.before)
+    ends = [start + end for end in itertools.accumulate(blocks_per_stage(depth, count))]
     bounds = [0, *ends[:-1], len(order)]
     own = range(mesh.pp_rank, count, mesh.layout.pp)
     return {index: order[bounds[index] : bounds[index + 1]] for index in own}
@@ -121,22 +110,17 @@ def own_layers(job: Job, model: nn.Module, mesh: Mesh) -> dict[int, list[str]]:
 
 def cut(job: Job, model: Any, mesh: Mesh, balance: Balance | None) -> list[Stage]:
     """Returns this rank's stages, and takes all other layers out of the model."""
-    stream = Stream(job, mesh, model.config.hidden_size)
-    stages = [Stage(model, *own, stream, balance) for own in own_layers(job, model, mesh).items()]
+    chain = chain_of(job, model)
+    for name in chain.blocks:
+        if isinstance(model.get_submodule(name), Elsewhere):  # a plan has left it out
+            model.set_submodule(name, chain.stand_in(name))
+    stream, layers = Stream(job, mesh, chain.width), own_layers(job, model, mesh)
+    stages = [Stage(model, chain, *own, stream, balance) for own in layers.items()]
     kept = {name for stage in stages for name in stage.names}
-    if stages[-1].is_last and has_tied_head(model):
+    if stages[-1].is_last and chain.tied:
         # So the head's weight keeps the name under which a checkpoint holds its optimizer's state.
-        stages[-1].layers.append(model.get_submodule(EMBEDDING))
-        kept.add(EMBEDDING)
-    for name in set(_layer_names(model)) - kept:
-        model.set_submodule(name, Elsewhere())
+        stages[-1].layers.append(model.get_submodule(chain.tied))
+        kept.add(chain.tied)
+    for name in set(chain.names) - kept:
+        model.set_submodule(name, chain.stand_in(name))
     return stages
-
-
-def has_tied_head(model: Any) -> bool:
-    return getattr(model.lm_head, "weight", None) is model.get_submodule(EMBEDDING).weight
-
-
-def _layer_names(model: Any) -> list[str]:
-    blocks = (f"{BLOCKS}{index}" for index in range(len(model.model.layers)))
-    return [EMBEDDING, *blocks, _NORM, _HEAD]

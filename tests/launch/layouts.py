@@ -8,6 +8,14 @@ from tests.architectures import FAMILIES, TEXT
 from tests.launch import jobs
 from tests.launch.corpora import lines, reference_text
 
+SPLITTABLE = (
+    *("afmoe", "cohere2", "deepseek_v3", "gemma", "gemma2", "gemma3", "gemma3_text", "glm4"),
+    *("glm4_moe", "gpt2", "gpt_neox", "gpt_oss", "granite", "granitemoe", "llama", "llama4_text"),
+    *("mistral", "mixtral", "olmo2", "olmo3", "opt", "phi", "phi3", "qwen2", "qwen2_moe", "qwen3"),
+    *("qwen3_moe", "smollm3"),
+)
+"""The families that are compared with one rank under both `cp` and `pp`."""
+_BARE = {"hidden_size": 32, "num_attention_heads": 4, "vocab_size": 256}
 _WINDOWS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"] * 2}
 _SETTINGS = {
     **dict.fromkeys(("cohere2", "gemma3_text", "olmo3"), TEXT | _WINDOWS),
@@ -15,7 +23,29 @@ _SETTINGS = {
     "gpt_oss": FAMILIES["gpt_oss"] | _WINDOWS | {"num_local_experts": 4},
     **{family: TEXT | {"sliding_window": 5} for family in ("mistral", "phi3")},
     "qwen2": TEXT | _WINDOWS | {"use_sliding_window": True},
-    "gpt2": {"n_embd": 32, "n_head": 4, "vocab_size": 256},
+    "gpt2": {"n_embd": 32, "n_head": 4, "vocab_size": 256}
+    | dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0),
+    "gpt_neox": _BARE | {"intermediate_size": 48},
+    "opt": _BARE | {"ffn_dim": 48, "word_embed_proj_dim": 32, "dropout": 0.0},
+    "afmoe": TEXT
+    | _WINDOWS
+    | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "bloom": _BARE,
+    "llama4_text": FAMILIES["llama4_text"]
+    | {
+        "no_rope_layers": [1, 0] * 2,
+        "layer_types": ["chunked_attention", "full_attention"] * 2,
+        "moe_layers": [0, 1, 2, 3],
+    },
+    "gemma3": FAMILIES["gemma3"] | {"text_config": TEXT | _WINDOWS | {"num_hidden_layers": 4}},
+    "qwen3_5_text": FAMILIES["qwen3_5_text"]
+    | {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "gemma4_text": TEXT
+    | {
+        "hidden_size_per_layer_input": 0,
+        **_WINDOWS,
+        "num_kv_shared_layers": 2,
+    },
     "granite": TEXT | {"embedding_multiplier": 3.0, "logits_scaling": 2.0},
     "qwen2_moe": TEXT
     | {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},

@@ -2,12 +2,13 @@
 
 import pytest
 
-from fp8dist.launch.model.families import FAMILIES
 from tests.launch.jobs import ROOT
-from tests.launch.layouts import slow
+from tests.launch.layouts import SPLITTABLE, slow
 
 
-@pytest.mark.parametrize("family", [f if f in ("qwen2", "gpt_oss") else slow(f) for f in FAMILIES])
+@pytest.mark.parametrize(
+    "family", [f if f in ("qwen2", "gpt_oss") else slow(f) for f in SPLITTABLE]
+)
 def test_each_family_with_packed_documents_and_its_windows(layouts, family):
     assert f"`{family}`" in (ROOT / "docs" / "layouts.md").read_text()
     layouts.check(2, "parallel.cp=2", family=family)
@@ -48,7 +49,11 @@ def test_with_experts_and_their_balancing_loss(layouts, layout, recipe):
 @pytest.mark.parametrize(
     ("family", "overrides", "message"),
     [
-        ("gpt2", "", "parallel.cp: cannot split a GPT2LMHeadModel"),
+        (
+            "qwen3_5_text",
+            "",
+            "cannot split a Qwen3_5ForCausalLM: its tokens meet outside attention",
+        ),
         (
             "llama",
             "model.config.num_attention_heads=1 model.config.num_key_value_heads=1",

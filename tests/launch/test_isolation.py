@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fp8dist.launch.job.load import load_job
-from fp8dist.launch.model import families, isolation
+from fp8dist.launch.model import isolation
 from fp8dist.launch.model.attention import logits_of, replace_attention
 from fp8dist.launch.model.build import constructor
 from fp8dist.launch.model.microbatch import MicroBatch
@@ -62,8 +62,7 @@ def job_of(config, *overrides):
     ],
     ids=lambda value: value["model_type"] if isinstance(value, dict) else None,
 )
-def test_the_probe_does_not_depend_on_the_weights(monkeypatch, config, expected):
-    monkeypatch.setattr(families, "FAMILIES", ())
+def test_the_probe_does_not_depend_on_the_weights(config, expected):
     assert isolation.separates(job_of(config)) is expected
 
 

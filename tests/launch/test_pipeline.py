@@ -11,13 +11,12 @@ from safetensors.torch import load_file
 from fp8dist import kernels
 from fp8dist.compat.compiler import BEFORE_2_13
 from fp8dist.launch.export.command import export_run
-from fp8dist.launch.model.families import FAMILIES
 from fp8dist.launch.run import loop
 from fp8dist.launch.training.stages import blocks_per_stage
 from fp8dist.weights import amax, fsdp
 from tests.architectures import tiny
 from tests.launch import jobs
-from tests.launch.layouts import assert_same_steps, slow
+from tests.launch.layouts import SPLITTABLE, assert_same_steps, slow
 
 TIED = "model.config.tie_word_embeddings=true"
 
@@ -40,9 +39,14 @@ def test_each_schedule_with_a_tied_head_and_uneven_micro_batches(layouts, schedu
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", SPLITTABLE)
 def test_each_family(layouts, family):
     layouts.check(2, "parallel.pp=2 parallel.schedule=interleaved", family=family)
+
+
+@pytest.mark.parametrize("family", ["bloom", slow("qwen3_5_text")])
+def test_blocks_that_return_tuples_or_mix_their_tokens(layouts, family):
+    layouts.check(2, "parallel.pp=2", "data.packing=stream", family)
 
 
 @pytest.mark.exhaustive
@@ -160,7 +164,7 @@ def test_a_pretrained_run_resumes_under_other_layouts_and_exports(layouts, tmp_p
 @pytest.mark.parametrize(
     ("family", "overrides", "message"),
     [
-        ("gpt2", "", "parallel.pp: cannot split a GPT2LMHeadModel"),
+        ("gemma4_text", "", "parallel.pp: cannot split a Gemma4ForCausalLM"),
         ("llama", "model.config.num_hidden_layers=1", "2 stages, and the model only 1 layers"),
         (
             "llama",
