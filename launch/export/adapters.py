@@ -14,11 +14,11 @@ from fp8dist.export.files import check_finite, new_folder
 from fp8dist.export.serving import ExportReport
 from fp8dist.export.special_tokens import agreeing
 from fp8dist.export.tokenizer import save_tokenizer
+from fp8dist.launch.export import for_export
 from fp8dist.launch.job import Job
 from fp8dist.launch.job.record import Record
 from fp8dist.launch.model import hub, lora, lora_experts, modules
 from fp8dist.launch.model.stored import StoredTensor, for_model, open_checkpoint
-from fp8dist.launch.run import for_export
 
 Read = Callable[[str], Tensor]
 """Gives the whole value of a key of `state_dict()`."""

@@ -118,8 +118,7 @@ def _watching(model: nn.Module, names: list[str]) -> Iterator[list[_Call]]:
     calls: list[_Call] = []
 
     def note(name: str, _: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        shapes: list[torch.Size] = []
-        compat.tree_map(lambda x: isinstance(x, Tensor) and shapes.append(x.shape), (args, kwargs))
+        shapes = [x.shape for x in compat.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         calls.append(_Call(name, shapes, output))
 
     with ExitStack() as hooks:
