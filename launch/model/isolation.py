@@ -15,6 +15,15 @@ _LENGTH = 16
 
 def separates(job: Job) -> bool | None:
     """Whether a packed document's logits are those that it has alone. `None` if that is unknown."""
+    found = _separates(job)
+    if found is None and job.parallel.pp > 1:  # where `check_isolation` cannot run
+        plain = job.model_copy(deep=True)
+        plain.model.config.pop("attn_implementation", None)
+        return None if _separates(plain) else False
+    return found
+
+
+def _separates(job: Job) -> bool | None:
     first, second = torch.arange(16, 16 + _LENGTH).chunk(2)
     rows = torch.stack([torch.cat([first, second]), torch.cat([second, first])])
     construct = constructor(job)

@@ -66,6 +66,14 @@ def test_the_probe_does_not_depend_on_the_weights(config, expected):
     assert isolation.separates(job_of(config)) is expected
 
 
+@pytest.mark.parametrize(
+    ("config", "expected"), [(LFM2, False), (SMALL | {"model_type": "llama"}, None)]
+)
+def test_a_pipeline_asks_without_kernels_that_need_a_gpu(config, expected):
+    job = job_of(config | {"attn_implementation": "flash_attention_2"}, "parallel.pp=2")
+    assert isolation.separates(job) is expected
+
+
 def test_llama_4_scales_a_query_by_its_place_in_its_document():
     job = job_of(LLAMA4)
     torch.manual_seed(0)
