@@ -59,7 +59,7 @@ class TrainedAdapter:
         with_pairs = {key.rpartition(".")[0] for key in self._pairs}
         changed: dict[str, StoredTensor] = {}
         for key in sorted(self._plain.shapes.keys() & self.base.keys()):
-            is_merged = self._plain.is_adapted(key) and key.rpartition(".")[0] not in with_pairs
+            is_merged = self._plain.is_merged(key) and key.rpartition(".")[0] not in with_pairs
             is_changed = key in self._pairs or key in self._replaced or is_merged
             if is_changed and key not in goes_on and not is_elsewhere(model, key):
                 changed[key] = _Merged(self._plain, key)
@@ -116,7 +116,7 @@ class _Merged(StoredTensor):
         self.plain, self.key, self.shape = plain, key, tuple(plain.shapes[key].shape)
 
     def __getitem__(self, region: Region) -> Tensor:
-        return self.plain.read(self.key)[region]
+        return self.plain.shard(self.key).whole()[region]
 
 
 def _stand_in_for_files(
