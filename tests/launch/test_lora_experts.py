@@ -5,13 +5,17 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
+from fp8dist.compat.compiler import BEFORE_2_13
 from fp8dist.launch.export.command import export_run
 from fp8dist.launch.job.load import load_job
 from fp8dist.launch.model import lora, lora_experts
 from fp8dist.launch.model.build import build_model, constructor
 from fp8dist.launch.plan.planner import Plan
+from fp8dist.layers import low_rank
+from fp8dist.layers.routing import Order, find_route
 from fp8dist.weights.frozen import frozen_shard
-from tests.architectures import load, stored
+from tests.architectures import load, stored, tiny
+from tests.kernels import interpreter
 from tests.launch import jobs
 from tests.launch.layouts import assert_same_steps, slow
 from tests.launch.test_lora import TOKENS, Runs
@@ -110,17 +114,17 @@ def test_outputs_and_gradients_are_those_of_pefts_wrappers(runs, family):
 
 def test_only_their_name_adapts_experts_and_the_stacks_stay_frozen(runs):
     def built(targets):
-        job = load_job(jobs.TINY, [*runs.arguments(f"lora.targets={targets}", "deepseek_v3")])
+        job = load_job(jobs.TINY, [*runs.arguments(f"lora.targets={targets}", "llama4_text")])
         return build_model(job, constructor(job))
 
-    for targets in ("null", "[mlp,down_proj,'*experts','*']"):
+    for targets in ("null", "[feed_forward,down_proj,'*expert*','*']"):
         assert not lora_experts.factors(built(targets))
-    model = built("layers.1.mlp.experts")
+    model = built("layers.1.feed_forward.experts")
     assert [*lora.factors(model)] == [
-        f"model.layers.1.mlp.experts.{stack}" for stack in ("gate_up_proj", "down_proj")
+        f"model.layers.1.feed_forward.experts.{stack}" for stack in ("gate_up_proj", "down_proj")
     ]
     assert all("_lora_" in key for key, p in model.named_parameters() if p.requires_grad)
-    assert frozen_shard(model.model.layers[1].mlp.experts.down_proj) is not None
+    assert frozen_shard(model.model.layers[1].feed_forward.experts.down_proj) is not None
 
 
 @pytest.mark.exhaustive
@@ -165,6 +169,49 @@ def test_a_plan_counts_the_adapters():
     plan = Plan(load_job("qwen3_30b_a3b", overrides), 8, 8)
     assert len(lora_experts.factors(plan.model)) == 4
     assert plan.figures
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(BEFORE_2_13, reason="a job refuses zero_bubble on this PyTorch")
+def test_a_backward_that_is_split_for_zero_bubble(layouts, tmp_path):
+    tiny("qwen3_moe", num_hidden_layers=4, num_local_experts=4).save_pretrained(tmp_path / "base")
+    job = [f"model={{name: {tmp_path}/base}}", "data.tokenizer=bytes", "lora.rank=2"]
+    job += ["lora.targets=[experts,q_proj]"]
+    layout = ["parallel.pp=2", "parallel.ep=2", "parallel.schedule=zero_bubble"]
+    ours = jobs.train(4, layouts.job(), tmp_path / "split", *job, *layout)
+    assert_same_steps(ours, jobs.train(1, layouts.job(), tmp_path / "whole", *job))
+
+
+@pytest.mark.exhaustive
+def test_beside_the_adapters_of_a_shared_expert(runs, tmp_path):
+    """PEFT reads `down_proj` in an old adapter's targets as that of the stacks."""
+    run = runs.run(1, f"{EXACT} lora.targets=[experts,mlp,self_attn]", "deepseek_v3")
+    for format in ("float32", "adapter"):
+        export_run(run, tmp_path / format, format=format)
+    adapted = peft.PeftModel.from_pretrained(load(runs.base("deepseek_v3")), tmp_path / "adapter")
+    expected = load(tmp_path / "float32")(TOKENS).logits
+    torch.testing.assert_close(adapted(TOKENS).logits, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("rank", [3, 16])
+def test_the_triton_matmul_takes_a_narrow_rank(rank):
+    pytest.importorskip("triton", reason="Triton exists only for Linux")
+    interpreter.run(_compare_with_einsum, rank=rank)
+
+
+def _compare_with_einsum(rank):
+    choices = torch.randint(2, (40, 1)) * 2  # the second of three experts stays empty
+    route = find_route(choices, 3, None)
+    inputs = [torch.randn(s, requires_grad=True) for s in ((40, 32), (3, rank, 32), (3, 48, rank))]
+    x, a, b = inputs
+    rows = low_rank.moved(x, route, Order.TOKENS, Order.GROUPS)
+    ours = low_rank.product(rows, a, b, 0.5, route.groups)
+    ours = low_rank.moved(ours, route, Order.GROUPS, Order.TOKENS)
+    expected = 0.5 * torch.einsum("ti,tri,tor->to", x, a[choices[:, 0]], b[choices[:, 0]])
+    grad = torch.randn_like(expected)
+    results = ((y, *torch.autograd.grad(y, inputs, grad)) for y in (ours, expected))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3)
 
 
 def test_dropout_is_refused(runs, tmp_path):

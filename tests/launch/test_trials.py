@@ -82,7 +82,7 @@ SPARSE = FAMILIES["deepseek_v3"] | {"num_hidden_layers": 2, "indexer_types": ["f
             "counts them",
             "takes it",
         ),
-        ("glm_moe_dsa", SPARSE, "a mask or scores of its own", "cannot split"),
+        ("glm_moe_dsa", SPARSE, "cannot split", "cannot split"),
         ("opt", {"num_hidden_layers": 1, "layerdrop": 0.1}, "takes it", "skips blocks at random"),
         ("gemma3_text", TEXT | {"use_bidirectional_attention": True}, "bidirectional", "takes it"),
     ],
