@@ -11,7 +11,7 @@ from fp8dist.launch.job.schema import Parallel
 from fp8dist.launch.model.microbatch import MicroBatch
 from fp8dist.launch.plan.probe import Probe
 from fp8dist.launch.training.pipeline import Pipeline
-from fp8dist.launch.training.stages import BLOCKS, Stage
+from fp8dist.launch.training.stages import Stage
 
 
 class DryPipeline(Pipeline):
@@ -33,7 +33,7 @@ class DryPipeline(Pipeline):
         message, total = self.stages[0].stream.empty("meta").nbytes, self._message_bytes(count)
         waiting = in_flight(self.job.parallel, self.mesh.pp_rank, count)
         for stage, micro_batches in zip(self.stages, waiting, strict=True):
-            depth = sum(name.startswith(BLOCKS) for name in stage.names)
+            depth = sum(name in stage.chain.blocks for name in stage.names)
             total += (micro_batches - 1) * (depth * probe.blocks[-1] + message)
         return total
 

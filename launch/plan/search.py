@@ -15,7 +15,7 @@ from torch import nn
 from fp8dist.launch.job import Job, JobError
 from fp8dist.launch.job.layout import Layout
 from fp8dist.launch.model import context_parallel, modules
-from fp8dist.launch.model.families import decoder_of
+from fp8dist.launch.model.chain import chain_of
 from fp8dist.launch.model.parallelize import SPLIT_BY_TP
 from fp8dist.launch.plan.candidate import Candidate, at_least
 from fp8dist.launch.plan.dry_step import peak
@@ -118,10 +118,9 @@ def _candidates(plan: Plan, fixed: Set[str]) -> Iterator[Candidate]:
                 try:
                     changed.layout(plan.world_size, plan.ranks_per_node)
                     if layout.pp > 1:
-                        decoder_of(changed, plan.model, "parallel.pp")
+                        chain_of(changed, plan.model)
                     if layout.cp > 1:
-                        decoder = decoder_of(changed, plan.model, "parallel.cp")
-                        context_parallel.check(changed, decoder.config)
+                        context_parallel.check(changed, plan.model)
                 except JobError as error:
                     candidate.error = str(error)
                 yield candidate

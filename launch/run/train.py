@@ -69,7 +69,7 @@ def build_trainer(job: Job, world: World) -> tuple[Trainer, Constructor]:
 
 
 def check_packing(trainer: Trainer, batches: Batches, world: World) -> None:
-    if batches.is_packed and not trainer.pipeline:  # whose families keep documents apart
+    if batches.is_packed and not trainer.pipeline:  # there, `separates` has decided
         with world.together(), trying_the_layout(trainer.job):
             top_token = batches.order.corpus.top_token
             check_isolation(trainer.job, trainer.model, top_token, world.device)

@@ -24,8 +24,6 @@ from fp8dist.launch.training.balance import Balance
 from fp8dist.launch.training.loss import loss_of
 from fp8dist.scaling.spans import Span, mesh_axis
 
-BLOCKS = "model.layers."
-
 
 class Stream:
     """The residual stream as it travels between stages, in messages that all have one shape."""
