@@ -200,6 +200,24 @@ def test_a_weight_that_fsdp_gathers_in_bf16_is_rounded_twice_as_in_forward():
             assert_forward_uses(served(model, "compressed-tensors"), model, torch.randn(2, 64))
 
 
+@on_ranks(2)
+def test_it_warns_where_a_module_around_the_model_decides_that_dtype():
+    for how, count in ((fully_shard, 1), (fully_shard_float8, 0)):
+        policy = nn.Sequential(float8(mlp(8, 8), "rowwise"), nn.Linear(8, 1))
+        how(policy, mesh=ranks.mesh(), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            serving_weights(policy[0], format="compressed-tensors")
+        assert sum("to the model itself" in str(each.message) for each in caught) == count
+
+
+def test_adapters_merge_in_float32_under_autocast_too():
+    model = with_lora(tiny("llama"))
+    expected = served(model, "float32")
+    with torch.autocast("cpu"):
+        assert_same_bytes(served(model, "float32"), expected)
+
+
 def test_a_frozen_weight_keeps_bytes_that_a_second_cast_would_change():
     model = float8(mlp(8, 8), "rowwise").requires_grad_(False)
     model[0].weight[0, 0] = 225.0  # rounds to 224, which would then be doubled

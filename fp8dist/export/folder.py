@@ -66,10 +66,12 @@ def export_tensors(
     tokenizer: Any,
     shard_bytes: int,
     carried: Carried = NOTHING,
+    *,
+    for_servers: bool = True,
 ) -> ExportReport:
     """Exports the model's own tensors, or for a meta model, what `read` returns for each key."""
     plain = PlainModel(model, read)
-    weights = ServingWeights(plain, format)
+    weights = ServingWeights(plain, format, for_servers=for_servers)
     weights.plan.left_out += carried.modules()
     weights.report.carried = list(carried.tensors)
     outcome: list[Exception | None] = [None]
@@ -107,7 +109,7 @@ def _on_the_host(weights: ServingWeights, carried: Carried) -> Iterator[dict[str
 def _finish_config(folder: Path, weights: ServingWeights, carried: Carried) -> None:
     path, target = folder / "config.json", weights.target
     config = {} if target is None else json.loads(path.read_text(encoding="utf-8"))
-    if target is not None and rotary.rotates_halves(target.config):
+    if rotary.rotates_halves(weights.reordered):
         config["rope_interleave"] = True
     config = for_serving(
         config if carried.config is None else inside(carried.config, config),

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fp8dist import compat
 from fp8dist.convert import float8_kind
 from fp8dist.export.fused import first_of_fused
 from fp8dist.export.hub_keys import Conversion
@@ -92,6 +93,8 @@ class ServingPlan:
     """The layers whose matrices are stored as (in, out)."""
     rounded_first: dict[str, torch.dtype]
     """The weights that forward casts from what FSDP has gathered, and that dtype."""
+    gathered_outside: list[str]
+    """Those of which that dtype is unknown, since their FSDP module lies outside the model."""
     not_as_trained: list[str]
     """The float8 layers whose stored values are not those of forward."""
 
@@ -208,9 +211,11 @@ def plan_serving(
     patterns = ["*"] if format == "float32" else [f"*{part}*" for part in strict]
     float32 = {key for key in plain.shapes if any(fnmatchcase(key, p) for p in patterns)}
     transposed = {name for name in casts if _is_transposed(linears[name])}
-    rounded_first = _rounded_first(plain, report.as_trained)
+    gathered = _gathered_before_the_cast(plain, report.as_trained)
+    rounded = {key: dtype for key, at in gathered.items() if (dtype := plain.gathered_as.get(at))}
+    outside = [key for key, layer in gathered.items() if layer not in plain.gathered_as]
     others = sorted(trained.keys() - report.as_trained)
-    return ServingPlan(casts, report, left_out, float32, transposed, rounded_first, others)
+    return ServingPlan(casts, report, left_out, float32, transposed, rounded, outside, others)
 
 
 def _loadable(
@@ -295,12 +300,13 @@ def _is_transposed(layer: nn.Module) -> bool:
     return getattr(layer, "is_transposed", getattr(experts_kind(layer), "is_transposed", False))
 
 
-def _rounded_first(plain: PlainModel, layers: list[str]) -> dict[str, torch.dtype]:
+def _gathered_before_the_cast(plain: PlainModel, layers: list[str]) -> dict[str, nn.Module]:
+    """The weights that FSDP gathers in high precision, each with its layer."""
     return {
-        f"{name}.{kind}": dtype
+        f"{name}.{kind}": plain.layers[name]
         for name in layers
         for kind, state in weights_of(plain.layers[name]).items()
-        if (dtype := plain.gathered_as.get(plain.layers[name])) is not None
+        if compat.is_fsdp_managed(plain.layers[name])
         and not state.gathers_float8()
         and frozen_shard(getattr(plain.layers[name], kind)) is None
     }

@@ -93,7 +93,9 @@ class PlainModel:
         adapter, is_enabled = self.adapters[name], adapted and name in self._enabled
         if not is_enabled and _leaves_base_alone(adapter):
             return Shard.of(self._read(self._keys[self._bases[key]]))
-        merged = _merge(self._copy(adapter, name, _only_adds(adapter)), is_enabled)
+        clone = self._copy(adapter, name, _only_adds(adapter))
+        with torch.autocast(next(clone.parameters()).device.type, enabled=False):
+            merged = _merge(clone, is_enabled)
         whole = _state(merged)[key.removeprefix(f"{name}.")].detach()
         spans = self._spans.get(self._bases[key])
         if spans is None or whole.shape != self.shapes[key].shape:

@@ -45,17 +45,26 @@ def serving_weights(model: nn.Module, *, format: str) -> "ServingWeights":
             "layer's sides are multiples of 128. Neither holds a merged adapter exactly.",
             stacklevel=2,
         )
+    if unknown := weights.plan.gathered_outside:
+        warnings.warn(
+            f"A module around this model has FSDP gather {printable(unknown[0])}. If that is in "
+            "bf16, the server will multiply by other values than training does. Apply fully_shard "
+            "to the model itself too.",
+            stacklevel=2,
+        )
     return weights
 
 
 class ServingWeights(Iterator[tuple[str, Tensor]]):
     """Plans from shapes and recipes alone, and reads the model as it is iterated over."""
 
-    def __init__(self, plain: PlainModel, format: str) -> None:
+    def __init__(self, plain: PlainModel, format: str, *, for_servers: bool = True) -> None:
         self.plain = plain
         is_transformers = hub_keys.is_transformers_model(plain.root)
         self.target = target = model_to_load(plain) if is_transformers else None
         """The meta model that transformers would load these tensors into."""
+        self.reordered = getattr(target, "config", None) if for_servers else None
+        """The config by which `rotary` reorders rows, if it may."""
         # A weight that the loader ties is stored once, under the name that it ties the others to.
         ties = plain.ties if target is None else tied_parameters(target)
         followers = getattr(target, "all_tied_weights_keys", {})
@@ -120,7 +129,7 @@ class ServingWeights(Iterator[tuple[str, Tensor]]):
             if base.spans == shard.spans and self.report.format != "float32":
                 before = self._round(base, source)
                 self._kept.append(merging.kept_share(base, shard, before, stored))
-        config = getattr(self.target, "config", None)
+        config = self.reordered
         if rotary.is_reordered(config, key.rpartition(".")[0]):  # which moves rows between blocks
             return self._round(Shard.of(rotary.interleaved(config, key, shard.whole())), source)
         return gather_stored(stored, shard.spans)

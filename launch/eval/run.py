@@ -10,12 +10,14 @@ import torch
 from fp8dist.launch.data import corpus
 from fp8dist.launch.data.batches import Batches
 from fp8dist.launch.data.corpus import Corpus
+from fp8dist.launch.data.order import Order
 from fp8dist.launch.data.sources import some_of
 from fp8dist.launch.distributed.world import World
 from fp8dist.launch.eval.subject import is_job
 from fp8dist.launch.export.command import unwinding_on_sigterm
 from fp8dist.launch.job import Job, JobError, warn
 from fp8dist.launch.job.errors import cause
+from fp8dist.launch.job.record import Record
 from fp8dist.launch.model.refusals import trying_the_layout
 from fp8dist.launch.run import checkpoint, start
 from fp8dist.launch.run.loop import validate
@@ -32,9 +34,9 @@ def evaluate(name: str, job: Job, world: World) -> bool:
             batches = Batches(job, data, trainer.mesh)
             if not batches.held_out:
                 raise job.error("validation.sequences", "is 0. Raise it, or set validation.files.")
+            if run and world.rank == 0 and data.training and not _was_held_out(batches.order, run):
+                warn("This is not what the run held out, so it may have trained on these tokens.")
         if folder and run:
-            if world.rank == 0 and data.training and data.sha256 != run.contents["data"]:
-                warn("The data is not what this run had, so it may have trained on these tokens.")
             start.prepare_for_checkpoint(run.job, world, trainer.model, construct, run)
             checkpoint.load_weights(folder, trainer.model, world, histories=True)
         elif note := start.begin(job, world, trainer.model, construct, scratch=scratch).note:
@@ -61,6 +63,12 @@ def _prepare_on_each_node(job: Job, world: World, stack: ExitStack) -> tuple[Pat
     ours = world.gather(made)[world.rank - int(os.environ.get("LOCAL_RANK", 0))]
     assert ours is not None
     return ours
+
+
+def _was_held_out(order: Order, run: Record) -> bool:
+    if (order.corpus.sha256, order.length) != (run.contents["data"], run.job.data.sequence_length):
+        return False
+    return order.held_out <= Order(run.job, order.corpus).held_out
 
 
 def _describe(subject: str, batches: Batches, loss: float) -> str:

@@ -32,11 +32,12 @@ def export_run(
     *,
     format: str = "bf16",
     shard_bytes: int = SHARD_BYTES,
+    for_servers: bool = True,
 ) -> ExportReport:
     """Exports the newest whole checkpoint of an `output_dir`, one checkpoint, or `RUN/best`.
 
     The other arguments are those of `fp8dist.export_model`. For a LoRA run, `format` may also be
-    `adapter`.
+    `adapter`. Without `for_servers`, no rows are reordered, so the run's own config fits.
     """
     folder, within, found = manifests.locate(run)
     chosen = _first_whole(folder, manifests.candidates(folder, within))
@@ -75,7 +76,16 @@ def export_run(
                     warn(f"This adapter fits only the weights in {found.job._base}. Keep them.")
                 return export_adapter(based, model, read, Path(out), tokenizer)
             both, carried = reading_base(based, model, read), for_export.carried(found, job, model)
-            return export_tensors(model, both, Path(out), format, tokenizer, shard_bytes, carried)
+            return export_tensors(
+                model,
+                both,
+                Path(out),
+                format,
+                tokenizer,
+                shard_bytes,
+                carried,
+                for_servers=for_servers,
+            )
     except dcp.CheckpointException as error:
         raise JobError(f"Could not load {chosen}: {cause(error)}") from None
 

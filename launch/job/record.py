@@ -26,7 +26,7 @@ BASE = "start-weights"
 """The frozen weights of a LoRA run, if they came from `train.start_from`."""
 BEST = "best"
 """No file has this name. RUN/best stands for the checkpoint with the lowest validation loss."""
-_OURS = (METRICS, numerics.FILE, CHECKPOINTS, MODEL, TENSORBOARD)
+_OURS = (METRICS, numerics.FILE, CHECKPOINTS, MODEL, TENSORBOARD, BASE)
 
 MAY_CHANGE = (
     *("output_dir", "parallel.", "checkpoint.", "log.", "validation.every"),
@@ -95,13 +95,19 @@ def read(folder: Path) -> Record | None:
 def split(name: str | os.PathLike[str]) -> tuple[Path, str]:
     """The run that a path lies in, and the checkpoint that it names there, if any."""
     path = Path(os.path.abspath(os.path.expanduser(name)))
-    if path.parent.name != CHECKPOINTS:  # a checkpoint there may link to another disk
+    if not _is_checkpoint(path):  # which may link to another disk
         path = path.resolve()
     if (path / FILE).exists():
         return path, ""
-    if path.parent.name == CHECKPOINTS:
+    if _is_checkpoint(path):
         return path.parent.parent, BEST if path.name == BEST else f"{CHECKPOINTS}/{path.name}"
     return (path.parent, BEST) if path.name == BEST else (path, "")
+
+
+def _is_checkpoint(path: Path) -> bool:
+    """Users also give that folder's name to a run, or to the folder of their runs."""
+    is_in_a_run = path.name.startswith("step-") or (path.parent.parent / FILE).exists()
+    return path.parent.name == CHECKPOINTS and is_in_a_run and not (path.parent / FILE).exists()
 
 
 def inherit(job: Job) -> None:
@@ -151,7 +157,8 @@ def check_same(job: Job, contents: dict[str, str]) -> None:
 def changes(record: Record, job: Job, contents: dict[str, str]) -> list[str]:
     """What makes `job` another job than the one on record."""
     before, moved = record.job.flat(), fingerprints.moved_keys(record.job, record.sources, job)
-    moved |= {"train.start_from"} if _has_source_moved(record, job) else set()
+    with suppress(JobError, OSError):  # a resume needs no source, so that may be unreadable
+        moved |= {"train.start_from"} if _has_source_moved(record, job) else set()
     found = [
         f"{key} was {before[key]!r} and is now {value!r}"
         for key, value in job.flat().items()
@@ -176,7 +183,8 @@ def _has_source_moved(record: Record, job: Job) -> bool:
     (old, before), (new, now) = (split(str(one.train.start_from)) for one in (record.job, job))
     if (source := read(new)) and source.id:
         return now == before and source.id == record.start.get("run")
-    return now == before and not old.exists() and old.name == new.name
+    # A relative path that no longer leads anywhere is read from the working directory.
+    return now == before and not (source and old.exists()) and old.name == new.name
 
 
 def _edited(record: Record, job: Job) -> list[str]:

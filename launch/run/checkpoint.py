@@ -91,6 +91,13 @@ def loss_to_beat(job: Job, world: World) -> float:
     return world.from_rank_0(lambda: min(_ranked(job).values(), default=math.inf))
 
 
+def warn_of_the_best(job: Job, before: Record | None) -> None:
+    """The key is easily left off the command that resumes a run."""
+    was_kept = before and before.job.checkpoint.keep_best and not job.checkpoint.keep_best
+    if was_kept and (best := next(iter(manifests.validation_losses(job.output_dir)), None)):
+        warn(f"checkpoint.keep_best is now off, so {best} will go like any other checkpoint.")
+
+
 def _ranked(job: Job) -> dict[Path, float]:
     return manifests.validation_losses(job.output_dir) if job.checkpoint.keep_best else {}
 

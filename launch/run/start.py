@@ -7,12 +7,12 @@ is exported in float32, with any adapters merged, and then loaded like any pretr
 import os
 import shutil
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from fp8dist.export.files import new_folder
 from fp8dist.launch.data import corpus
 from fp8dist.launch.distributed.world import World
 from fp8dist.launch.export import for_export
@@ -25,6 +25,7 @@ from fp8dist.launch.run import checkpoint
 
 # These follow the tokenizer, or say nothing about what the model computes.
 _NOT_COMPARED = ("vocab_size", "_token_id", "_name_or_path", "_version", "dtype", "architectures")
+_NEW_BASE = f"{record.BASE}.partial"
 
 
 class Start(NamedTuple):
@@ -62,6 +63,23 @@ def begin(
     return Start([])
 
 
+@contextmanager
+def leaving_no_base(job: Job, world: World) -> Iterator[None]:
+    """Removes what `begin` has written, unless `keep_base` took it."""
+    try:
+        yield
+    finally:
+        if world.rank == 0:
+            shutil.rmtree(job.output_dir / _NEW_BASE, ignore_errors=True)
+
+
+def keep_base(job: Job) -> None:
+    """Call it once the run has a record. A base without one may be all that is left of another."""
+    if job._base == job.output_dir / _NEW_BASE:
+        shutil.rmtree(kept := job.output_dir / record.BASE, ignore_errors=True)
+        job._base = job._base.rename(kept)
+
+
 def prepare_for_checkpoint(
     job: Job, world: World, model: nn.Module, construct: Constructor, run: Record | None
 ) -> list[str]:
@@ -93,19 +111,22 @@ def _from_a_run(
     run = folder.parent.parent
     has_new_tokens = world.from_rank_0(lambda: _compare(job, source, run))
     has_same_adapters = _adapters(job) == _adapters(source.job)
+    if job.model.factory is not None and not has_same_adapters:
+        raise JobError(f"with model.factory, a job must keep the lora keys of {run}.")
     is_exported = job.model.factory is None and (has_new_tokens or not has_same_adapters)
 
     # The run keeps its own base, so that its source can go on training or be deleted.
-    base = (scratch or job.output_dir) / record.BASE
+    base = (scratch or job.output_dir) / _NEW_BASE
     job._base = base if is_exported or source.job._base else None
     is_writer = world.is_first_of_node if scratch else world.rank == 0
     with world.together(), as_job_error(ValueError):
         if is_writer:
             shutil.rmtree(base, ignore_errors=True)
             if is_exported:
-                export_run(folder, base, format="float32")
+                export_run(folder, base, format="float32", for_servers=False)
             elif source.job._base:
-                _link_files(Path(str(source.job.with_own_base().model.name)), base)
+                theirs = str(source.job.with_own_base().model.name)
+                shutil.copytree(theirs, base, copy_function=_link)
 
     if is_exported:
         keys = fetching.load_weights(job.with_own_base(), world, model, construct)
@@ -123,7 +144,7 @@ def _from_a_run(
     if source.job.lora.rank:
         note += " Its adapters are merged into them." if is_exported else " Its adapters train on."
     if job._base and not scratch:
-        note += f" The adapters' base is in {base}."
+        note += f" The adapters' base is in {job.output_dir / record.BASE}."
     facts = {"checkpoint": str(folder), "run": source.id, "has_chatted": source.has_chatted}
     return Start(keys, facts | {"base": bool(job._base)}, note)
 
@@ -168,11 +189,9 @@ def _settings(job: Job) -> Iterator[tuple[str, Any]]:
     return ((key, value) for key, value in settings.items() if not key.endswith(_NOT_COMPARED))
 
 
-def _link_files(source: Path, folder: Path) -> None:
+def _link(source: str, copy: str) -> None:
     """A copy that takes no space, where the file system allows that."""
-    with new_folder(folder) as partial:
-        for file in source.iterdir():
-            try:
-                os.link(file, partial / file.name)
-            except OSError:
-                shutil.copyfile(file, partial / file.name)
+    try:
+        os.link(source, copy)
+    except OSError:
+        shutil.copyfile(source, copy)

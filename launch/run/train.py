@@ -35,7 +35,8 @@ def train(job: Job, world: World) -> bool:
     trainer, construct = build_trainer(job, world)
     with folder.claimed(job, world), ExitStack() as stack:
         stack.enter_context(trainer.graphs_if_asked(world.device))
-        run = _set_up(job, world, trainer, construct)
+        with start.leaving_no_base(job, world):
+            run = _set_up(job, world, trainer, construct)
         if run.position.step >= job.train.steps:
             world.say(
                 f"{job.output_dir} is already at step {run.position.step}. "
@@ -134,10 +135,12 @@ def _set_up(job: Job, world: World, trainer: Trainer, construct: Constructor) ->
                 run.id = record.write(
                     job, contents, layout, position.step, data.chat_packing, **facts
                 )
+            start.keep_base(job)
             hub.load_generation_config(job, model)
             for_export.keep(job, model, tokenizer(), contents["float8.recipe"], begun.keys)
             corpus.drop_stale(job, data)
             if has_steps_left:
+                checkpoint.warn_of_the_best(job, before)
                 _announce(run, f"Resuming from {latest}" if latest else begun.note)
     return run
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import time
 from unittest import mock
 
 import pytest
@@ -192,3 +193,42 @@ def test_the_first_validation_leaves_the_shapes_of_training_static(tmp_path):
     job = ("train.compile=true", "float8.recipe=none", "train.steps=1")
     said = jobs.launch(1, TOY, tmp_path, *job, during=printing_graphs_for_training).output
     assert ("graph of" in said, "SymInt" in said) == (True, False), said
+
+
+@pytest.mark.parametrize(
+    ("asked", "warns"),
+    [
+        ("validation.sequences=4", False),
+        ("validation.sequences=6", True),
+        ("data.sequence_length=8", True),
+    ],
+)
+def test_it_warns_of_sequences_that_the_run_did_not_hold_out(run, asked, warns):
+    outcome = jobs.evaluate(1, run, asked)
+    assert (outcome.code, "may have trained on these tokens" in outcome.output) == (0, warns)
+
+
+def test_a_resume_without_keep_best_says_what_it_will_remove(tmp_path):
+    job = (1, TOY, tmp_path, "checkpoint.keep=1", "validation.every=1")
+    train(*job, "checkpoint.keep_best=true", "train.steps=2", during=scripted(9.0, 1.0, 2.0))
+    assert "step-00000001 will go" in jobs.launch(*job, "train.steps=3").output
+    assert "warning" not in jobs.launch(*job, "train.steps=4").output
+
+
+@pytest.mark.exhaustive
+def test_a_stopped_evaluation_removes_its_temporary_folder(tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    (tmp_path / "long.txt").write_text(TEXT * 20_000)
+    command = [*jobs.FP8DIST, "eval", TOY, "validation.files=long.txt", "--nproc-per-node=2"]
+    with jobs.Process(command, tmp_path, TMPDIR=str(scratch), PYTHONPATH=str(jobs.ROOT)) as process:
+        while not [*scratch.glob("fp8dist-*/*/*.tokens")]:
+            assert process.popen.poll() is None, process.log.read_text()
+            time.sleep(0.05)
+        time.sleep(3)  # into the validation
+        process.members()
+        process.popen.terminate()
+        outcome = process.finish()
+    assert outcome.code != 0
+    assert ([*scratch.glob("fp8dist-*")], "Traceback" in outcome.output) == ([], False), (
+        outcome.output
+    )

@@ -72,7 +72,7 @@ def assert_same(ours, theirs):
     ("first", "second", "ranks", "family"),
     [
         ("", "parallel.tp=2 float8.recipe=delayed", 2, "llama"),
-        (LORA, "", 1, "llama"),
+        slow(LORA, "", 1, "llama"),
         slow("", LORA, 2, "llama"),
         slow(LORA, "lora.rank=2 lora.targets=o_proj", 1, "llama"),
         slow(LORA, f"{LORA} lora.alpha=1", 1, "llama"),
@@ -105,6 +105,7 @@ def test_the_same_adapters_train_on(runs):
     assert not (run / "start-weights").exists()
 
 
+@pytest.mark.exhaustive
 def test_it_trains_as_it_would_on_an_export(runs, tmp_path):
     """So it has a new optimizer, schedule and amax histories."""
     source = runs.run("float8.recipe=delayed")
@@ -177,6 +178,7 @@ def test_a_resume_needs_no_source_but_takes_no_other(tmp_path):
     assert start["checkpoint"] == f"{first}/checkpoints/step-00000002"
 
 
+@pytest.mark.exhaustive
 def test_a_damaged_source_is_left_as_it_is(tmp_path):
     logged = jobs.train(
         1, TOY, source := tmp_path / "source", "train.steps=4", "validation.every=2"
@@ -223,7 +225,8 @@ def test_another_model_is_refused(runs, tmp_path):
     assert (changed.code, "rope_parameters was" in warning) == (0, True)
 
 
-@pytest.mark.parametrize("second", ["", slow(LORA), slow(f"{LORA} lora.train_also=embed_tokens")])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("second", ["", LORA, f"{LORA} lora.train_also=embed_tokens"])
 def test_a_vocabulary_grows_in_one_phase_after_another(runs, tmp_path, second):
     tokenizer = tokenizer_for(PLAIN)
     tokenizer.save_pretrained(tmp_path / "chat")
@@ -269,3 +272,65 @@ def test_a_run_of_each_released_format_is_a_source_and_is_evaluated(runs, tmp_pa
     loss = jobs.evaluated(1, source, *asked)
     assert loss == pytest.approx(record["initial_val_loss"], abs=1e-6)
     assert jobs.snapshot(source).items() <= before.items()
+
+
+@pytest.mark.parametrize("first", [slow(""), LORA])
+def test_weights_are_not_reordered_for_servers_on_their_way(runs, first):
+    halves = "model.config.rope_interleave=false float8.recipe=none"
+    source = runs.run(f"{halves} {first}", None, 1, "deepseek_v3")
+    run = runs.run(f"{halves} {STILL} lora.rank=2", source, 1, "deepseek_v3")
+    initial = jobs.metrics(run)[0]["initial_val_loss"]
+    assert initial == pytest.approx(jobs.metrics(source)[-1]["val_loss"], rel=1e-6)
+    assert_same(runs.weights(run), runs.weights(source))
+    assert not load(run / "start-weights").config.rope_interleave  # PEFT's base for an adapter
+
+
+def test_start_weights_belong_to_a_run_or_are_left_alone(runs, tmp_path):
+    job = runs.job(f"{STILL} {LORA}", runs.run("", None, 1, "llama"))
+    assert "positions" in jobs.refusal(1, TINY, tmp_path, *job, "data.sequence_length=4096")
+    assert not [*tmp_path.glob("start-weights*")]
+
+    # What is left of a run whose adapter was exported.
+    (kept := tmp_path / "start-weights" / "model.safetensors").parent.mkdir()
+    kept.write_text("another base")
+    assert "holds another job's start-weights" in jobs.refusal(1, TINY, tmp_path, *job)
+    assert kept.read_text() == "another base"
+
+
+@pytest.mark.exhaustive
+def test_a_base_with_several_chat_templates_is_handed_on(runs, tmp_path):
+    tokenizer = tokenizer_for(PLAIN)
+    tokenizer.chat_template = {"default": PLAIN, "tool_use": PLAIN + " "}
+    tokenizer.save_pretrained(tmp_path)
+    run, job = None, f"data.tokenizer={tmp_path}"
+    for overrides in ("", LORA, LORA):
+        run = runs.run(f"{job} {overrides}", run)
+    assert (run / "start-weights" / "additional_chat_templates" / "tool_use.jinja").exists()
+
+
+@pytest.mark.exhaustive
+def test_a_factorys_adapters_are_not_scaled_anew(runs, tmp_path):
+    (tmp_path / "own.py").write_text(
+        "import transformers as t\n"
+        f"build = lambda: t.LlamaForCausalLM(t.AutoConfig.from_pretrained('{runs.base()}'))\n"
+    )
+    job = f"{LORA} model.factory={tmp_path}/own.py:build"
+    source = runs.run(job)
+    assert_same(runs.weights(runs.run(f"{STILL} {job}", source)), runs.weights(source))
+    other = runs.job(f"{job} lora.alpha=1", source)
+    assert "keep the lora keys" in jobs.refusal(1, TINY, tmp_path / "run", *other)
+
+
+def test_a_resume_survives_what_happens_to_its_source(tmp_path):
+    """The job file names the source from its own folder, and a run may be called `checkpoints`."""
+    source, file = tmp_path / "checkpoints", tmp_path / "job.yaml"
+    jobs.train(1, TOY, source, "train.steps=2")
+    assert jobs.evaluated(1, source / "best") == jobs.evaluated(1, source)
+    start = "train:\n  start_from: checkpoints/checkpoints/step-00000002\n"
+    file.write_text(TOY.read_text().replace("train:\n", start))
+    shutil.copy(TOY.with_suffix(".py"), tmp_path)
+    jobs.train(1, file, run := tmp_path / "run", "train.steps=1")
+    (source / "run.json").write_text("{")
+    jobs.train(1, file, run, "train.steps=2")
+    shutil.rmtree(source / "checkpoints")
+    assert len(jobs.train(1, file, run, "train.steps=3")) == 3
