@@ -32,6 +32,10 @@ GRAPHED = {
     "compiled": ("train.compile=true",),
 }
 """The jobs that run with `train.cuda_graphs` and without."""
+GRAPHED_ON_TWO_CARDS = {
+    "FSDP, on packed documents": ("data.packing=whole", "train.global_batch_size=6"),
+    "tensor parallel": ("parallel.tp=2",),
+}
 # Both run the same kernels, so they differ by the order of attention's atomic sums alone.
 MAX_GRAPH_LOSS_GAP, MAX_GRAPH_NORM_GAP = 0.005, 0.002
 RIVALS = {"none": "speed ÷ compiled bf16", "torchao": "÷ compiled torchao"}

@@ -114,6 +114,17 @@ def with_and_without_graphs(size, scratch, name):
     dist.destroy_process_group()
 
 
+def graphs_on_two_cards(size, scratch, name):
+    """Only several ranks put NCCL's collectives and FSDP's streams into a graph."""
+    for on in (False, True):
+        folder = compare.layout_folder(scratch, f"{name} {on}")
+        words = overrides(
+            size, folder, *compare.GRAPHED_ON_TWO_CARDS[name], f"train.cuda_graphs={on}"
+        )
+        with timing(), _stdout_to_log():
+            assert torchrun.start([JOB, *words, "--nproc-per-node=2"]) == 0
+
+
 def resume_and_export(size, scratch):
     """Takes the last step of a run again from its checkpoint, and serves the result."""
     from transformers import AutoModelForCausalLM

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 # Every task's process imports this file, so torch waits for the functions that need it.
 from benchmarks.phantom import process
-from gpu_check.compare import GRAPHED, LAYOUTS
+from gpu_check.compare import GRAPHED, GRAPHED_ON_TWO_CARDS, LAYOUTS
 from gpu_check.tasks import Results, Task, run_tasks
 
 
@@ -138,6 +138,8 @@ def rank_tasks(size, device, scratch):
 
 
 def graph_tasks(size, device, scratch):
+    import torch
+
     if device == "cpu":
         return [
             Task("graphs", "builtins:print", ("A CPU has none, so nothing was compared.",))
@@ -149,6 +151,9 @@ def graph_tasks(size, device, scratch):
         Task(name, "gpu_check.job:with_and_without_graphs", (small if at else main, scratch, name))
         for at, name in enumerate(names)
     ]
+    for name in GRAPHED_ON_TWO_CARDS if torch.cuda.device_count() > 1 else ():
+        names.append(name)
+        tasks.append(Task(name, "gpu_check.job:graphs_on_two_cards", (small, scratch, name)))
     return tasks, Task("graphs against eager", "gpu_check.compare:graphs", (names, scratch))
 
 

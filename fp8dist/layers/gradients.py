@@ -118,10 +118,10 @@ def _start_gather(
         tokens = Span(None, (*spec.tokens.axes, scatter.axis))
         g = cast_local(g, spec.casts.grad_output, (tokens, spec.outs))
     if isinstance(g, Quantized):
-        gathering = collectives.start_gather(g, scatter.dim, size, scatter.axis)
-        return lambda: as_matrix(gathering())
-    whole = collectives.gather_tensor(g, scatter.dim, size, scatter.axis)
-    return lambda: as_matrix(whole)
+        in_float8 = collectives.start_gather(g, scatter.dim, size, scatter.axis)
+        return lambda: as_matrix(in_float8())
+    plain = collectives.start_gather_tensor(g, scatter.dim, size, scatter.axis)
+    return lambda: as_matrix(plain())
 
 
 def _start_dx(g: Operand, w: Operand, shape: torch.Size, spec: MatmulSpec) -> Callable[[], Tensor]:

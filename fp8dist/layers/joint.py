@@ -81,8 +81,10 @@ def gather_for(layers: Sequence[nn.Linear], x: DTensor, gather: Callable[[], DTe
         return gather()
     local = [pending.Settled.apply(weight.to_local()) for weight in weights]
     whole, joint = gather(), Joint()
-    if isinstance(placement, Shard) and whole.grad_fn is not None:
-        whole.grad_fn.register_prehook(functools.partial(joint.scatter, placement.dim))
+    if whole is x:  # its shares would keep a leaf alive
+        return whole
+    if isinstance(placement, Shard):
+        whole.grad_fn.register_prehook(functools.partial(joint.scatter, placement.dim))  # type: ignore[union-attr]
     inputs = _Fan.apply(whole.to_local(grad_placements=[Partial()]), len(weights))
     _shares[whole] = {
         id(weight): (weight, _versions(whole, weight), Share(inputs[at], local[at], joint))

@@ -24,24 +24,24 @@ def start_gather(q: Quantized, dim: int, size: int, axis: MeshAxis) -> Callable[
     """Starts `gather`, and returns what waits for its result."""
     extent, chunk = q.block[dim], ceil_div(size, axis.ranks)
     if extent is None:
-        parts, sizes = [pad(q.data, dim, 0, chunk - q.shape[dim])], [size]
-    else:
-        q = blocks.pad(q, dim, chunk - q.shape[dim])
-        if extent != 1 and chunk % extent != 0:
-            extent = math.gcd(extent, int(chunk))
-            q = blocks.refine(q, dim, extent)
-        parts, sizes = [q.data, q.scale], [size, count_blocks(size, extent)]
-
-    def with_parts(data: Tensor, scale: Tensor = q.scale) -> Quantized:
-        return q._replace(data=data, scale=scale)
-
+        data = start_gather_tensor(q.data, dim, size, axis)
+        return lambda: q._replace(data=data())
+    q = blocks.pad(q, dim, chunk - q.shape[dim])
+    if extent != 1 and chunk % extent != 0:
+        extent = math.gcd(extent, int(chunk))
+        q = blocks.refine(q, dim, extent)
+    scales = count_blocks(size, extent)
     if torch.compiler.is_compiling():
         # Inductor overlaps a gather with its matmul only if the scales travel apart.
-        whole = [gather_tensor(part, dim, sizes[at], axis) for at, part in enumerate(parts)]
-        return lambda: with_parts(*whole)
-    started = compat.start_all_gathers([_bytes(p)[None] for p in parts], axis.ranks, axis.group)
-    each = list(zip(started, parts, sizes, strict=True))
-    return lambda: with_parts(*[_join(compat.finish(rows), p, dim, n) for rows, p, n in each])
+        whole = gather_tensor(q.data, dim, size, axis)
+        result = q._replace(data=whole, scale=gather_tensor(q.scale, dim, scales, axis))
+        return lambda: result
+    shards = [_bytes(q.data)[None], _bytes(q.scale)[None]]
+    started = compat.start_all_gathers(shards, axis.ranks, axis.group)
+    return lambda: q._replace(
+        data=_join(compat.finish(started[0]), q.data, dim, size),
+        scale=_join(compat.finish(started[1]), q.scale, dim, scales),
+    )
 
 
 def _join(rows: Tensor, shard: Tensor, dim: int, size: int) -> Tensor:
@@ -57,17 +57,27 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 def gather_tensor(shard: Tensor, dim: int, size: int, axis: MeshAxis) -> Tensor:
     """Gathers a dim of global `size` of a plain tensor of any dtype."""
+    return start_gather_tensor(shard, dim, size, axis)()
+
+
+def start_gather_tensor(shard: Tensor, dim: int, size: int, axis: MeshAxis) -> Callable[[], Tensor]:
+    """Starts `gather_tensor`, and returns what waits for its result."""
     if dim > 0 and _joins_as_a_view(shard, dim):
-        whole = gather_tensor(shard.flatten(0, dim), 0, size, axis)
-        return whole.view(*shard.shape[:dim], *whole.shape)
+        flat = start_gather_tensor(shard.flatten(0, dim), 0, size, axis)
+        return lambda: flat()[(None,) * dim]
     dtype, padded = shard.dtype, round_up(size, axis.ranks)
-    shard = pad(shard, dim, 0, padded // axis.ranks - shard.shape[dim]).contiguous()
-    whole = compat.all_gather(_for_the_wire(shard), axis.ranks, axis.group)
-    if dim > 0:
-        pieces = whole.chunk(axis.ranks)
-        whole = blocks.cat_bytes(pieces, dim) if dtype.itemsize == 1 else torch.cat(pieces, dim)
-    whole = whole if whole.dtype == dtype else whole.view(dtype)
-    return whole if padded == size else whole.narrow(dim, 0, size).contiguous()
+    own = pad(shard, dim, 0, padded // axis.ranks - shard.shape[dim]).contiguous()
+    (started,) = compat.start_all_gathers([_for_the_wire(own)], axis.ranks, axis.group)
+
+    def finish() -> Tensor:
+        whole = compat.finish(started)
+        if dim > 0:
+            pieces = whole.chunk(axis.ranks)
+            whole = blocks.cat_bytes(pieces, dim) if dtype.itemsize == 1 else torch.cat(pieces, dim)
+        whole = whole if whole.dtype == dtype else whole.view(dtype)
+        return whole if padded == size else whole.narrow(dim, 0, size).contiguous()
+
+    return finish
 
 
 def _joins_as_a_view(tensor: Tensor, dim: int) -> bool:

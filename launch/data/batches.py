@@ -60,7 +60,12 @@ class Batches:
         size = self.job.train.global_batch_size
         positions = range((step - 1) * size, step * size)
         targets = self._count_targets(self.order.training, positions)
-        return list(self._share(self.order.training, positions, targets, step))
+        most = 0
+        if self.is_packed and self.job.train.cuda_graphs:
+            each = (len(_document_lengths(self.order.training(at)[None])) for at in positions)
+            most = max(each) * self.job.train.micro_batch_size
+        batches = self._share(self.order.training, positions, targets, step)
+        return [batch._replace(most_documents=most) for batch in batches]
 
     def _count_targets(self, read: Callable[[int], Words], positions: range) -> int:
         """Every rank counts for itself, which takes no collective."""

@@ -23,5 +23,7 @@ class MicroBatch(NamedTuple):
     """If they are packed, their lengths: in the whole sequences, and padding counts as one."""
     target_count: int | None = None
     """How many of `targets` are not `words.IGNORE`, if the host knows."""
+    most_documents: int = 0
+    """For CUDA graphs: no micro-batch of this step has more, on any rank."""
     fixed_documents: Documents | None = None
     """In a CUDA graph, these take the place of `documents`, as a tensor does that of `weight`."""

@@ -88,7 +88,8 @@ def _work(figures: Figures, old: Candidate, new: Candidate, thrift: float) -> Fi
     for collective, _, _ in collectives(figures):
         use = purpose(collective, old.layout)
         ranks = groups(new.layout).get(use, ())
-        if len(ranks) > 1:
+        # Amaxes and norms' gradients are small, and grow with neither tokens nor gathers.
+        if len(ranks) > 1 and (collective.kind != "all_reduce" or use == "dp_replicate"):
             moved = collective._replace(ranks=ranks)
             times = _traffic(new, use, collective.kind) / _traffic(old, use, collective.kind)
             times *= _whole(collective) / _whole(moved)

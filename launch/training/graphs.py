@@ -2,7 +2,9 @@
 
 A graph repeats its kernels on the same addresses. So a micro-batch is copied into fixed tensors,
 and the gradients stay where the capture left them. The first micro-batch of a step writes them, the
-others add to them, and the last may reduce them. Each of those three has a graph for each shape.
+others add to them, and the last may reduce them. Each of those three has a graph.
+
+NCCL wants all ranks to capture together, so every decision here rests on what all of them know.
 """
 
 import contextlib
@@ -17,6 +19,7 @@ from torch import Tensor, nn
 
 from fp8dist.launch.attention.reach import Documents
 from fp8dist.launch.job import Job, JobError
+from fp8dist.launch.job.layout import Layout
 from fp8dist.launch.job.seeds import seed_everything
 from fp8dist.launch.model.microbatch import MicroBatch
 from fp8dist.launch.model.refusals import cause_of
@@ -29,11 +32,12 @@ Work = Callable[[MicroBatch, bool], Tensor]
 
 
 class _Kind(NamedTuple):
-    """Micro-batches of one kind issue the same ops."""
+    """Micro-batches of one kind issue the same ops, on every rank."""
 
     is_first: bool
     is_last: bool
-    shape: torch.Size
+    position: int | None
+    """If their sizes differ, on this rank or another."""
 
 
 def check_layout(job: Job) -> None:
@@ -82,9 +86,14 @@ class Recorder:
 class Graphs:
     """The graphs of one model on one rank. It captures them whenever a step has none that fit."""
 
-    def __init__(self, job: Job, model: nn.Module, device: torch.device, work: Work) -> None:
+    def __init__(
+        self, job: Job, model: nn.Module, layout: Layout, device: torch.device, work: Work
+    ) -> None:
         self._job, self._model, self._device, self._work = job, model, device, work
         self._recorder = Recorder(job, device)
+        count = job.micro_batches(layout.dp)
+        is_even = job.train.global_batch_size % (count * layout.dp) == 0
+        self._kinds = [_Kind(n == 0, n == count - 1, None if is_even else n) for n in range(count)]
         self._weights = list(weights_under(model.modules()))
         self._inputs: dict[torch.Size, MicroBatch] = {}
         self._documents = 0
@@ -101,14 +110,12 @@ class Graphs:
             self.release()
             return False
         ready = [h.ready for weight in self._weights for h in weight.histories.values()]
-        documents = max(len(batch.documents or ()) for batch in batches)
-        examples = dict(zip(_kinds(batches), batches, strict=True))
-        if documents > self._documents:  # this rank alone captures again, which takes no peer
-            self._documents, self._inputs = 2 << documents.bit_length(), {}
-        if self._inputs and ready == self._warm_for and examples.keys() == self._replays.keys():
+        if (documents := batches[0].most_documents) > self._documents:
+            self._documents, self._inputs = 2 * documents, {}
+        if self._inputs and self._replays and ready == self._warm_for:
             return True
         self.release()
-        is_first = self._warm_for is None
+        examples, is_first = dict(zip(self._kinds, batches, strict=True)), self._warm_for is None
         if ready != self._warm_for:
             self._warm_up(examples)
             self._warm_for = ready
@@ -119,7 +126,7 @@ class Graphs:
     def replay(self, batches: Sequence[MicroBatch]) -> list[Tensor]:
         """Computes the step's gradients, and returns the loss of each micro-batch."""
         losses = []
-        for kind, batch in zip(_kinds(batches), batches, strict=True):
+        for kind, batch in zip(self._kinds, batches, strict=True):
             replay, loss = self._replays[kind]
             self._load(batch)
             seed_everything(*batch.seed)  # a replay reads the generator, and draws as eager code
@@ -204,8 +211,3 @@ class Graphs:
         of_numpy = np.random.get_state()
         states = [random.getstate(), of_numpy[1].tobytes(), of_numpy[2:]]  # type: ignore[index]
         return states if self._device.type == "cpu" else [*states, torch.get_rng_state().tolist()]
-
-
-def _kinds(batches: Sequence[MicroBatch]) -> list[_Kind]:
-    last = len(batches) - 1
-    return [_Kind(at == 0, at == last, batch.inputs.shape) for at, batch in enumerate(batches)]

@@ -42,7 +42,7 @@ class Trainer:
     def graphs_if_asked(self, device: torch.device) -> Iterator[None]:
         """Steps in the block obey `train.cuda_graphs`. NCCL cannot shut down while graphs live."""
         if self.job.train.cuda_graphs:
-            self._graphs = Graphs(self.job, self.model, device, self._micro_batch)
+            self._graphs = Graphs(self.job, self.model, self.mesh.layout, device, self._micro_batch)
         try:
             yield
         finally:

@@ -12,11 +12,13 @@ from benchmarks.phantom.build import ROOT
 from tests.cuda import cards
 
 
-def failures(out, *arguments):
+def failures(out, *arguments, gpus=1):
     """The tasks that fail, and the results."""
     words = " ".join([*arguments, f"--tiny --out {out} --minutes 30"])
     process.run(
-        ["make", "-C", ROOT, "gpu-check", f"PYTHON={sys.executable}", f"ARGS={words}"], values=True
+        ["make", "-C", ROOT, "gpu-check", f"PYTHON={sys.executable}", f"ARGS={words}"],
+        values=True,
+        gpus=gpus,
     )
     results = (out / "results.md").read_text()
     assert "device: cuda (phantom sm_90" in results
@@ -48,6 +50,13 @@ def test_every_setting_builds_at_its_real_size(sm):
     said = cards.run(work, sm=sm)
     assert ("tma=True" in said, "does not fit" in said) == (sm >= 90, sm == 120), said
     assert "registers=64" in said
+
+
+@pytest.mark.exhaustive
+def test_graphs_on_two_cards(tmp_path):
+    failed, results = failures(tmp_path, "graphs --eager", gpus=2)
+    assert failed == ["graphs against eager"], results  # by their values
+    assert results.count("times the speed without graphs") == 5
 
 
 @pytest.mark.exhaustive

@@ -2,13 +2,15 @@
 
 import contextlib
 import copy
+import gc
+import weakref
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -81,6 +83,26 @@ def test_the_backward_of_a_tensor_parallel_block():
         *("start all_reduce", "cast", "wait all_reduce", *["cast"] * 4),
         *("dx", "dx", "start reduce_scatter", "dW", "dW", "wait reduce_scatter"),
     ]
+
+
+@on_ranks(2)
+def test_a_gradient_in_high_precision_is_gathered_beside_the_weights_cast():
+    y = block("rowwise_with_gw_hp", force_recompute_fp8_weight_in_bwd=True)(tokens())
+    with order() as events:
+        y.sum().backward()
+    assert events.index("start all_gather") < events.index("cast") < events.index("wait all_gather")
+
+
+@on_ranks(2)
+def test_an_input_that_needs_no_gather_is_not_kept_alive():
+    model = converted(SwiGLU(), "rowwise_with_gw_hp")
+    tensor_parallel(model, ranks.mesh(), Replicate())
+    x = DTensor.from_local(torch.randn(1, 8, 32), ranks.mesh()).requires_grad_()
+    model(x).sum().backward()
+    kept = weakref.ref(x)
+    del x
+    gc.collect()
+    assert kept() is None
 
 
 def hooked(model, x):

@@ -80,7 +80,7 @@ def test_every_recipe_with_packed_documents_and_four_micro_batches(layouts, tmp_
     ("ranks", "family", "options"),
     [
         (2, "llama", "parallel.tp=2 train.activation_checkpointing=true"),
-        (2, "qwen3_moe", "parallel.sync_once=true train.global_batch_size=8"),
+        slow(2, "qwen3_moe", "parallel.sync_once=true train.global_batch_size=8"),
         slow(2, "llama", "float8.reduce=true optimizer.state_dtype=float8 train.dtype=bfloat16"),
         slow(2, "llama", "parallel.cp=2"),
         slow(2, "llama", "parallel.tp=2 parallel.sequence_parallel=false optimizer.name=muon"),
@@ -88,7 +88,7 @@ def test_every_recipe_with_packed_documents_and_four_micro_batches(layouts, tmp_
         slow(
             2, "llama", "train.global_batch_size=3"
         ),  # a rank's last micro-batch counts for nothing
-        slow(1, "llama", "train.global_batch_size=7 train.micro_batch_size=2"),  # two shapes
+        (2, "llama", "train.global_batch_size=14 train.micro_batch_size=2"),  # one has two shapes
         slow(1, "llama", "train.micro_batch_size=4"),
         slow(1, "llama", "train.compile=true"),
         slow(1, "mistral", "data.packing=stream"),  # a window
@@ -123,12 +123,12 @@ def test_dropout_validation_the_monitor_and_a_resume(tmp_path):
     assert compare(1, jobs.TOY, tmp_path, f"{options} log.numerics_every=0") == (2, 6)
 
 
-def test_more_documents_than_ever_before_are_captured_again(tmp_path, layouts):
+def test_all_ranks_capture_again_when_one_has_more_documents_than_ever(tmp_path, layouts):
     text = tmp_path / "text.jsonl"
     text.write_text(lines({"text": text} for text in ["x" * 22] * 12 + ["y"] * 24))
-    options = f"{FOUR_STEPS} train.steps=14 train.global_batch_size=1 data.files={text}"
-    captures, replays = compare(1, layouts.job(), tmp_path, f"{options} validation.sequences=0")
-    assert (captures, replays) == (2, 14)
+    options = f"{FOUR_STEPS} train.steps=7 train.global_batch_size=2 data.files={text}"
+    captures, replays = compare(2, layouts.job(), tmp_path, f"{options} validation.sequences=0")
+    assert (captures, replays) == (2, 7)
 
 
 MODELS = """

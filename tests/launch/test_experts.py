@@ -1,6 +1,8 @@
 """Jobs with mixtures of experts: their layouts, their balance, and their checkpoints."""
 
+import contextlib
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from fp8dist.launch.export.command import export_run
 from fp8dist.launch.job import Job
 from fp8dist.launch.model.microbatch import MicroBatch
 from fp8dist.launch.training.balance import watch_routers
+from fp8dist.layers import shared_expert
 from tests.architectures import FAMILIES, load, tiny
 from tests.launch import jobs
 from tests.launch.layouts import assert_same_steps, slow
@@ -182,3 +185,24 @@ def test_a_routers_bias_moves_only_on_request_and_evens_the_load(mixtures):
 )
 def test_what_cannot_work_is_refused(mixtures, family, overrides, message):
     assert message in mixtures(2, family, overrides, run=jobs.refusal)
+
+
+@contextlib.contextmanager
+def telling_of_shared_experts():
+    real = shared_expert.run_ahead
+
+    def run_ahead():
+        real()
+        print(f"[ahead: {shared_expert._call.get().result is not None}]")
+
+    with mock.patch.object(shared_expert, "run_ahead", run_ahead):
+        yield
+
+
+def test_a_job_runs_the_shared_expert_during_the_dispatch(layouts, tmp_path):
+    keys = (jobs.ONE_BLOCK, "parallel.ep=2", "train.steps=1", "validation.every=0")
+    job = layouts.job("deepseek_v3")
+    outcome = jobs.launch(2, job, tmp_path, *keys, during=telling_of_shared_experts)
+    assert outcome.code == 0, outcome.output
+    assert "[ahead: True]" in outcome.output
+    assert "[ahead: False]" not in outcome.output
