@@ -81,6 +81,8 @@ def conversion_report(module: nn.Module) -> ConversionReport:
             notes = [note for w in states.values() for note in _notes(w, w in tied)]
             if any(frozen_shard(getattr(layer, key)) is not None for key in states):
                 notes.append("frozen in float8")
+            if getattr(layer, "lora_scale", None) is not None:
+                notes.append("its adapters have its tokens sent and kept in high precision")
             notes += [inputs[layer]] if layer in inputs else []
             recipe = recipe_name(next(iter(states.values())).config)
             layers.append(LayerReport(name, sum(counts.values()), recipe, (*dict.fromkeys(notes),)))

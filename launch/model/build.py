@@ -1,9 +1,11 @@
 """Builds a job's model on the meta device, and converts it to float8."""
 
+import copy
 import functools
 import inspect
 import traceback
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
@@ -31,7 +33,16 @@ def constructor(job: Job) -> Constructor:
         inspect.signature(factory).bind(**job.model.config)
     except TypeError as error:
         raise job.error("model.config", f"does not fit model.factory: {error}.") from None
-    return functools.partial(factory, **job.model.config)
+    return lambda: _with_own_configs(factory(**job.model.config))
+
+
+def _with_own_configs(model: nn.Module) -> nn.Module:
+    """A factory may give one config to all its models, and a job or a trial changes it."""
+    copies: dict[int, Any] = {}
+    for module in model.modules() if isinstance(model, nn.Module) else ():
+        if hasattr(config := vars(module).get("config"), "_attn_implementation"):
+            module.config = copy.deepcopy(config, copies)
+    return model
 
 
 def recipe(job: Job) -> Float8LinearConfig | None:

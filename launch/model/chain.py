@@ -88,6 +88,8 @@ def chain_of(job: Job, model: Any) -> Chain:
     blocks, others = _layers(model)
     with _watching(model, [*blocks, *others]) as whole:
         expected = attention.logits_of(model, batch)
+    if any(map(compat.version, model.parameters())):  # as RWKV does, in all stages at once
+        raise Unfit("its forward changes its own weights")
     chain = _in_order(model, blocks, others, whole, batch)
     stream = None
     with _watching(model, blocks) as cut:

@@ -39,9 +39,9 @@ def split_sequences(job: Job, model: nn.Module, mesh: DeviceMesh) -> None:
     attend = functools.partial(_attention, axis)
     mask = functools.partial(attention.mask, stretches=axis.ranks)
     attention.install(hub.text_config(model), _IMPLEMENTATION, attend, mask)
-    for decoder in model.children():  # which a pipeline calls by itself
-        if hasattr(decoder, "_supports_attention_backend"):
-            decoder.register_forward_pre_hook(functools.partial(_place, axis), with_kwargs=True)
+    for entry in (model, *model.children()):  # a pipeline calls the decoder by itself
+        if hasattr(entry, "_supports_attention_backend"):
+            entry.register_forward_pre_hook(functools.partial(_place, axis), with_kwargs=True)
     if (state := state_of(model)) is not None:
         state.model.context_parallel = axis
 
@@ -111,19 +111,13 @@ def _check_config(config: Any, is_chosen: bool) -> None:
     if (chosen := config._attn_implementation) not in ("sdpa", attention.NAME):
         advice = ". Leave attn_implementation unset" if is_chosen else ""
         raise Unfit(f"that needs the job's own attention, not {chosen}{advice}")
-    looks_ahead = getattr(config, "use_bidirectional_attention", None) not in (
-        None,
-        False,
-        "vision",
-    )
-    if looks_ahead or not getattr(config, "is_causal", True):
+    looks_ahead = getattr(config, "use_bidirectional_attention", None)
+    if looks_ahead not in (None, False, "vision") or not getattr(config, "is_causal", True):
         raise Unfit("its attention is bidirectional")
     rope = getattr(config, "rope_parameters", None) or {}
     for settings in [rope] if "rope_type" in rope else rope.values():
-        if isinstance(settings, dict) and (kind := settings.get("rope_type")) in (
-            "dynamic",
-            "longrope",
-        ):
+        kind = isinstance(settings, dict) and settings.get("rope_type")
+        if kind in ("dynamic", "longrope"):
             raise Unfit(
                 f"the rope type '{kind}' picks its frequencies by the last position, which "
                 "differs between the ranks"
@@ -131,9 +125,9 @@ def _check_config(config: Any, is_chosen: bool) -> None:
 
 
 def _place(
-    axis: MeshAxis, decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    axis: MeshAxis, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Gives the decoder its stretch's true positions, unless packed documents have their own."""
+    """Gives a model its stretch's true positions, unless packed documents have their own."""
     if kwargs.get("position_ids") is not None:
         return args, kwargs
     tokens = args[0] if args else kwargs["input_ids"]

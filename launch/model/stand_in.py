@@ -125,7 +125,7 @@ class _CheapWeights(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func is F.embedding:
-            return args[1][args[0]]
+            return args[1][args[0] % len(args[1])]  # a vocabulary may lack a trial's tokens
         if func is F.linear and args[1].ndim == 2 and min(args[1].shape) > _RANK:
             x, weight, *rest = args
             gain = math.sqrt(weight.shape[1] / _RANK)

@@ -14,6 +14,11 @@ def test_each_family_with_packed_documents_and_its_windows(layouts, family):
     layouts.check(2, "parallel.cp=2", family=family)
 
 
+@pytest.mark.parametrize("family", [f if f == "opt" else slow(f) for f in SPLITTABLE])
+def test_each_family_without_documents_whose_positions_a_batch_would_give(layouts, family):
+    layouts.check(2, "parallel.cp=2", "data.packing=stream train.steps=1", family)
+
+
 @pytest.mark.parametrize(
     ("ranks", "layout", "overrides"),
     [

@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
+from fp8dist import conversion_report
 from fp8dist.compat.compiler import BEFORE_2_13
 from fp8dist.launch.export.command import export_run
 from fp8dist.launch.job.load import load_job
@@ -125,6 +126,8 @@ def test_only_their_name_adapts_experts_and_the_stacks_stay_frozen(runs):
     ]
     assert all("_lora_" in key for key, p in model.named_parameters() if p.requires_grad)
     assert frozen_shard(model.model.layers[1].feed_forward.experts.down_proj) is not None
+    noted = [layer.name for layer in conversion_report(model).layers if "sent" in str(layer.notes)]
+    assert noted == ["model.layers.1.feed_forward.experts"]
 
 
 @pytest.mark.exhaustive

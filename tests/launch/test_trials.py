@@ -4,10 +4,11 @@ import json
 
 import pytest
 import torch
+from transformers import Llama4ForCausalLM, Llama4TextConfig
 
 from fp8dist.launch.job import JobError
 from fp8dist.launch.job.load import load_job
-from fp8dist.launch.model import context_parallel
+from fp8dist.launch.model import context_parallel, isolation
 from fp8dist.launch.model.build import constructor
 from fp8dist.launch.model.chain import chain_of
 from tests.architectures import FAMILIES, TEXT, tiny
@@ -90,6 +91,29 @@ SPARSE = FAMILIES["deepseek_v3"] | {"num_hidden_layers": 2, "indexer_types": ["f
 )
 def test_what_shows_only_in_long_sequences_or_in_training(family, config, cp, pp):
     assert_verdicts(verdicts(f"model.config={json.dumps(config | {'model_type': family})}"), cp, pp)
+
+
+def test_a_model_that_rescales_its_weights_for_evaluation():
+    rwkv = {"model_type": "rwkv", "hidden_size": 32, "num_hidden_layers": 2}
+    assert_verdicts(verdicts(f"model.config={json.dumps(rwkv)}"), "cannot split", "its own weights")
+
+
+def test_a_vocabulary_as_small_as_that_of_dna():
+    assert_verdicts(verdicts("model.config.vocab_size=8"), "takes it", "takes it")
+    assert isolation.separates(load_job(TINY, ["output_dir=run", "model.config.vocab_size=8"]))
+
+
+CONFIG = Llama4TextConfig(**FAMILIES["llama4_text"] | {"attention_chunk_size": 64})
+
+
+def llama4_of_one_config():
+    return Llama4ForCausalLM(CONFIG)
+
+
+def test_a_trial_leaves_alone_a_config_that_a_factory_keeps():
+    model = {"factory": f"{__name__}:llama4_of_one_config"}
+    assert_verdicts(verdicts(f"model={json.dumps(model)}"), "takes it", "takes it")
+    assert (CONFIG.attention_chunk_size, CONFIG._attn_implementation) == (64, "sdpa")
 
 
 def test_a_model_of_ones_own_is_refused():
