@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from fp8dist.export.unwrap import PlainModel
 from fp8dist.launch.job import Job
-from fp8dist.launch.model import hub, lora, lora_experts
-from fp8dist.launch.model.build import Constructor
+from fp8dist.launch.model import hub, lora, lora_experts, vocabulary
+from fp8dist.launch.model.build import constructor
 from fp8dist.launch.model.modules import is_elsewhere
-from fp8dist.launch.model.stored import Region, StoredTensor
+from fp8dist.launch.model.stored import Region, StoredTensor, for_model
 from fp8dist.names import tied_parameters
 
 _KEY = "model.adapter"
@@ -24,13 +24,13 @@ _CHANGE_THE_BASE = ("pissa", "olora", "loftq", "corda", "astra", "lora_ga")
 
 
 class TrainedAdapter:
-    """`base` holds the tensors of `model.name` by the model's own keys."""
+    """`files` holds the tensors of `model.name`."""
 
-    def __init__(self, job: Job, construct: Constructor, base: Mapping[str, StoredTensor]) -> None:
-        self.job = job
+    def __init__(self, job: Job, files: Mapping[str, StoredTensor]) -> None:
+        self.job, own = job, vocabulary.as_adapted(job)
         with torch.device("meta"):
-            model = construct()
-        self._stand_ins = _stand_in_for_files(model, base)
+            model = constructor(own)()
+        self._stand_ins = _stand_in_for_files(model, for_model(own, model, files))
         tensors = model.state_dict(keep_vars=True).items()
         self.base = {key: self._stand_ins[each] for key, each in tensors if each in self._stand_ins}
         self._ties = tied_parameters(model)

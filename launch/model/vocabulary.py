@@ -33,10 +33,19 @@ def grown(job: Job, config: Any) -> Any:
     published, size = hub.published_vocabulary(job), text.vocab_size
     if size == published and "vocab_size" not in job.model.config:
         wanted = max(new_tokens(job), default=0) + 1
-        size = _size_of_adapter(job) or max(published, min(wanted, _size_of_run(job) or wanted))
+        size = max(_size_of_adapter(job) or published, min(wanted, _size_of_run(job) or wanted))
     for holder in (text, config):
         vars(holder).update({key: size for key in _SIZES if vars(holder).get(key) == published})
     return config
+
+
+def as_adapted(job: Job) -> Job:
+    """The job whose model has the rows that `model.adapter` was trained with."""
+    if not (_is_pretrained(job) and (size := _size_of_adapter(job))):
+        return job
+    job = job.model_copy(deep=True)
+    job.model.config["vocab_size"] = size
+    return job
 
 
 def describe(job: Job, model: nn.Module) -> str | None:

@@ -15,6 +15,7 @@ from fp8dist.launch.model import lora
 from fp8dist.launch.model.build import Constructor
 from fp8dist.launch.model.modules import is_elsewhere
 from fp8dist.launch.model.stored import (
+    GrownTensor,
     Region,
     ScaledTensor,
     StoredTensor,
@@ -79,8 +80,10 @@ def load_pretrained(job: Job, model: nn.Module, construct: Constructor) -> list[
         unsharded = construct()
     files = open_checkpoint(job)
     stored, state = for_model(job, unsharded, files), unsharded.state_dict()
-    adapter = job.model.adapter and TrainedAdapter(job, construct, stored.copy())
-    stored |= adapter.weights(model) if adapter else {}
+    adapter = job.model.adapter and TrainedAdapter(job, files)
+    for key, changed in adapter.weights(model).items() if adapter else ():
+        has_grown = changed.shape < (shape := tuple(state[key].shape))
+        stored[key] = GrownTensor(changed, shape[0]) if has_grown else changed
     for key, factors in lora.factors(model).items():
         values = lora.first_values(job, key, *factors)
         if adapter:

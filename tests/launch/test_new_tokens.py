@@ -122,6 +122,20 @@ def test_peft_makes_the_merged_model_of_the_adapter(runs, tmp_path, tied, family
     torch.testing.assert_close(adapted.merge_and_unload().state_dict(), merged.state_dict())
 
 
+@pytest.mark.parametrize("overrides", ["lora.rank=2", slow("model.config.vocab_size=260")])
+def test_an_adapter_with_new_tokens_takes_further_ones(runs, tmp_path, overrides):
+    first = runs.run(1, runs.base(True), BOTH)
+    export_run(first, tmp_path / "before", format="float32")
+    export_run(first, tmp_path / "adapter", format="adapter")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "adapter")
+    tokenizer.add_tokens(["12"])
+    tokenizer.save_pretrained(tmp_path / "more")
+    overrides += f" data.tokenizer={tmp_path}/more optimizer.lr=1e-12 train.steps=1"
+    export_run(runs.run(1, tmp_path / "adapter", overrides), tmp_path / "after", format="float32")
+    old, new = (load(tmp_path / name).lm_head.weight for name in ("before", "after"))
+    torch.testing.assert_close(new, torch.cat([old, old.mean(0, keepdim=True)]))
+
+
 def test_lora_does_not_leave_new_tokens_untrained_in_silence(runs):
     said = jobs.only_error(runs.launch(runs.base(), "lora.rank=2 lora.train_also=lm_head"))
     assert "Set lora.train_also=[lm_head, embed_tokens]" in said
