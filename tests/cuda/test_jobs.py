@@ -19,6 +19,7 @@ from fp8dist import compat
 from fp8dist.config import recipe_names
 from fp8dist.launch.model import refusals
 from fp8dist.launch.run import worker
+from tests.architectures import tiny
 from tests.cuda import cards
 from tests.cuda.jobs import attention, float8_matmuls, step_of
 
@@ -138,6 +139,19 @@ def test_a_step_with_graphs_launches_nothing_of_the_model(job, ranks, overrides,
         assert not attention(last)
         assert not last.names("cublas")
         assert len(last.names("nccl")) <= 4  # the norm, the logged figures, amaxes and loads
+
+
+def test_adapted_experts_and_new_tokens_under_ep_and_in_graphs(tmp_path):
+    sizes = {"hidden_size": 128, "moe_intermediate_size": 128, "head_dim": 32}
+    tiny("qwen3_moe", num_local_experts=4, **sizes).save_pretrained(base := tmp_path / "base")
+    job = f'model={{"name":"{base}"}} data.tokenizer=bytes model.config.vocab_size=320 lora.rank=8'
+    job += " lora.targets=[experts,q_proj] lora.train_also=[embed_tokens,lm_head]"
+    for issued in step_of("tiny_moe", f"{job} parallel.ep=2", ranks=2):
+        assert float8_matmuls(issued)
+        assert "send" in issued.names("nccl")
+    *_, last = cards.run(_with_graphs, "tiny_moe", job.split(), tmp_path, 1)
+    assert last.names("replay")
+    assert not last.names("cublas")
 
 
 def test_a_model_that_reads_the_device_is_refused_with_its_place(tmp_path):

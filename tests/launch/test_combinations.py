@@ -5,6 +5,7 @@ import random
 import re
 from typing import NamedTuple
 
+import peft
 import pytest
 import torch
 
@@ -23,6 +24,8 @@ WITH_EXPERTS = [
 ]
 OPTIMIZERS = ["", "optimizer.state_dtype=float8", "optimizer.name=muon"]
 CHANGE_THE_NUMBERS = ["float8.fuse=false", "lora.rank=4", "data.packing=whole"]
+STARTS = ["model.config.vocab_size=261", "model.adapter={adapter}"]
+WITH_LORA = ["lora.train_also=[embed_tokens,lm_head,norm]", "lora.targets=[self_attn,experts]"]
 CHANGE_NO_NUMBER = [
     "train.compile=true",
     "train.activation_checkpointing=true",
@@ -55,6 +58,8 @@ def draw(seed):
     recipe = rng.choice(RECIPES)
     job += [f"float8.recipe={recipe}", *rng.choice(OPTIMIZERS).split()]
     layout += rng.choice(DENSE if family == "llama" else WITH_EXPERTS).split()
+    more = WITH_LORA[: 1 if family == "llama" else 2] if "lora.rank=4" in job else []
+    job += [x for x in (*STARTS, *more) if rng.random() < 0.5]
     return Case(family, recipe, job, layout)
 
 
@@ -76,6 +81,10 @@ def test_a_job_starts_as_on_one_rank_resumes_exactly_and_exports(base, tmp_path,
     case = draw(seed)
     print(case)
     ranks.run(2, torch.compiler.reset)
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    model = tiny(case.family, num_hidden_layers=2, hidden_size=64)
+    peft.get_peft_model(model, config).save_pretrained(adapter := tmp_path / "adapter")
+    case.job[:] = (option.format(adapter=adapter) for option in case.job)
 
     def train(size, folder, steps, *more):
         overrides = (base(case.family), *SMALL, f"train.steps={steps}", *case.job, *more)
