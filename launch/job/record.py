@@ -195,15 +195,18 @@ def _edited(record: Record, job: Job) -> list[str]:
 
 
 def is_same_recipe(stored: str, current: str) -> bool:
-    """Compares two recipes as text. The fields that the stored one lacks have their defaults."""
+    """Compares two recipes as text. The fields that either lacks have their defaults."""
     if stored == current or "none" in (stored, current):
         return stored == current
     from fp8dist.config import Float8LinearConfig, recipe_file
 
     try:
-        return recipe_file.parse(Float8LinearConfig, stored, RECIPE).to_yaml() == current
+        recipes = [
+            recipe_file.parse(Float8LinearConfig, each, RECIPE) for each in (stored, current)
+        ]
     except ValueError:
         return False
+    return recipes[0].to_yaml() == recipes[1].to_yaml()
 
 
 def write(

@@ -296,11 +296,17 @@ def test_without_its_checkpoints_a_run_says_so_and_keeps_its_log(run, tmp_path):
 
 def test_damaged_model_files_stop_an_export_until_the_job_mends_them(run, tmp_path):
     before = snapshot(run)
-    truncate(run / "model" / "recipe.yaml")
+    os.truncate(run / "model" / "recipe.yaml", 200)  # defaults would make up for a smaller loss
     with pytest.raises(ValueError, match=r"recipe.yaml is missing or damaged"):
         export_run(run, tmp_path / "served")
     assert "written again" in jobs.launch(2, TOY, run, *STATEFUL).output
     assert snapshot(run) == before
+
+
+def test_a_recipe_that_is_written_again_may_have_fields_that_its_record_lacks(run, tmp_path):
+    edit(r"dequantize_for_backward: false\n", "")(run / "run.json")
+    assert "dequantize" not in (run / "run.json").read_text()
+    assert export_run(run, tmp_path / "served").format == "bf16"
 
 
 def test_another_programs_output_is_refused(tmp_path):

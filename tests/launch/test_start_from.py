@@ -274,11 +274,11 @@ def test_a_run_of_each_released_format_is_a_source_and_is_evaluated(runs, tmp_pa
     assert jobs.snapshot(source).items() <= before.items()
 
 
-@pytest.mark.parametrize("first", [slow(""), LORA])
+@pytest.mark.parametrize("first", [slow(""), f"{LORA} lora.targets=kv_a_proj_with_mqa"])
 def test_weights_are_not_reordered_for_servers_on_their_way(runs, first):
     halves = "model.config.rope_interleave=false float8.recipe=none"
     source = runs.run(f"{halves} {first}", None, 1, "deepseek_v3")
-    run = runs.run(f"{halves} {STILL} lora.rank=2", source, 1, "deepseek_v3")
+    run = runs.run(f"{halves} {STILL} lora.rank=2 lora.targets=o_proj", source, 1, "deepseek_v3")
     initial = jobs.metrics(run)[0]["initial_val_loss"]
     assert initial == pytest.approx(jobs.metrics(source)[-1]["val_loss"], rel=1e-6)
     assert_same(runs.weights(run), runs.weights(source))
