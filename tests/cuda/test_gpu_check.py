@@ -2,8 +2,10 @@
 
 import contextlib
 import io
+import os
 import re
 import sys
+from unittest import mock
 
 import pytest
 
@@ -15,11 +17,9 @@ from tests.cuda import cards
 def failures(out, *arguments, gpus=1):
     """The tasks that fail, and the results."""
     words = " ".join([*arguments, f"--tiny --out {out} --minutes 30"])
-    process.run(
-        ["make", "-C", ROOT, "gpu-check", f"PYTHON={sys.executable}", f"ARGS={words}"],
-        values=True,
-        gpus=gpus,
-    )
+    command = ["make", "-C", ROOT, "gpu-check", f"PYTHON={sys.executable}", f"ARGS={words}"]
+    with mock.patch.dict(os.environ, PHANTOM_GPUS=str(gpus)):
+        process.run(command, values=True)
     results = (out / "results.md").read_text()
     assert "device: cuda (phantom sm_90" in results
     assert re.search(r"^(All passed|Failed: .*)\.$", results, re.M), results

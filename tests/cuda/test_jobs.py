@@ -133,7 +133,7 @@ def test_a_step_with_graphs_launches_nothing_of_the_model(job, ranks, overrides,
     words = f"{ONE_BLOCK} train.global_batch_size=16 train.micro_batch_size=2 {overrides}".split()
     found = cards.run(_with_graphs, job, words, tmp_path, 2, ranks=ranks)
     for first, *_, last in found if ranks > 1 else [found]:
-        assert "pageable" not in last.names("upload")
+        assert len(last.names("wait")) == 2 + (job == "tiny_moe")
         assert len(last.names("replay")) == len(first.names("replay")) >= 4
         assert attention(first)
         assert not attention(last)
