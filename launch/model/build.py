@@ -41,7 +41,7 @@ def _with_own_configs(model: nn.Module) -> nn.Module:
     copies: dict[int, Any] = {}
     for module in model.modules() if isinstance(model, nn.Module) else ():
         if hasattr(config := vars(module).get("config"), "_attn_implementation"):
-            module.config = copy.deepcopy(config, copies)
+            vars(module)["config"] = copy.deepcopy(config, copies)
     return model
 
 
