@@ -93,7 +93,7 @@ def test_weights_without_the_base_models_prefix(job, saved, tmp_path):
         (lambda f: (f / "config.json").write_text("{"), "", "job.yaml:3: model.name: "),
         (edit_config(quantization_config={"quant_method": "gptq"}), "", "is quantized (gptq)"),
         (edit_config(tie_word_embeddings=True), "", "the files hold different values"),
-        (edit_config(), "model.config.vocab_size=200", "[256, 32] in the files but [200, 32]"),
+        (edit_config(), "model.config.vocab_size=240", "[256, 32] in the files but [240, 32]"),
         (edit_config(), "data.tokenizer=null", "model.name: "),
     ],
     ids=["missing", "pickled", "damaged", "config", "quantized", "tie", "size", "tokenizer"],
