@@ -6,11 +6,13 @@ from torch import Tensor, nn
 
 from fp8dist import fusing
 from fp8dist.config import recipe_name, travels_as_float8
+from fp8dist.kernels.grid import ceil_div, count_blocks
 from fp8dist.layers import readers
 from fp8dist.layers.experts import experts_kind
 from fp8dist.names import is_conv1d
 from fp8dist.runtime import state_of, weights_of
 from fp8dist.runtime.model import tied_weights
+from fp8dist.scaling.spans import spans_of
 from fp8dist.text import layer_table
 from fp8dist.weights import WeightState
 from fp8dist.weights.frozen import frozen_shard
@@ -26,7 +28,7 @@ class LayerReport:
     parameters: int
     """The number of elements of its weight."""
     recipe: str | None
-    """The name of its recipe, or `custom`. `None` if the layer is not float8."""
+    """The name of its recipe, `custom`, or `high precision`. `None` if it is not converted."""
     notes: tuple[str, ...]
     """Why it was left, or what of it stays in high precision."""
 
@@ -52,8 +54,12 @@ class ConversionReport:
             for layer in self.layers
         }
         converted = sum(layer.recipe is not None for layer in self.layers)
+        in_nvfp4 = sum("frozen in nvfp4" in layer.notes for layer in self.layers)
+        formats = (
+            "float8" if not in_nvfp4 else "nvfp4" if in_nvfp4 == converted else "float8 or nvfp4"
+        )
         summary = (
-            f"{converted} of {len(self.layers)} layers are float8, "
+            f"{converted} of {len(self.layers)} layers are {formats}, "
             f"with {self.float8_share:.1%} of the {self.total_parameters:,} parameters."
         )
         if off := sum(layer.parameters for layer in self.layers if _EXPERTS_ARE_OFF in layer.notes):
@@ -78,13 +84,13 @@ def conversion_report(module: nn.Module) -> ConversionReport:
         if (states := weights_of(layer)) and not _left_out(layer):
             counts = {id(w): _count(w) for w in (getattr(layer, key) for key in states)}
             weights.update(counts)
-            notes = [note for w in states.values() for note in _notes(w, w in tied)]
-            if any(frozen_shard(getattr(layer, key)) is not None for key in states):
-                notes.append("frozen in float8")
-            if getattr(layer, "lora_scale", None) is not None:
+            cast = [w for w in states.values() if w.frozen_as is None]
+            notes = [note for w in cast for note in _notes(w, w in tied)]
+            notes += [note for key, w in states.items() for note in _frozen(w, getattr(layer, key))]
+            if getattr(layer, "lora_scale", None) is not None and cast:
                 notes.append("its adapters have its tokens sent and kept in high precision")
-            notes += [inputs[layer]] if layer in inputs else []
-            recipe = recipe_name(next(iter(states.values())).config)
+            notes += [inputs[layer]] if layer in inputs and cast else []
+            recipe = recipe_name(cast[0].config) if cast else "high precision"
             layers.append(LayerReport(name, sum(counts.values()), recipe, (*dict.fromkeys(notes),)))
         elif (reason := _left_out(layer) or _why_not_offered(layer)) is not None:
             stored = [p for key, p in layer.named_parameters(recurse=False) if "bias" not in key]
@@ -119,6 +125,19 @@ def _why_not_offered(layer: nn.Module) -> str | None:
     if any(nn.parameter.is_lazy(p) or p.ndim > 1 for p in layer.parameters(recurse=False)):
         return f"{type(layer).__name__} is no nn.Linear"
     return None
+
+
+def _frozen(state: WeightState, weight: Tensor) -> list[str]:
+    if state.frozen_as is None:
+        return [] if frozen_shard(weight) is None else ["frozen in float8"]
+    dim, extent = weight.ndim - 1 - state.transposed, state.frozen_as.block[1]
+    span, notes = spans_of(weight)[dim], ["frozen in nvfp4"]
+    width = weight.shape[dim]
+    if span.splits(extent):
+        notes.append(f"shards cut its blocks of {extent}, so it can exceed 0.29 of bf16's bytes")
+    elif ceil_div(width, 2) + count_blocks(width, extent) > 0.29 * 2 * width:
+        notes.append(f"its {width} inputs fill no whole blocks, so it exceeds 0.29 of bf16's bytes")
+    return notes
 
 
 def _notes(weight: WeightState, tied: bool) -> list[str]:

@@ -10,7 +10,8 @@ import torch
 from fp8dist.config import named_recipe
 from fp8dist.config.casts import native_dtype
 from fp8dist.diagnostics.device import device_name, find_device
-from fp8dist.kernels import combine, loss, producers, rope
+from fp8dist.kernels import Target, combine, decode, loss, producers, quantize, rope
+from fp8dist.kernels.quantized import NVFP4
 from gpu_check.casts import print_bandwidths
 from gpu_check.stages import Size
 from gpu_check.turns import building
@@ -19,7 +20,7 @@ HEAD, CHOICES, CHUNKS = 128, 8, 4
 
 
 def cases(sizes, device):
-    """The calls of a `rowwise` step, by name."""
+    """The calls of a `rowwise` step, and that of a frozen four-bit weight, by name."""
     tokens, width, hidden, vocabulary = sizes
     new = partial(torch.randn, dtype=torch.bfloat16, device=device)
     casts, kept_as = named_recipe("rowwise")._casts, producers.kept_format(native_dtype("e4m3"))
@@ -51,6 +52,9 @@ def cases(sizes, device):
     chosen = new(tokens * CHOICES, width), index, new(tokens, CHOICES)
     yield "sum of experts", partial(combine.combine, *chosen, x.dtype)
     yield "sum of experts, backward", partial(combine.combine_backward, grad, *chosen)
+
+    (frozen,) = quantize(new(hidden, width), [Target(NVFP4)])
+    yield "decoding nvfp4", partial(decode, frozen, x.dtype)
 
 
 def measure(sizes, device):

@@ -172,7 +172,7 @@ def export(
     run: Annotated[Path, typer.Argument(help="A job's output_dir, a checkpoint, or RUN/best.")],
     out: Annotated[Path, typer.Option(help="The folder to create.")],
     format: Annotated[
-        str, typer.Option(help="bf16, float32, fp8, compressed-tensors or adapter.")
+        str, typer.Option(help="bf16, float32, fp8, compressed-tensors, nvfp4 or adapter.")
     ] = "bf16",
     shard_gb: Annotated[float, typer.Option(min=0, help="The size of a weights file.")] = 2,
 ) -> None:

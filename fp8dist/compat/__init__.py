@@ -75,6 +75,7 @@ from fp8dist.compat.fsdp import (
     fsdp_groups,
     fsdp_meshes,
     fsdp_reshards_partly,
+    gather_flat,
     is_fsdp_managed,
     premul_factor,
     running_fsdp_roots,

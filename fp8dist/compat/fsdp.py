@@ -1,12 +1,14 @@
 """FSDP2's parameter groups and its gradient reduction."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed import _composable_state
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Shard
 from torch.utils.hooks import RemovableHandle
 
 FSDP_COLLECTIVES = "torch.distributed.fsdp._fully_shard._fsdp_collectives"
@@ -28,9 +30,52 @@ def fsdp_reshards_partly(module: Any) -> bool:
 
 def fsdp_groups(module: Any) -> list[Any]:
     """The groups of parameters that `fully_shard(module)` took. From 2.13 on, one for each mesh."""
-    state = module._get_fsdp_state()
+    return _groups_of(module._get_fsdp_state())
+
+
+def _groups_of(state: Any) -> list[Any]:
     groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
     return [group for group in groups if group is not None]
+
+
+def gather_flat(vectors: Sequence[Tensor], layer: nn.Module, *, along: int) -> None:
+    """Has FSDP take these results of `fsdp_pre_all_gather` as they are, and lay them end to end.
+
+    They are equally long on all ranks, and their metadata has `is_flat`. FSDP assumes one element
+    for each of the shard's: it asserts that where it has padded the shard, and counts on it where
+    it joins shards `along` a later dim.
+    """
+    for vector in vectors:
+        vars(vector)["size"] = functools.partial(_AnyShape, vector.shape)
+    if along == 0 or vars(layer).get("_fsdp_gathers_flat"):
+        return
+    vars(layer)["_fsdp_gathers_flat"] = True
+    for reference in _composable_state._module_state_mapping.values():
+        for group in _groups_of(state) if hasattr(state := reference(), "_state_ctx") else ():
+            is_its = any(param._module_info.module is layer for param in group.fsdp_params)
+            if is_its and "wait_for_unshard" not in vars(group):
+                group.wait_for_unshard = functools.partial(_wait_for_flat, group)
+
+
+class _AnyShape(tuple[int, ...]):
+    def __ne__(self, other: object) -> bool:
+        return False
+
+
+def _wait_for_flat(group: Any) -> None:
+    placements = [
+        (param, param.fsdp_placement)
+        for param in group.fsdp_params
+        if hasattr(param, "_extensions_data")
+        and getattr(param._extensions_data.all_gather_metadata, "is_flat", False)
+    ]
+    for param, _ in placements:
+        param.fsdp_placement = Shard(0)
+    try:
+        type(group).wait_for_unshard(group)
+    finally:
+        for param, placement in placements:
+            param.fsdp_placement = placement
 
 
 def running_fsdp_roots() -> list[nn.Module]:

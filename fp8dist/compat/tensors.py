@@ -27,7 +27,7 @@ TO_COPY_OP = torch.ops.aten._to_copy.default
 RESHAPE_OPS = (torch.ops.aten._unsafe_view.default, torch.ops.aten._reshape_alias.default)
 
 
-def wrapper_subclass(cls: type[T], like: Tensor, dtype: torch.dtype) -> T:
+def wrapper_subclass(cls: type[T], like: Any, dtype: torch.dtype) -> T:
     """A tensor without storage that has the shape, strides and device of `like`."""
     make: Any = Tensor._make_wrapper_subclass
     return make(cls, like.shape, like.stride(), dtype=dtype, device=like.device)  # type: ignore[no-any-return]

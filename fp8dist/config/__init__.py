@@ -13,6 +13,6 @@ from fp8dist.config.casts import (
     cast_format,
     native_dtype,
 )
-from fp8dist.config.linear import Float8LinearConfig, travels_as_float8
+from fp8dist.config.linear import HIGH_PRECISION, Float8LinearConfig, travels_as_float8
 from fp8dist.config.recipe_file import Float8LinearRecipeName, recipe_names
 from fp8dist.config.recipes import Recipe, load_recipe, named_recipe, recipe_name

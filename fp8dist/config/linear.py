@@ -136,6 +136,11 @@ class Float8LinearConfig:
                 )
 
 
+_OFF = CastConfig(ScalingType.DISABLED)
+HIGH_PRECISION = Float8LinearConfig(_OFF, None, _OFF, None, _OFF)
+"""The recipe that casts nothing."""
+
+
 def travels_as_float8(config: Float8LinearConfig, tensor: str, *, both_casts: bool = True) -> bool:
     """Whether the first cast of `input`, `weight` or `grad_output` is all that a gather must carry.
 

@@ -14,7 +14,12 @@ import torch
 from fp8dist.config import named_recipe, recipe_names
 from fp8dist.diagnostics import environment
 from fp8dist.diagnostics.device import find_device, grouped_path, matmul_path, quiet_emulation
-from fp8dist.diagnostics.kernel_checks import check_optimizer, check_reduction, recipe_checks
+from fp8dist.diagnostics.kernel_checks import (
+    check_nvfp4,
+    check_optimizer,
+    check_reduction,
+    recipe_checks,
+)
 from fp8dist.diagnostics.producer_checks import (
     check_combine,
     check_gates,
@@ -97,6 +102,7 @@ def _examine(on: torch.device, recipes: Sequence[str], report: _Report) -> bool:
     checks = {
         "loss": functools.partial(check_loss, on),
         "sum of experts": functools.partial(check_combine, on),
+        "nvfp4 weights": functools.partial(check_nvfp4, on),
     }
     report.say(f"{'other':<50}{_run('other', checks, report, failures)}")
     has_triton = backend.uses_triton(torch.empty(0, device=on))

@@ -1,6 +1,7 @@
 """The doctor's checks of casts, matmuls, the gradient reduction and the optimizer's step."""
 
 import functools
+import itertools
 from collections.abc import Callable
 
 import torch
@@ -14,8 +15,10 @@ from fp8dist.kernels import Operand, Quantized, Rows, Target, adamw, copy, hardw
 from fp8dist.kernels.cast import reference
 from fp8dist.kernels.grid import block_offset, spread
 from fp8dist.kernels.padding import pad
+from fp8dist.kernels.quantized import FOUR_OVER_SIX
 from fp8dist.layers.routing import Route, find_route
 from fp8dist.scaling.dynamic import CastRequest, cast_together
+from fp8dist.weights import frozen
 
 # (M, N, K), and where along each the shards start: one aligned, one ragged in every way.
 _PROBLEMS = [((256, 384, 512), 0), ((131, 200, 300), 100)]
@@ -175,6 +178,23 @@ def _values(x: Operand) -> Tensor:
 def _accumulation_error(device: torch.device) -> float:
     """Tensor cores keep about 14 bits while they add up a run of products."""
     return 2.0 ** (-19 if device.type == "cpu" else -8)
+
+
+def check_nvfp4(device: torch.device) -> None:
+    """A frozen weight gets the bytes that it gets on the CPU, and is decoded to the same bits."""
+    for ((_, n, k), at), transposed in itertools.product(_PROBLEMS, (False, True)):
+        for x in (sample_matrix(n, k + at % 3), sample_matrix(2 * n, k).view(2, n, k)):
+            targets = [frozen.stored_as(FOUR_OVER_SIX, x.ndim, transposed=transposed)]
+            start = (0, at, at)[-x.ndim :]
+            (q,) = kernels.quantize(x.to(device), targets, start)
+            (wanted,) = reference.quantize(x, targets, start)
+            names = ("bytes", "scales", "outer scales")
+            for what, actual, expected in zip(names, q.parts, wanted.parts, strict=True):
+                compare_bits(what, actual, expected)
+            values = reference.dequantize(wanted)
+            scale = spread(wanted.scale.float(), x.shape, q.block, q.offset) * wanted.parts[2]
+            compare_values("cast values", values, x, 1.001 * scale)  # half the gap from 4 to 6
+            compare_bits("decoded values", kernels.decode(q, torch.bfloat16), values.bfloat16())
 
 
 def check_reduction(device: torch.device) -> None:

@@ -119,7 +119,7 @@ class _Watch:
         finite = torch.stack([flag for _, flag in self.events]).tolist() if self.events else []
         turn = finite.index(False) if False in finite else None
         return _Summary(
-            {name: recipe_name(layer.config) for name, layer in self.layers.items()},
+            {name: _recipe(layer) for name, layer in self.layers.items()},
             {key: tally.channels for key, tally in self.tallies.items()},
             None if turn is None else (turn, self.events[turn][0]),
         )
@@ -143,9 +143,14 @@ def _layers(model: nn.Module) -> dict[str, WeightState]:
         for key, weight in weights_of(module).items():
             if weight.probes:
                 raise ValueError("The model is being monitored already. Use one block at a time.")
-            if _operands(weight):  # experts in high precision have none
+            if _operands(weight) or weight.frozen_as:  # experts in high precision have neither
                 layers[name if key == "weight" else f"{name}[{key}]"] = weight
     return layers
+
+
+def _recipe(layer: WeightState) -> str:
+    """Empty for a layer that is frozen in NVFP4, which casts nothing."""
+    return "" if layer.frozen_as else recipe_name(layer.config)
 
 
 def _operands(layer: WeightState) -> list[str]:
@@ -168,7 +173,7 @@ def _conclude(
     keys = [(name, op) for name in recipes for op in Casts._fields if (name, op) in channels]
     device = _device(watch)
     tallies = [watch.tallies.get(key) or Tally(channels[key], device) for key in keys]
-    if group is not None and group.size() > 1:
+    if tallies and group is not None and group.size() > 1:
         combine(tallies, group)
     casts = [
         tally.figures(name, recipes[name], operand)
@@ -189,12 +194,12 @@ def _check(summaries: list[_Summary], recipes: dict[str, str], channels: dict[_K
             )
     # FSDP casts a weight outside the graph, so that proves nothing about its layer.
     ran = {name for name, operand in channels if operand != "weight"}
-    if not ran:
+    if not ran and any(recipes.values()):
         raise ValueError(
             "The monitor saw no float8 layer run. Put the forward and backward passes inside its "
             f"block. If they are: {_NOT_COMPILED} Nor can it see a replay. {_NOT_REPLAYED}"
         )
-    if unseen := [name for name in recipes if name not in ran]:
+    if unseen := [name for name in recipes if recipes[name] and name not in ran]:
         warnings.warn(
             f"{len(unseen)} float8 layers, such as {unseen[0]}, did not run or ran compiled, or "
             "in a CUDA graph, so the monitor has no figures for their inputs and gradients.",

@@ -42,9 +42,9 @@ def export_model(
             are stored in float8. If it has none, every linear layer but the head is.
             PEFT adapters are merged into the export, and the model is left as it is.
         out: a folder that is empty or does not exist.
-        format: `bf16`, `float32`, `fp8` (128×128 blocks) or `compressed-tensors` (a scale for each
-            output channel). Where the format can hold the recipe's scales, the bytes and scales
-            are those of the next training step.
+        format: `bf16`, `float32`, `fp8` (128×128 blocks), `compressed-tensors` (a scale for each
+            output channel) or `nvfp4`. Where the format can hold the recipe's scales, the bytes and
+            scales are those of the next training step.
         tokenizer: a transformers tokenizer to store with the model.
         shard_bytes: the size of a weights file. A larger tensor gets a file of its own.
 

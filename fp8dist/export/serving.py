@@ -16,7 +16,8 @@ from fp8dist.export.rotary import is_reordered
 from fp8dist.export.unwrap import PlainModel
 from fp8dist.kernels import Block, Format, Quantized
 from fp8dist.kernels.grid import grid_shape
-from fp8dist.layers.experts import STACKED_WEIGHTS, experts_kind
+from fp8dist.kernels.quantized import FOUR_OVER_SIX
+from fp8dist.layers.experts import STACKED_WEIGHTS, Float8Llama4Experts, experts_kind
 from fp8dist.names import output_head
 from fp8dist.runtime import weights_of
 from fp8dist.text import printable, suggest
@@ -30,6 +31,7 @@ _BLOCKS: dict[str, list[Block]] = {
     "float32": [],
     "fp8": [(_TILE, _TILE)],
     "compressed-tensors": [_PER_CHANNEL, _PER_TENSOR],
+    "nvfp4": [FOUR_OVER_SIX.block],
 }
 """The granularities that each format holds. The first serves layers that trained with another."""
 
@@ -57,10 +59,13 @@ class ExportReport:
     """The share of the merged adapters' change that rounding took away."""
 
     def __str__(self) -> str:
+        kind, kept, tile = "float8", "bytes and scales", _TILE
+        if self.format == "nvfp4":
+            kind, kept, tile = "nvfp4", "values", 16
         groups = {
-            "in float8, with training's bytes and scales": self.as_trained,
-            "in float8, cast afresh: training used other scales, or an adapter": self.cast_afresh,
-            f"left in bf16: a side is no multiple of {_TILE}": self.ragged,
+            f"in {kind}, with training's {kept}": self.as_trained,
+            f"in {kind}, cast afresh: training used other scales, or an adapter": self.cast_afresh,
+            f"left in bf16: a side is no multiple of {tile}": self.ragged,
             "left in bf16: transformers would not apply scales to stacked experts": self.stacked,
             "left in bf16: servers join them with a layer that is": self.fused,
             "in float32" if self.format == "float32" else "in bf16": self.high_precision,
@@ -144,14 +149,17 @@ class ServingPlan:
         # A server applies the target `Linear` to each matrix of each expert.
         experts = [_all_inside(name) for name in self.left_out if name.endswith(".experts")]
         float8 = {"type": "float", "num_bits": 8, "symmetric": True}
-        group = {
+        group: dict[str, Any] = {
             "targets": ["Linear"],
             "weights": {**float8, "strategy": "channel", "dynamic": False},
             "input_activations": {**float8, "strategy": "token", "dynamic": True},
         }
+        if is_nvfp4 := self.report.format == "nvfp4":
+            blocks = {"num_bits": 4, "strategy": "tensor_group", "group_size": 16, "dynamic": False}
+            group = {"targets": ["Linear"], "weights": float8 | blocks, "input_activations": None}
         return {
             "quant_method": "compressed-tensors",
-            "format": "float-quantized",
+            "format": "nvfp4-pack-quantized" if is_nvfp4 else "float-quantized",
             "quantization_status": "compressed",
             "config_groups": {"group_0": group},
             "ignore": self.left_out + experts,
@@ -181,6 +189,8 @@ def plan_serving(
         elif format == "fp8" and any(side % _TILE for side in loadable[name]):
             # transformers infers the block size from the scales, and would misread this layer.
             report.ragged.append(name)
+        elif format == "nvfp4" and plain.shapes[f"{name}.weight"].shape[1] % 16:
+            report.ragged.append(name)
     in_bf16 = {*report.stacked, *report.high_precision, *report.ragged}
     sets_in_bf16 = set(map(first_of_fused, in_bf16))
     for name in (name for name in linears if name not in in_bf16):
@@ -191,13 +201,15 @@ def plan_serving(
             casts[name] = cast
             report.as_trained.append(name)
         else:
-            casts[name] = Format(torch.float8_e4m3fn, blocks[0])
+            afresh = Format(torch.float8_e4m3fn, blocks[0])
+            casts[name] = FOUR_OVER_SIX if format == "nvfp4" else afresh
             report.cast_afresh.append(name)
     if blocks and not casts:
         raise ValueError(
             f"No layer of this model can be stored as {format}. "
             + (
-                f"That needs sides that are multiples of {_TILE}; compressed-tensors takes any."
+                f"That needs sides that are multiples of {blocks[0][1]}; compressed-tensors takes "
+                "any."
                 if report.ragged
                 else f"Servers join {report.fused[0]} with a layer in bf16. Export it as bf16."
                 if report.fused
@@ -236,6 +248,13 @@ def _loadable(
         ):
             stacks.setdefault(name, []).extend(each.apply(plain.shapes.__getitem__).values())
     for name, stored in stacks.items():
+        if format == "nvfp4":
+            if stored[0].ndim == 2 and experts_kind(plain.layers[name]) is not Float8Llama4Experts:
+                raise ValueError(
+                    f"transformers could not load {name} from an nvfp4 export: it drops the global "
+                    "scales of experts, and finds none in bf16. Use compressed-tensors."
+                )
+            continue
         # transformers folds a scale into an expert's matrix as it stacks them, and only then.
         if all(tensor.ndim == 2 for tensor in stored) and not getattr(
             plain.layers[name], "has_bias", False
@@ -292,6 +311,8 @@ def _module_names(conversions: list[Conversion]) -> dict[str, list[str]]:
 
 def _weight_cast(layer: nn.Module) -> Format | None:
     state = next(iter(weights_of(layer).values()), None)
+    if state is not None and state.frozen_as is not None:
+        return state.frozen_as
     cast = state.config._casts.weight if state else None
     return cast.format if cast else None
 
@@ -317,5 +338,7 @@ def _all_inside(module: str) -> str:
 
 
 def _fits(cast: Format, blocks: list[Block]) -> bool:
+    if cast == FOUR_OVER_SIX:
+        return cast.block in blocks
     # A scale from an amax history is no function of the weight.
     return cast.dtype == torch.float8_e4m3fn and cast.block in blocks and not cast.observe

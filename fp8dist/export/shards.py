@@ -11,8 +11,9 @@ from fp8dist.kernels import Format, Operand, Quantized, Target
 from fp8dist.kernels.cast.reference import float_scale
 from fp8dist.kernels.grid import grid_shape
 from fp8dist.scaling import dynamic
-from fp8dist.scaling.spans import Span, Spans, spans_of
-from fp8dist.tensor.collectives import gather_tensor
+from fp8dist.scaling.spans import Spans, spans_of
+from fp8dist.tensor import blocks
+from fp8dist.tensor.collectives import gather_span
 from fp8dist.tensor.float8_tensor import quantized
 from fp8dist.weights.amax import shard_amax
 from fp8dist.weights.frozen import FrozenWeight
@@ -73,16 +74,15 @@ def part_of(whole: Tensor, spans: Spans) -> Tensor:
 def gather(local: Tensor, spans: Spans) -> Tensor:
     """The whole tensor, on every rank."""
     for dim, span in enumerate(spans):
-        for outer in reversed(range(len(span.axes))):
-            _, size = Span(span.size, span.axes[:outer]).bounds()
-            local = gather_tensor(local, dim, size, span.axes[outer])
+        local = gather_span(local, dim, span)
     return local
 
 
 def gather_stored(stored: Operand, spans: Spans) -> Operand:
-    """`gather` for what may be a cast. Its scales become float32."""
+    """`gather` for what may be a cast. Its scales become float32, and its values are unpacked."""
     if not isinstance(stored, Quantized):
         return gather(stored, spans)
+    stored = blocks.unpacked(stored)
     block, origin = stored.block, (0,) * stored.ndim
     scales = stored.data.new_zeros(grid_shape(_shape(spans), block, origin), dtype=torch.float32)
     shard_amax(scales, spans, block).copy_(float_scale(stored.scale))
@@ -90,7 +90,7 @@ def gather_stored(stored: Operand, spans: Spans) -> Operand:
     groups = [g for span, extent in zip(spans, block, strict=True) if extent for g in span.groups()]
     if groups:
         (scales,) = dynamic.all_reduce_amax([scales], groups)
-    return Quantized(gather(stored.data, spans), scales, block, origin)
+    return Quantized(gather(stored.data, spans), scales, block, origin, outer=stored.outer)
 
 
 def _shape(spans: Spans) -> list[int]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8dist.export import hub_keys, merging, rotary
+from fp8dist.export import hub_keys, merging, nvfp4, rotary
 from fp8dist.export.check import check_tensors, model_to_load
 from fp8dist.export.serving import ExportReport, plan_serving
 from fp8dist.export.shards import Shard, gather_stored
@@ -27,7 +27,8 @@ def serving_weights(model: nn.Module, *, format: str) -> "ServingWeights":
 
     Args:
         model: as for `export_model`. Enabled PEFT adapters are merged into the tensors.
-        format: `compressed-tensors` for `rowwise`, `fp8` for `blockwise`, `bf16` or `float32`.
+        format: `compressed-tensors` for `rowwise`, `fp8` for `blockwise`, `nvfp4` for weights
+            that are frozen so, `bf16` or `float32`.
 
     Returns:
         An iterator of new tensors, with the server's `quantization_config` and a `report`.
@@ -79,9 +80,10 @@ class ServingWeights(Iterator[tuple[str, Tensor]]):
             for conversion in conversions:
                 self.shapes |= conversion.apply(plain.shapes.__getitem__)
             check_tensors(target, self.shapes)
-            if format.lower() == "compressed-tensors":
+            if format.lower() in ("compressed-tensors", "nvfp4"):
                 conversions = list(map(hub_keys.for_compressed_tensors, conversions))
         self.plan = plan_serving(plain, target, conversions, format)
+        self._in_nvfp4 = nvfp4.SharingScales(plain, self.plan)
         self._kept: list[Tensor] = []
         self.groups = self._read_all(conversions)
         """The same tensors, each together with its scale."""
@@ -114,7 +116,9 @@ class ServingWeights(Iterator[tuple[str, Tensor]]):
         casts = {key: q for key, q in stored.items() if isinstance(q, Quantized)}
         tensors = conversion.apply(lambda key: stored[key].data)
         groups = [{key: tensor} for key, tensor in tensors.items()]
-        if casts:
+        if casts and self.report.format == "nvfp4":
+            groups = [nvfp4.stored_tensors(key, casts[source]) for key in tensors]
+        elif casts:
             # The rules cut a stack into matrices, and so its grid of scales into theirs.
             scales = conversion.apply(lambda key: self.plan.scales(source, casts[key]))
             groups = [self.plan.with_scales(key, tensors[key], scales[key]) for key in tensors]
@@ -137,6 +141,8 @@ class ServingWeights(Iterator[tuple[str, Tensor]]):
     def _round(self, shard: Shard, source: str) -> Operand:
         if (format := self.plan.cast_of(source)) is None:
             return shard.values.to(self.plan.dtype_of(source, shard.local), copy=True)
+        if format.outer_block is not None:
+            return self._in_nvfp4.cast(shard, source.rpartition(".")[0])
         if (dtype := self.plan.rounded_first.get(source)) is not None:
             shard = shard._replace(local=shard.values.to(dtype))
         return shard.cast(format)

@@ -8,6 +8,7 @@ slow to import and may be missing.
 from fp8dist.kernels.cast import amax, amax_many, quantize, record
 from fp8dist.kernels.cast.reference import dequantize
 from fp8dist.kernels.copy import gathered, take_rows
+from fp8dist.kernels.decode import decode
 from fp8dist.kernels.grid import Block
 from fp8dist.kernels.matmul.dense import scaled_mm
 from fp8dist.kernels.matmul.grouped import grouped_mm

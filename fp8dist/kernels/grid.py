@@ -19,6 +19,13 @@ def round_up(size: int, multiple: int) -> int:
     return ceil_div(size, multiple) * multiple
 
 
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    strides = [1]
+    for size in shape[:0:-1]:
+        strides.insert(0, strides[0] * max(size, 1))
+    return tuple(strides[: len(shape)])
+
+
 def count_blocks(size: int, extent: int | None, offset: int = 0) -> int:
     """The number of scales along a dim that starts `offset` into its first block."""
     return 1 if extent is None else ceil_div(offset + size, extent)

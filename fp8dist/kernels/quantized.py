@@ -1,4 +1,4 @@
-"""Float8 bytes with their scales, and the description of a cast."""
+"""Float8 or four-bit values with their scales, and the description of a cast."""
 
 import struct
 from collections.abc import Callable, Sequence
@@ -7,10 +7,12 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from fp8dist.kernels.grid import Block
+from fp8dist.kernels.grid import Block, contiguous_strides
 from fp8dist.kernels.hardware import DTYPES
+from fp8dist.kernels.packing import E2M1, Packing
 
-ScaleRule = Literal["free", "power_of_2", "e8m0"]
+ScaleRule = Literal["free", "power_of_2", "e8m0", "e4m3", "four_over_six"]
+"""The last two give e4m3 scales under an outer one. "four_over_six" tries two for each block."""
 _MANTISSA = 0x007FFFFF
 _MAX_BITS: dict[torch.dtype, int] = {
     dtype: struct.unpack("i", struct.pack("f", torch.finfo(dtype).max))[0] for dtype in DTYPES
@@ -26,11 +28,14 @@ class Swizzled(NamedTuple):
 
 
 class Quantized(NamedTuple):
-    """A block-scaled float8 array outside autograd. An element's value is `data * scale`.
+    """A block-scaled array outside autograd. An element's value is `data * scale * outer`.
 
+    - `data` is float8, or with a `packing` holds two values in each uint8.
     - `scale` has the rank of `data` and one entry for each block that `data` touches. It is
-      float32, or uint8 where it holds e8m0 exponents. In a graph with a dynamic number of rows, a
-      cast for a contraction along dim 0 may have one unused block more.
+      float32, uint8 where it holds e8m0 exponents, or e4m3. In a graph with a dynamic number of
+      rows, a cast for a contraction along dim 0 may have one unused block more.
+    - `outer` is a second level of scales, in float32, which e4m3 scales need for range. It has one
+      for each matrix, and broadcasts to `scale`.
     - Blocks lie on the grid of the global tensor, so a shard can start `offset[dim]` elements
       into its first block, and can end inside its last. The offset of a whole dim is 0.
     - `straddles` says that a finite block may run on into a neighbouring shard. Unlike `offset`,
@@ -46,12 +51,30 @@ class Quantized(NamedTuple):
     offset: tuple[int, ...]
     straddles: bool = False
     amax: Tensor | None = None
+    outer: Tensor | None = None
+    packing: Packing | None = None
     swizzled: Swizzled | None = None
 
     @property
     def shape(self) -> torch.Size:
         """That of the values, which is all that code outside the kernels should count in."""
-        return self.data.shape
+        if self.packing is None:
+            return self.data.shape
+        return self.packing.shape_of_values(self.data.shape)
+
+    def stride(self) -> tuple[int, ...]:
+        """That of a tensor of `shape` whose elements lie in the order of the values."""
+        strides = self.data.stride()
+        if self.packing is None:
+            return strides
+        if self.data.is_contiguous():
+            return contiguous_strides(self.shape)
+        step = strides[self.packing.dim]
+        return tuple([2 * n if n > step else n for n in strides])
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
 
     @property
     def ndim(self) -> int:
@@ -60,31 +83,41 @@ class Quantized(NamedTuple):
     @property
     def parts(self) -> tuple[Tensor, ...]:
         """The tensors that hold the values."""
-        return self.data, self.scale
+        if self.outer is None:
+            return self.data, self.scale
+        return self.data, self.scale, self.outer
 
     @property
     def grid(self) -> tuple[Any, ...]:
         """The rest of what defines the values, which is no tensor."""
-        return self.block, self.offset, self.straddles
+        return self.block, self.offset, self.straddles, self.packing
 
     @property
     def fields(self) -> tuple[Any, ...]:
         """All but the one that may be dropped."""
-        return *self.parts, *self.grid, self.amax
+        return self[:-1]
 
     def map(self, function: Callable[[Tensor], Tensor], *grid: Any) -> "Quantized":
-        """`function` of each part. It must keep the blocks, or else `grid` gives the new ones."""
+        """`function` of each part. It must keep the grid, or else `grid` gives its new start."""
         parts = [function(part) for part in self.parts]
         return from_parts(parts, grid + self.grid[len(grid) :], self.amax)
 
     def t(self) -> "Quantized":
         """The transpose of a matrix, or of each in a stack, as a view."""
-        if self.ndim == 3:
-            (one, *extents), (zero, *starts) = self.block, self.offset
-            return self.map(lambda part: part.mT, (one, *extents[::-1]), (zero, *starts[::-1]))
-        data, scale, block, offset, straddles, amax, swizzled = self
+        data, scale, block, offset, straddles, amax, outer, packing, swizzled = self
+        if len(block) == 3 or packing is not None:
+            return self.permute((0, 2, 1) if len(block) == 3 else (1, 0))
         scale = scale if block == (None, None) else scale.t()
-        return Quantized(data.t(), scale, block[::-1], offset[::-1], straddles, amax, swizzled)
+        return Quantized(
+            data.t(), scale, block[::-1], offset[::-1], straddles, amax, outer, None, swizzled
+        )
+
+    def permute(self, dims: Sequence[int]) -> "Quantized":
+        dims, packing = [dim % self.ndim for dim in dims], self.packing
+        block, offset = tuple([self.block[d] for d in dims]), tuple([self.offset[d] for d in dims])
+        if packing is not None:
+            packing = Packing(dims.index(packing.dim), packing.spare)
+        return self.map(lambda part: part.permute(*dims), block, offset, self.straddles, packing)
 
     def swizzled_scale(self) -> Tensor | None:
         """The scales for an MX matmul along the blocks, if the cast has written them."""
@@ -102,8 +135,9 @@ def from_parts(
     parts: Sequence[Tensor], grid: Sequence[Any], amax: Tensor | None = None
 ) -> Quantized:
     """Puts together what `Quantized.parts` and `Quantized.grid` have taken apart."""
-    fields: list[Any] = [*parts, *grid, amax]
-    return Quantized(*fields)
+    block, offset, straddles, packing = grid
+    outer = parts[2] if len(parts) > 2 else None
+    return Quantized(parts[0], parts[1], block, offset, straddles, amax, outer, packing)
 
 
 Operand = Tensor | Quantized
@@ -123,6 +157,11 @@ class Format(NamedTuple):
     observe: bool = False
     """Whether to fill in `Quantized.amax`."""
 
+    @property
+    def outer_block(self) -> Block | None:
+        """What shares a scale of the second level, if there is one: each matrix."""
+        return (*self.block[:-2], None, None) if self.dtype == E2M1 else None
+
     def exponent_addend(self) -> int:
         """Added to the bits of amax, this leaves `ceil(log2(amax / MAX)) + margin` as the exponent.
 
@@ -134,6 +173,9 @@ class Format(NamedTuple):
 MX_BLOCK = 32
 MXFP8 = Format(torch.float8_e4m3fn, (1, MX_BLOCK), "e8m0")
 """For gradients on the wire and for AdamW's moments, since its scales span all of float32."""
+NVFP4 = Format(E2M1, (1, 16), "e4m3")
+FOUR_OVER_SIX = NVFP4._replace(rule="four_over_six")
+"""For weights that are cast once, and so can afford the better of two casts for each block."""
 
 
 class EarlierAmaxes(NamedTuple):
@@ -153,13 +195,16 @@ class Target(NamedTuple):
 
     format: Format
     dim: int = 1
-    """The dim that the matmul contracts. A back end may make it the contiguous one."""
+    """The dim that the matmul contracts. Four-bit values are packed along it, and a back end may
+    make it the contiguous one."""
     amax: Tensor | None = None
     """Float32 block amaxes from other ranks or earlier steps. Without them, the tensor's own."""
     probes: tuple[Callable[..., None], ...] = ()
     """The numerics monitor's. Each is shown the source, its cast and its spans."""
     earlier: EarlierAmaxes | None = None
     """These overrule the tensor's amax. `scaling` applies them, and the kernels do not."""
+    outer_amax: Tensor | None = None
+    """The same as `amax`, for the format's `outer_block`."""
 
     def for_stack(self) -> "Target":
         """The same cast of a stack, each matrix of which has blocks of its own."""

@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from fp8dist import compat
-from fp8dist.config import SECOND_CASTS, Float8LinearConfig, recipe_name
+from fp8dist.config import HIGH_PRECISION, SECOND_CASTS, Float8LinearConfig, recipe_name
+from fp8dist.kernels import Format
 from fp8dist.names import class_before
 from fp8dist.runtime import ModuleState, checks, gather, step
 from fp8dist.runtime.model import ensure_state
@@ -32,7 +33,10 @@ class Float8Layer(nn.Module):
         raise NotImplementedError
 
     def _describe_recipe(self) -> str:
-        config = next(iter(self._float8.weights.values())).config
+        weight = next(iter(self._float8.weights.values()))
+        if weight.frozen_as is not None:
+            return "frozen in nvfp4"
+        config = weight.config
 
         def describe(operand: str) -> str:
             return getattr(config, f"cast_config_{operand}").short_str()  # type: ignore[no-any-return]
@@ -106,11 +110,16 @@ class Float8Layer(nn.Module):
         elif state.mesh is not None and state.gathers_float8():
             gather.gather_in_float8(weight, name)
 
-    def _freeze(self, name: str) -> None:
-        """Stores a weight as its float8 cast."""
-        weight = getattr(self, name)
-        if frozen.frozen_shard(weight) is None:
-            self._swap(name, frozen.freeze(self._float8.weights[name], weight))
+    def _freeze(self, name: str, format: Format | None) -> None:
+        """Stores a weight as its recipe's cast, or in a `format` that the matmuls decode."""
+        weight, state = getattr(self, name), self._float8.weights[name]
+        if frozen.frozen_shard(weight) is not None:
+            return
+        if format is not None:
+            new = WeightState(HIGH_PRECISION, weight, transposed=state.transposed)
+            new.name, new.frozen_as = state.name, format
+            state = self._float8.weights[name] = new
+        self._swap(name, frozen.freeze(state, weight))
 
     def _thaw(self) -> None:
         """Gives the weights that are frozen in float8 a master copy again."""

@@ -35,5 +35,7 @@ def not_before(weight: Operand, g: Operand) -> Operand:
     zero = reference.stored((corner == 0).sum() // 2)  # in a form that Inductor does not fold
     if isinstance(weight, Tensor):
         return weight - zero.to(weight.dtype)
+    if weight.outer is not None:  # one op decodes it, which any of its parts holds up
+        return weight._replace(outer=weight.outer - zero)
     data = (weight.data.view(torch.uint8) | zero.to(torch.uint8)).view(weight.data.dtype)
     return weight._replace(data=data, scale=weight.scale - zero.to(weight.scale.dtype))

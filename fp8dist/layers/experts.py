@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial
 
 from fp8dist import compat
-from fp8dist.config import CastConfig, Float8LinearConfig, ScalingType
+from fp8dist.config import HIGH_PRECISION
 from fp8dist.kernels.combine import combine, combine_backward
 from fp8dist.kernels.rows import TILE
 from fp8dist.layers import fused, low_rank, matmul, prepare
@@ -23,7 +23,6 @@ from fp8dist.scaling.spans import Span
 from fp8dist.tensor.casts import is_float8
 
 STACKED_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
-_OFF = CastConfig(ScalingType.DISABLED)
 
 
 class Float8Experts(Float8Layer):
@@ -212,7 +211,7 @@ def run_in_high_precision(experts: nn.Module) -> None:
     kind, state = experts_kind(experts), ensure_state(experts)
     assert kind is not None
     reason = state.left_out
-    convert_layer(experts, kind, Float8LinearConfig(_OFF, None, _OFF, None, _OFF))
+    convert_layer(experts, kind, HIGH_PRECISION)
     state.left_out = reason
 
 

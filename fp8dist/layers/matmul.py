@@ -117,7 +117,7 @@ def _cast_for_forward(
     routing = spec.routing
     if isinstance(x_in, Quantized) and routing is None:
         warn_if_cast_otherwise(x_in, casts.input, "input", spec.weight)
-    if isinstance(w_in, Quantized):
+    if isinstance(w_in, Quantized) and w_in.outer is None:
         warn_if_cast_otherwise(w_in, casts.weight, "weight", spec.weight)
     rows: Operand | Rows = x_in
     if routing is not None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from fp8dist import compat, kernels
 from fp8dist.kernels import Block, Operand, Quantized, Target, needs_amax
 from fp8dist.kernels.grid import block_offset, count_blocks, first_blocks
+from fp8dist.kernels.packing import E2M1
 from fp8dist.kernels.padding import pad
 from fp8dist.kernels.rows import Rows
 from fp8dist.scaling import grouped
@@ -97,7 +98,7 @@ def _missing(request: CastRequest) -> list[Target]:
 
 def _with_earlier_amaxes(request: CastRequest, targets: list[Target]) -> list[Target]:
     """The delayed casts of one tensor have one history, and so one amax."""
-    _, _, found, _, earlier = next(iter([t for t in targets if t.earlier is not None]))
+    _, _, found, _, earlier, _ = next(iter([t for t in targets if t.earlier is not None]))
     assert earlier is not None
     if found is None:
         found = kernels.amax(request.source, (None, None), (0, 0))
@@ -109,6 +110,8 @@ def cast_shard(source: Operand | Rows, targets: Sequence[Target], spans: Spans) 
     """Casts a shard on the global grid of blocks, with whatever amaxes the targets bring."""
     if not [span for span in spans if span.axes]:
         return kernels.quantize(source, targets, (0,) * len(spans))
+    for target in targets:
+        assert target.format.dtype != E2M1 or target.outer_amax is not None, "ranks would differ"
     starts = [start(spans, target.format.block) for target in targets]
     first = tuple([max([at[dim] for at in starts]) for dim in range(len(spans))])
     casts = kernels.quantize(source, targets, first)

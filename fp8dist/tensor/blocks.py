@@ -1,4 +1,7 @@
-"""Views, slices and joins of block-scaled arrays of any rank, each written once."""
+"""Views, slices and joins of block-scaled arrays of any rank, each written once.
+
+An op that would cut or join four-bit values inside a byte unpacks them, and so makes a copy.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,6 +12,7 @@ from torch import Tensor
 from fp8dist import compat
 from fp8dist.kernels import Quantized, padding
 from fp8dist.kernels.grid import count_blocks, grid_shape
+from fp8dist.kernels.packing import Packing, pack, unpack
 
 
 def is_tensorwise(q: Quantized) -> bool:
@@ -40,13 +44,29 @@ def from_matrix(q: Quantized, shape: Sequence[int]) -> Quantized:
     return q._replace(data=q.data.reshape(shape), scale=scale, block=block, offset=offset)
 
 
-def permute(q: Quantized, dims: Sequence[int]) -> Quantized:
-    block, offset = tuple(q.block[d] for d in dims), tuple(q.offset[d] for d in dims)
-    return q.map(lambda part: part.permute(*dims), block, offset)
+def unpacked(q: Quantized) -> Quantized:
+    """The same values and scales, with a byte for each value."""
+    return q if q.packing is None else q._replace(data=unpack(q.data, q.packing), packing=None)
+
+
+def packed(q: Quantized, dim: int) -> Quantized:
+    """The inverse of `unpacked`."""
+    data, packing = pack(q.data, dim)
+    return q._replace(data=data, packing=packing)
+
+
+def _is_packed_along(q: Quantized, dim: int) -> bool:
+    return q.packing is not None and q.packing.dim == dim
+
+
+def _refuse_two_levels(q: Quantized, what: str) -> None:
+    if q.outer is not None or q.packing is not None:
+        raise RuntimeError(f"Four-bit values cannot be {what}. Call dequantize() first.")
 
 
 def reshape(q: Quantized, shape: Sequence[int]) -> Quantized:
     """Raises if the blocks are no blocks in the new shape."""
+    _refuse_two_levels(q, "reshaped")
     data = q.data.reshape(shape)
     shape, rank = data.shape, data.ndim
     block: list[int | None] = [None if is_tensorwise(q) else 1] * rank
@@ -115,12 +135,28 @@ def _regroup(
 
 
 def narrow(q: Quantized, dim: int, start: int, length: int) -> Quantized:
-    data, extent = q.data.narrow(dim, start, length), q.block[dim]
-    if extent is None:
+    if not _is_packed_along(q, dim):
+        data = q.data.narrow(dim, start, length)
+    elif start % 2:
+        return packed(narrow(unpacked(q), dim, start, length), dim)
+    else:
+        data = q.data.narrow(dim, start // 2, (length + 1) // 2)
+        q = q._replace(packing=Packing(dim, length % 2))
+    if q.outer is not None and q.outer.shape[dim] != 1:
+        q = q._replace(outer=q.outer.narrow(dim, start, length))
+    if (extent := q.block[dim]) is None:
         return q._replace(data=data)
     at = q.offset[dim] + start if length > 0 else 0
     scale = q.scale.narrow(dim, at // extent, count_blocks(length, extent, at % extent))
     return q._replace(data=data, scale=scale, offset=_with(q.offset, dim, at % extent))
+
+
+def select(q: Quantized, dim: int, index: int) -> Quantized:
+    q = narrow(q, dim, index, 1)
+    q = unpacked(q) if _is_packed_along(q, dim) else q
+    block, offset = q.block[:dim] + q.block[dim + 1 :], q.offset[:dim] + q.offset[dim + 1 :]
+    packing = q.packing and Packing(q.packing.dim - (dim < q.packing.dim), q.packing.spare)
+    return q.map(lambda part: part.squeeze(dim), block, offset, q.straddles, packing)
 
 
 def split(q: Quantized, sizes: Sequence[int], dim: int) -> list[Quantized]:
@@ -133,6 +169,10 @@ def split(q: Quantized, sizes: Sequence[int], dim: int) -> list[Quantized]:
 
 def pad(q: Quantized, dim: int, after: int) -> Quantized:
     """Appends zeros."""
+    if _is_packed_along(q, dim) and after > 0:
+        return packed(pad(unpacked(q), dim, after), dim)
+    if q.outer is not None and q.outer.shape[dim] != 1:
+        q = q._replace(outer=padding.pad(q.outer, dim, 0, after, 1))
     blocks = count_blocks(q.shape[dim] + after, q.block[dim], q.offset[dim])
     scale = padding.pad(q.scale, dim, 0, blocks - q.scale.shape[dim], 1)
     return q._replace(data=padding.pad(q.data, dim, 0, after), scale=scale)
@@ -144,15 +184,30 @@ def refine(q: Quantized, dim: int, extent: int) -> Quantized:
     if old == extent and q.offset[dim] == 0:
         return q
     starts = torch.arange(count, device=q.scale.device) * extent + q.offset[dim]
-    scale = q.scale.index_select(dim, starts * 0 if old is None else starts // old)
+    scale = q.scale.view(torch.uint8) if q.scale.element_size() == 1 else q.scale
+    scale = scale.index_select(dim, starts * 0 if old is None else starts // old)
+    scale = scale if scale.dtype == q.scale.dtype else scale.view(q.scale.dtype)
     return q._replace(
         scale=scale, block=_with(q.block, dim, extent), offset=_with(q.offset, dim, 0)
     )
 
 
+def joinable(q: Quantized, dim: int, length: int, offset: int = 0) -> Quantized:
+    """Pads a shard to `length`, in whole blocks and bytes, so that shards can be laid end to end.
+
+    The first of them starts `offset` into a block.
+    """
+    q, extent = pad(q, dim, length - q.shape[dim]), q.block[dim]
+    assert extent is not None
+    if extent != 1 and (offset or length % extent != 0):
+        q = refine(q, dim, math.gcd(extent, int(length), offset))
+    return unpacked(q) if _is_packed_along(q, dim) and length % 2 else q
+
+
 def cat(pieces: Sequence[Quantized], dim: int) -> Quantized:
     """Joins arrays. Where a seam falls inside a finite block, the blocks are refined."""
     first = pieces[0]
+    _refuse_two_levels(first, "concatenated")
     if any(_layout(piece, dim) != _layout(first, dim) for piece in pieces):
         raise RuntimeError(
             "Float8 tensors of different dtypes or blocks cannot be concatenated. "

@@ -10,6 +10,7 @@ from torch import Tensor
 from fp8dist import compat
 from fp8dist.kernels import Quantized
 from fp8dist.kernels.grid import ceil_div, count_blocks, round_up
+from fp8dist.kernels.packing import Packing
 from fp8dist.kernels.padding import pad
 from fp8dist.scaling.spans import MeshAxis, Span
 from fp8dist.tensor import blocks
@@ -26,11 +27,10 @@ def start_gather(q: Quantized, dim: int, size: int, axis: MeshAxis) -> Callable[
     if extent is None:
         data = start_gather_tensor(q.data, dim, size, axis)
         return lambda: q._replace(data=data())
-    q = blocks.pad(q, dim, chunk - q.shape[dim])
-    if extent != 1 and chunk % extent != 0:
-        extent = math.gcd(extent, int(chunk))
-        q = blocks.refine(q, dim, extent)
-    scales = count_blocks(size, extent)
+    q = blocks.joinable(q, dim, chunk)
+    scales = count_blocks(size, q.block[dim])
+    if q.packing is not None and q.packing.dim == dim:
+        q, size = q._replace(packing=Packing(dim, size % 2)), ceil_div(size, 2)
     if torch.compiler.is_compiling():
         # Inductor overlaps a gather with its matmul only if the scales travel apart.
         whole = gather_tensor(q.data, dim, size, axis)
@@ -78,6 +78,14 @@ def start_gather_tensor(shard: Tensor, dim: int, size: int, axis: MeshAxis) -> C
         return whole if padded == size else whole.narrow(dim, 0, size).contiguous()
 
     return finish
+
+
+def gather_span(shard: Tensor, dim: int, span: Span) -> Tensor:
+    """Gathers a dim of a plain tensor over all the axes that split it."""
+    for outer in reversed(range(len(span.axes))):
+        _, size = Span(span.size, span.axes[:outer]).bounds()
+        shard = gather_tensor(shard, dim, size, span.axes[outer])
+    return shard
 
 
 def _joins_as_a_view(tensor: Tensor, dim: int) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 from fp8dist import compat, kernels
 from fp8dist.config import DTYPE_NAMES
 from fp8dist.kernels import Operand, Quantized
+from fp8dist.kernels.packing import Packing
 
 OPS: dict[object, Callable[..., Any]] = {}
 """The ATen ops that a Float8Tensor supports. Each takes the op, then its arguments."""
@@ -27,11 +28,14 @@ class Float8Tensor(Tensor):
 
     _data: Tensor
     _scale: Tensor
+    _outer: Tensor | None = None  # which earlier pickles lack
+    _packing: Packing | None = None
 
     __torch_function__ = compat.no_torch_function
 
     def __new__(cls, dtype: torch.dtype, data: Tensor, *others: Any) -> "Float8Tensor":
-        return compat.wrapper_subclass(cls, data, dtype)
+        is_packed = others[-1] is not None
+        return compat.wrapper_subclass(cls, Quantized(data, *others) if is_packed else data, dtype)
 
     def __init__(self, dtype: torch.dtype, *fields: Any) -> None:
         self._hold(fields)
@@ -56,8 +60,9 @@ class Float8Tensor(Tensor):
         raise unsupported("an assignment to .data")
 
     def __repr__(self) -> str:  # type: ignore[override]
+        name = "e2m1" if self._packing else DTYPE_NAMES[self._data.dtype]
         return (
-            f"Float8Tensor({DTYPE_NAMES[self._data.dtype]}, shape={tuple(self.shape)}, "
+            f"Float8Tensor({name}, shape={tuple(self.shape)}, "
             f"block={quantized(self).block}, dtype={self.dtype})"
         )
 
@@ -76,7 +81,7 @@ class Float8Tensor(Tensor):
     # The compiler assumes that a gradient has the type of its tensor. Ours are high precision.
 
     def __coerce_tangent_metadata__(self) -> Tensor:
-        return compat.as_plain_tangent(torch.empty_like(self._data, dtype=self.dtype))
+        return compat.as_plain_tangent(torch.empty_like(like(self), dtype=self.dtype))
 
     def __coerce_same_metadata_as_tangent__(self, layout: Any, kind: Any = None) -> Tensor | None:
         return high_precision(unwrap(self), self.dtype) if kind is Tensor else None
@@ -123,6 +128,12 @@ def quantized(tensor: Float8Tensor) -> Quantized:
     return Quantized(*[getattr(tensor, name) for name in _FIELDS])
 
 
+def like(tensor: Float8Tensor) -> Tensor:
+    """A plain tensor of its shape and device, for ops that read no values."""
+    data = tensor._data
+    return data if tensor._packing is None else data.new_empty(()).expand(tensor.shape)
+
+
 def unwrap(tensor: Tensor) -> Operand:
     """A local tensor as the kernels take it, once every collective that writes it has finished.
 
@@ -133,8 +144,9 @@ def unwrap(tensor: Tensor) -> Operand:
 
 
 def high_precision(operand: Operand, dtype: torch.dtype) -> Tensor:
-    values = kernels.dequantize(operand) if isinstance(operand, Quantized) else operand
-    return compat.as_dtype(values, dtype)
+    if isinstance(operand, Quantized):
+        return kernels.decode(operand, dtype)
+    return compat.as_dtype(operand, dtype)
 
 
 class _Dequantize(torch.autograd.Function):

@@ -8,12 +8,14 @@ from torch import Tensor
 
 from fp8dist import compat, kernels
 from fp8dist.kernels import Quantized
+from fp8dist.kernels.grid import contiguous_strides
 from fp8dist.scaling.spans import group_axis
 from fp8dist.tensor import blocks, collectives
 from fp8dist.tensor.float8_tensor import (
     OPS,
     Float8Tensor,
     high_precision,
+    like,
     quantized,
     unsupported,
     unwrap,
@@ -53,24 +55,26 @@ def _view(op: Any, x: Float8Tensor, shape: Sequence[int], *_: Any) -> Tensor:
 
 @implements(aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
 def _squeeze(op: Any, x: Float8Tensor, *args: Any) -> Tensor:
-    return _view(op, x, op(x._data, *args).shape)
+    return _view(op, x, op(like(x), *args).shape)
 
 
 @implements(aten.as_strided.default)
 def _as_strided(op: Any, x: Float8Tensor, size: Any, stride: Any, offset: Any = None) -> Tensor:
     # FSDP does this to every gathered weight.
-    q = quantized(x)
-    contiguous = q.data.is_contiguous() and op(q.data, size, stride).is_contiguous()
+    contiguous = x._data.is_contiguous() and _is_contiguous(size, stride)
     if offset or tuple(size) != tuple(x.shape) or not (contiguous or tuple(stride) == x.stride()):
         raise unsupported(op, " with another shape or order")
     return _map(x, aten.alias.default)
 
 
+def _is_contiguous(size: Sequence[int], stride: Sequence[int]) -> bool:
+    steps = zip(size, stride, contiguous_strides(size), strict=True)
+    return 0 in size or all(length == 1 or given == dense for length, given, dense in steps)
+
+
 @implements(aten.permute.default)
 def _permute(op: Any, x: Float8Tensor, dims: Sequence[int]) -> Tensor:
-    return (
-        wrap(blocks.permute(quantized(x), dims), x.dtype) if x.ndim else _map(x, aten.alias.default)
-    )
+    return wrap(quantized(x).permute(dims), x.dtype) if x.ndim else _map(x, aten.alias.default)
 
 
 @implements(aten.t.default, aten.transpose.int)
@@ -97,18 +101,15 @@ def _slice(
 ) -> Tensor:
     if step != 1:
         raise unsupported(op, " with a step")
-    length = op(x._data, dim, start, end).shape[dim]
-    start = x.shape[dim] - op(x._data, dim, start).shape[dim]
+    length = op(like(x), dim, start, end).shape[dim]
+    start = x.shape[dim] - op(like(x), dim, start).shape[dim]
     return wrap(blocks.narrow(quantized(x), dim % x.ndim, start, length), x.dtype)
 
 
 @implements(aten.select.int)
 def _select(op: Any, x: Float8Tensor, dim: int, index: int) -> Tensor:
-    dim, data = dim % x.ndim, op(x._data, dim, index)
-    q = blocks.narrow(quantized(x), dim, index % x.shape[dim], 1)
-    block, offset = q.block[:dim] + q.block[dim + 1 :], q.offset[:dim] + q.offset[dim + 1 :]
-    scale = q.scale.squeeze(dim)
-    return wrap(q._replace(data=data, scale=scale, block=block, offset=offset), x.dtype)
+    op(like(x), dim, index)  # which checks the range
+    return wrap(blocks.select(quantized(x), dim % x.ndim, index % x.shape[dim]), x.dtype)
 
 
 @implements(aten.unbind.int)
@@ -118,7 +119,7 @@ def _unbind(op: Any, x: Float8Tensor, dim: int = 0) -> list[Tensor]:
 
 @implements(aten.split.Tensor, aten.split_with_sizes.default)
 def _split(op: Any, x: Float8Tensor, split: Any, dim: int = 0) -> list[Tensor]:
-    sizes = [piece.shape[dim] for piece in op(x._data, split, dim)]
+    sizes = [piece.shape[dim] for piece in op(like(x), split, dim)]
     return [wrap(piece, x.dtype) for piece in blocks.split(quantized(x), sizes, dim % x.ndim)]
 
 
@@ -167,7 +168,7 @@ def _pad(op: Any, x: Float8Tensor, widths: Sequence[int], value: float = 0) -> T
 @implements(aten.zeros_like.default, aten.ones_like.default, aten.empty_like.default)
 @implements(aten.new_empty_strided.default)
 def _new_plain(op: Any, x: Float8Tensor, *args: Any, dtype: Any = None, **kwargs: Any) -> Tensor:
-    return op(x._data, *args, dtype=dtype or x.dtype, **kwargs)  # type: ignore[no-any-return]
+    return op(like(x), *args, dtype=dtype or x.dtype, **kwargs)  # type: ignore[no-any-return]
 
 
 @implements(aten.new_zeros.default, aten.new_empty.default)

@@ -1,10 +1,11 @@
-"""A frozen weight, which is stored as the float8 bytes of its forward cast and nothing else.
+"""A frozen weight, which is stored as the bytes of its forward cast, or in NVFP4, and nothing else.
 
 Sharding moves only the bytes, as it would those of any tensor. The scales stay in a table on the
 global grid of blocks, and `attach` gives each new parameter its part of that table.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -14,13 +15,15 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from fp8dist import compat
-from fp8dist.kernels import Quantized, Target, dequantize, needs_amax
-from fp8dist.kernels.cast import reference
+from fp8dist.kernels import Block, Format, Quantized, Target, dequantize, needs_amax
+from fp8dist.kernels.cast import nvfp4, reference
 from fp8dist.kernels.grid import first_blocks, grid_shape
+from fp8dist.kernels.packing import Packing
+from fp8dist.kernels.quantized import FOUR_OVER_SIX
 from fp8dist.scaling import dynamic
 from fp8dist.scaling.spans import Spans, spans_of
-from fp8dist.tensor.float8_tensor import Float8Tensor, quantized
-from fp8dist.weights import amax, fsdp
+from fp8dist.tensor.float8_tensor import Float8Tensor, like, quantized
+from fp8dist.weights import amax, fsdp, packed
 from fp8dist.weights.readable import ReadableWeight, values_of
 from fp8dist.weights.rounding import MOST_LOST, lost_share
 from fp8dist.weights.state import WeightState
@@ -28,6 +31,13 @@ from fp8dist.weights.state import WeightState
 aten = torch.ops.aten
 _COPIES = (aten.clone.default, aten.constant_pad_nd.default, compat.TO_COPY_OP)
 _ALLOCATIONS = (aten.empty_like.default, aten.new_zeros.default, aten.new_empty.default)
+_SCALE_DTYPES = {
+    "e8m0": torch.uint8,
+    "e4m3": torch.float8_e4m3fn,
+    "four_over_six": torch.float8_e4m3fn,
+}
+FORMATS: dict[str, Format | None] = {"float8": None, "nvfp4": FOUR_OVER_SIX}
+"""What a weight can be frozen in. `None` is its recipe's cast."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,21 +53,47 @@ class ScaleTable:
     spans: Spans
     layout: tuple[DeviceMesh, tuple[Placement, ...]] | None = None
     travels: bool = False
+    outer: Tensor | None = None
+    """The second level of scales, if the format has one. Always those of the whole weight."""
 
     @property
     def local_shape(self) -> tuple[int, ...]:
         return tuple(span.bounds()[1] for span in self.spans)
 
-    def quantized(self, data: Tensor, spans: Spans) -> Quantized:
+    def quantized(self, data: Tensor, packing: Packing | None, spans: Spans) -> Quantized:
         """The bytes of the shard at `spans`, with a view of their scales."""
         block = self.target.format.block
         offset = dynamic.offset(spans, block)
         at = [max(0, a - b) for a, b in zip(self.first_of(spans), self.first, strict=True)]
-        scale = dynamic.window(self.scale, at, grid_shape(data.shape, block, offset))
-        return Quantized(data, scale, block, offset, dynamic.straddles(spans, block))
+        shape = data.shape if packing is None else packing.shape_of_values(data.shape)
+        scale = dynamic.window(self.scale, at, grid_shape(shape, block, offset))
+        straddles = dynamic.straddles(spans, block)
+        return Quantized(data, scale, block, offset, straddles, None, self.outer_of(spans), packing)
+
+    def outer_of(self, spans: Spans) -> Tensor | None:
+        block = self.target.format.outer_block
+        return (
+            None
+            if block is None or self.outer is None
+            else amax.shard_amax(self.outer, spans, block)
+        )
+
+    def to(self, device: torch.device) -> "ScaleTable":
+        def moved(part: Tensor) -> Tensor:
+            new = torch.empty_like(part, device=device)
+            return new if part.is_meta else new.copy_(part)
+
+        outer = None if self.outer is None else moved(self.outer)
+        return replace(self, scale=moved(self.scale), outer=outer)
 
     def first_of(self, spans: Spans) -> tuple[int, ...]:
         return (*first_blocks([span.bounds()[0] for span in spans], self.target.format.block),)
+
+    def agree(self, values: Tensor, block: Block) -> Tensor:
+        """The amax of every such block of the whole weight, of which `values` is this shard."""
+        assert self.layout is not None
+        whole = compat.wrap_local(values, *self.layout, [span.size or 0 for span in self.spans])
+        return amax.agree([amax.ShardedWeight(whole, self.spans, block)])[0]
 
     def fill(self, scales: Tensor) -> None:
         """Takes its part of the scales of the whole weight."""
@@ -82,26 +118,51 @@ class FrozenWeight(ReadableWeight):
     @classmethod
     def _without_reading(cls, op: Any, args: Any, kwargs: Any) -> Any:
         this = args[0]
+        if isinstance(this, FrozenWeight) and this._unflattened is not None:
+            return NotImplemented
         if op in compat.FROM_ONE_RANK_OPS:
             return _from_one_rank(op, args, kwargs)
         if op is aten.copy_.default and isinstance(this, FrozenWeight):
             return this._take(args[1])
         if op in _ALLOCATIONS and kwargs.get("dtype") in (None, this.dtype):
-            data = op(this._data.view(torch.uint8), *args[1:], **{**kwargs, "dtype": torch.uint8})
-            return this._blank(data.view(this._data.dtype))
+            return this._allocate(op, args, kwargs)
         if op in _COPIES:
             return this._in_float8(op, args, kwargs)
         result = super()._without_reading(op, args, kwargs)
         if result is NotImplemented and op is aten.view.default and len(args[1]) == 1:
-            result = this._blank(op(this._data, args[1]))  # FSDP keeps a flat view of each shard
-            result._unflattened = this
+            return this._flattened(args[1])  # FSDP keeps a flat view of each shard
         return result
+
+    def _allocate(self, op: Any, args: Any, kwargs: Any) -> "FrozenWeight":
+        data, packing, (*rest,) = self._data.view(torch.uint8), self._packing, args[1:]
+        if packing is not None and rest:
+            shape = torch.Size(rest[0])
+            if len(shape) != self.ndim:
+                return op(like(self), shape, **{**kwargs, "dtype": self.dtype})  # type: ignore[no-any-return]
+            packing = Packing(packing.dim, shape[packing.dim] % 2)
+            rest[0] = packing.shape_of_bytes(shape)
+        data = op(data, *rest, **{**kwargs, "dtype": torch.uint8})
+        return self._blank(data.view(self._data.dtype), packing)
+
+    def _flattened(self, shape: list[int]) -> "FrozenWeight":
+        if self._packing is None:
+            flat = self._blank(self._data.view(shape), None)
+        else:  # only to have the length, since its values are read from the whole
+            (count,) = like(self).view(shape).shape
+            flat = self._blank(self._data.view(-1)[: (count + 1) // 2], Packing(0, count % 2))
+        flat._unflattened = self
+        return flat
 
     def _cannot_change(self, how: object) -> RuntimeError:
         return RuntimeError(
-            f"{how} would change a weight that is frozen in float8. Copy a whole new weight into "
-            "it, or call convert_from_float8_training first, which gives it a master copy again."
+            f"{how} would change a weight that is frozen in {self.format_name}. Copy a whole new "
+            "weight into it, or call convert_from_float8_training first, which gives it a master "
+            "copy again."
         )
+
+    @property
+    def format_name(self) -> str:
+        return "float8" if self._packing is None else "nvfp4"
 
     @property
     def data(self) -> Tensor:
@@ -118,11 +179,13 @@ class FrozenWeight(ReadableWeight):
         table = self.table
         if table is None or table.layout or self._role != "stored" or new.shape != self.shape:
             raise self._cannot_change("Assigning another shape, or a shard, to .data")
-        fresh = freeze(table.state, values_of(new))
+        fresh = _empty(table.state, new)
         if isinstance(new, FrozenWeight) and _layout(new) == _layout(fresh):
-            fresh.load_bytes(new._data, new._scale)  # a second cast could round again
-        elif new.dtype == self.dtype and not (new.is_meta or self.is_meta):
-            _check_change_survives(self._read(), values_of(new), fresh._read())
+            fresh.load_bytes(new._data, new._scale, new._outer)  # a second cast could round again
+        elif not new.is_meta:
+            fresh._take(values_of(new).detach())
+            if new.dtype == self.dtype and not self.is_meta:
+                self._check_change_survives(values_of(new), fresh._read())
         compat.set_data(self, fresh)
         vars(self).update(vars(fresh))
 
@@ -142,13 +205,13 @@ class FrozenWeight(ReadableWeight):
             derived._store_with(table)  # FSDP has padded the shard again, and tells nobody
         return derived
 
-    def _blank(self, data: Tensor) -> "FrozenWeight":
+    def _blank(self, data: Tensor, packing: Packing | None) -> "FrozenWeight":
         unknown = torch.full((1,) * data.ndim, math.nan, device=data.device)
-        q = Quantized(data, unknown, (None,) * data.ndim, (0,) * data.ndim)
+        q = Quantized(data, unknown, (None,) * data.ndim, (0,) * data.ndim, packing=packing)
         return _wrap(q, self.dtype, self.table, "blank")
 
     def _store_with(self, table: ScaleTable) -> None:
-        self._hold(table.quantized(self._data, table.spans))
+        self._hold(table.quantized(self._data, self._packing, table.spans))
         self.table, self._role = table, "stored"
 
     def _take(self, source: Tensor) -> "FrozenWeight":
@@ -162,64 +225,122 @@ class FrozenWeight(ReadableWeight):
         table.state.drop_cached_casts()  # a write through `.data` raises no version
         values = values_of(source).to(self.device).expand(self.shape)
         target, block = table.target, table.target.format.block
-        if table.layout is not None and needs_amax(target):
-            whole = compat.wrap_local(values, *table.layout, [s.size or 0 for s in table.spans])
-            (agreed,) = amax.agree([amax.ShardedWeight(whole, table.spans, block)])
+        outer_block = target.format.outer_block
+        if table.layout is None or not needs_amax(target):
+            (q,) = dynamic.cast_shard(values, [target], table.spans)
+        elif outer_block is None:
+            agreed = table.agree(values, block)
             target = target._replace(amax=amax.shard_amax(agreed, table.spans, block))
             table.fill(reference.scales(agreed, target.format)[1])
-        (q,) = dynamic.cast_shard(values, [target], table.spans)
+            (q,) = dynamic.cast_shard(values, [target], table.spans)
+        else:
+            assert table.outer is not None
+            agreed = table.agree(values, outer_block)
+            target = target._replace(outer_amax=amax.shard_amax(agreed, table.spans, outer_block))
+            table.outer.copy_(nvfp4.outer_scale(agreed, target.format))
+            q = packed.cast_shard(values.to(agreed.device), target, table.spans)
         if self._is_data and table.layout is None and not self.is_meta:
-            _check_change_survives(self._read(), values, dequantize(q))
-        self._data.copy_(q.data)
-        self._scale.copy_(q.scale)
+            self._check_change_survives(values, dequantize(q))
+        for part, new in zip(quantized(self).parts, q.parts, strict=True):
+            part.copy_(new)
         return self
 
-    def load_bytes(self, data: Tensor, scales: Tensor) -> None:
+    def _check_change_survives(self, new: Tensor, stored: Tensor) -> None:
+        """A small change rounds back to the old values, as when PEFT merges a DoRA adapter."""
+        change = new.detach().float() - (old := self._read().to(new.device, torch.float32))
+        if (lost := lost_share(change, stored.float() - old)) > MOST_LOST:
+            raise RuntimeError(
+                f"A weight that is frozen in {self.format_name} would round {lost:.0%} of this "
+                "change away. To merge adapters, use export_model. "
+                "To cast the values anyway, use weight.copy_."
+            )
+
+    def load_bytes(self, data: Tensor, scales: Tensor, outer: Tensor | None = None) -> None:
         """Takes this shard's bytes as they are, with the scales of the whole weight."""
         assert self.table is not None
         self._data.copy_(data)
         self.table.fill(scales)
+        if self.table.outer is not None:
+            assert outer is not None
+            self.table.outer.copy_(outer)
 
     # FSDP's all-gather extension. Nothing is cast, and no amax is needed.
 
     def fsdp_pre_all_gather(
         self, mesh: DeviceMesh, whole: torch.Size, stride: Any, module: Any, mp_policy: Any
-    ) -> tuple[tuple[Tensor, ...], fsdp.Gathering]:
+    ) -> tuple[tuple[Tensor, ...], fsdp.Gathering | packed.Gathering]:
         table = self.table
         assert table is not None
+        if (outer := table.outer_of(fsdp.spans_after_gather(table.spans, mesh))) is not None:
+            outer = outer.to(self.device)
+            return packed.before_gather(
+                table.state, quantized(self), outer, table.spans, mesh, module
+            )
         data = fsdp.pad_shard(self._data.view(torch.uint8), mesh, whole)
         gathered = torch.empty(whole, dtype=self._data.dtype, device="meta")
         if table.travels:
             q = quantized(self)._replace(data=gathered)
             return (data, q.scale.contiguous()), fsdp.Gathering(table.state, q)
-        q = table.quantized(gathered, fsdp.spans_after_gather(table.spans, mesh))
+        q = table.quantized(gathered, None, fsdp.spans_after_gather(table.spans, mesh))
         return (data,), fsdp.Gathering(table.state, q._replace(scale=q.scale.to(self.device)))
 
-    fsdp_post_all_gather = staticmethod(fsdp.after_gather)
+    @staticmethod
+    def fsdp_post_all_gather(
+        outputs: tuple[Tensor, ...],
+        gathering: Any,
+        dtype: torch.dtype,
+        *,
+        out: Tensor | None = None,
+    ) -> tuple[Tensor, tuple[Tensor, ...]] | None:
+        if isinstance(gathering, packed.Gathering):
+            return packed.after_gather(outputs, gathering, dtype, out)
+        return fsdp.after_gather(outputs, gathering, dtype, out=out)
 
 
 def frozen_shard(weight: Tensor | None) -> FrozenWeight | None:
-    """This rank's part of a parameter, if that is frozen in float8."""
+    """This rank's part of a parameter, if that is stored as its cast."""
     local = None if weight is None else compat.local_tensor(weight)
     return local if isinstance(local, FrozenWeight) else None
 
 
 def freeze(state: WeightState, weight: Tensor) -> FrozenWeight:
     """The cast of a whole weight. On the meta device it has no values until it is loaded."""
+    frozen = _empty(state, weight)
+    return frozen if weight.is_meta else frozen._take(weight.detach())
+
+
+def _empty(state: WeightState, weight: Tensor) -> FrozenWeight:
+    target, origin = _target(state, weight.ndim), (0,) * weight.ndim
+    format = target.format
+
+    def new(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=weight.device)
+
+    grid = grid_shape(weight.shape, format.block, origin)
+    scale = new(grid, _SCALE_DTYPES.get(format.rule, torch.float32))
+    if format.outer_block is None:
+        data, packing, outer = new(weight.shape, format.dtype), None, None
+    else:
+        packing = Packing(target.dim, weight.shape[target.dim] % 2)
+        data = new(packing.shape_of_bytes(weight.shape), torch.uint8)
+        outer = new(grid_shape(weight.shape, format.outer_block, origin), torch.float32)
+    table = ScaleTable(state, target, scale, origin, spans_of(weight), outer=outer)
+    return _wrap(table.quantized(data, packing, table.spans), weight.dtype, table, "stored")
+
+
+def _target(state: WeightState, ndim: int) -> Target:
+    if state.frozen_as is not None:
+        return stored_as(state.frozen_as, ndim, transposed=state.transposed)
     cast = state.stored_cast()
     assert cast is not None
     # A weight that never changes is its own amax history.
-    target = Target(cast.format._replace(observe=False), cast.dim)
-    origin, device = (0,) * weight.ndim, weight.device
-    scale = torch.empty(
-        grid_shape(weight.shape, target.format.block, origin),
-        dtype=torch.uint8 if target.format.rule == "e8m0" else torch.float32,
-        device=device,
-    )
-    table = ScaleTable(state, target, scale, origin, spans_of(weight))
-    data = torch.empty(weight.shape, dtype=target.format.dtype, device=device)
-    frozen = _wrap(table.quantized(data, table.spans), weight.dtype, table, "stored")
-    return frozen if weight.is_meta else frozen._take(weight.detach())
+    return Target(cast.format._replace(observe=False), cast.dim)
+
+
+def stored_as(format: Format, ndim: int, *, transposed: bool) -> Target:
+    """The cast to `format` of a matrix or stack, in the order of the parameter's dims."""
+    block = (1,) * (ndim - 2) + (format.block[::-1] if transposed else format.block)
+    return Target(format._replace(block=block), ndim - 1 - transposed)
 
 
 def attach(weight: Tensor, shard: FrozenWeight) -> None:
@@ -227,17 +348,16 @@ def attach(weight: Tensor, shard: FrozenWeight) -> None:
     table = shard.table
     assert table is not None
     if table.scale.device != shard.device:
-        scale = torch.empty_like(table.scale, device=shard.device)
-        table = replace(table, scale=scale if table.scale.is_meta else scale.copy_(table.scale))
+        table = table.to(shard.device)
     if isinstance(weight, DTensor) and table.layout != (weight.device_mesh, weight.placements):
         spans = table.state.spans(weight)
-        travels = amax.scales_travel_with_data(
+        travels = table.outer is not None or amax.scales_travel_with_data(
             amax.ShardedWeight(weight, spans, table.target.format.block)
         )
         layout = (weight.device_mesh, weight.placements)
         table = replace(table, spans=spans, layout=layout, travels=travels)
         if travels:
-            own = table.quantized(shard._data, spans).scale
+            own = table.quantized(shard._data, shard._packing, spans).scale
             table = replace(table, scale=own.clone(), first=table.first_of(spans))
     if shard.table is not table or shard._role != "stored":
         shard._store_with(table)
@@ -245,18 +365,7 @@ def attach(weight: Tensor, shard: FrozenWeight) -> None:
 
 def _layout(weight: FrozenWeight) -> tuple[object, ...]:
     q = quantized(weight)
-    return *[part.dtype for part in q.parts], q.block, q.offset
-
-
-def _check_change_survives(old: Tensor, new: Tensor, stored: Tensor) -> None:
-    """A small change rounds back to the old values, as when PEFT merges a DoRA adapter."""
-    change = new.detach().float() - (old := old.to(new.device, torch.float32))
-    if (lost := lost_share(change, stored.float() - old)) > MOST_LOST:
-        raise RuntimeError(
-            f"A weight that is frozen in float8 would round {lost:.0%} of this change "
-            "away. To merge adapters, use export_model. "
-            "To cast the values anyway, use weight.copy_."
-        )
+    return *[part.dtype for part in q.parts], q.block, q.offset, q.packing
 
 
 def _wrap(q: Quantized, dtype: torch.dtype, table: ScaleTable | None, role: Any) -> FrozenWeight:
@@ -269,7 +378,10 @@ def _from_one_rank(op: Any, args: Any, kwargs: Any) -> Any:
     """A parallel style's scatter or broadcast. The sender's scales go with its bytes."""
     (output,) = outputs = args[0]
     assert output.table is not None
-    compat.broadcast_like(op, args, output.table.scale)
+    scale, outer = output.table.scale, output.table.outer
+    compat.broadcast_like(op, args, scale.view(torch.uint8) if scale.itemsize == 1 else scale)
+    if outer is not None:
+        compat.broadcast_like(op, args, outer)
     as_bytes = compat.tree_map(
         lambda x: x._data.view(torch.uint8) if isinstance(x, FrozenWeight) else x, args
     )

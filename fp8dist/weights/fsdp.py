@@ -105,36 +105,48 @@ def after_gather(
     if out is None:
         return _after_first_gather(outputs, gathering, dtype) if gathering else outputs[0], ()
     if gathering:
-        _after_later_gather(outputs, gathering, out)
+        gathered_again(out, gathering.weight, gathering.source, has_scales=len(outputs) > 1)
     return None
 
 
 def _after_first_gather(
     outputs: tuple[Tensor, ...], gathering: Gathering, dtype: torch.dtype
 ) -> GatheredWeight:
-    """The weight that the layer sees. Its bytes stay in FSDP's buffer, which FSDP refills."""
-    q = _on_this_stream(gathering.weight)
-    with torch.inference_mode(False):  # later gathers write to these, in any mode
-        scale = (
-            outputs[1] if len(outputs) > 1 else q.scale.clone(memory_format=torch.contiguous_format)
-        )
-        seen = None if q.amax is None else q.amax.clone()
+    q, has_scales = gathering.weight, len(outputs) > 1
     data = outputs[0].view(q.data.dtype).as_strided(q.shape, q.data.stride())
-    return GatheredWeight.of(q._replace(data=data, scale=scale, amax=seen), dtype, gathering.state)
+    q = q._replace(data=data, scale=outputs[1] if has_scales else q.scale)
+    return first_gathered(q, dtype, gathering.state, has_scales=has_scales)
 
 
-def _after_later_gather(outputs: tuple[Tensor, ...], gathering: Gathering, out: Tensor) -> None:
+def first_gathered(
+    q: Quantized, dtype: torch.dtype, state: WeightState, *, has_scales: bool
+) -> GatheredWeight:
+    """The weight that the layer sees. What has travelled stays in buffers that FSDP refills."""
+    with torch.inference_mode(False):  # later gathers write to these, in any mode
+        scale, seen, outer = [
+            None if small is None else small.clone(memory_format=torch.contiguous_format)
+            for small in _not_gathered(q, has_scales)
+        ]
+    q = q._replace(scale=q.scale if scale is None else scale, amax=seen, outer=outer)
+    return GatheredWeight.of(q, dtype, state)
+
+
+def gathered_again(
+    out: Tensor, q: Quantized, source: object = None, *, has_scales: bool
+) -> GatheredWeight:
     """Brings the scales of the weight that the first gather made up to date."""
     weight = compat.local_tensor(out)
     assert isinstance(weight, GatheredWeight)
-    if gathering.source is None or gathering.source is not weight.source_of_scales:
-        q = _on_this_stream(gathering.weight)
-        weight.update(scale=None if len(outputs) > 1 else q.scale, amax=q.amax)
-        weight.source_of_scales = gathering.source
+    if source is None or source is not weight.source_of_scales:
+        weight.update(*_not_gathered(q, has_scales))
+        weight.source_of_scales = source
+    return weight
 
 
-def _on_this_stream(q: Quantized) -> Quantized:
-    for small in (q.scale, q.amax):
+def _not_gathered(q: Quantized, has_scales: bool) -> tuple[Tensor | None, ...]:
+    """The scales, amax and outer scales that every rank has worked out, for use on this stream."""
+    parts = None if has_scales else q.scale, q.amax, q.outer
+    for small in parts:
         if small is not None and small.is_cuda:  # made on FSDP's side stream
             small.record_stream(torch.cuda.current_stream())
-    return q
+    return parts

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fp8dist.kernels import Quantized
-from fp8dist.tensor.float8_tensor import Float8Tensor, quantized
+from fp8dist.tensor.float8_tensor import Float8Tensor, like, quantized
 from fp8dist.weights.readable import ReadableWeight
 from fp8dist.weights.state import WeightState
 
@@ -37,8 +37,10 @@ class GatheredWeight(ReadableWeight):
         weight._state = state
         return weight
 
-    def update(self, *, scale: Tensor | None, amax: Tensor | None) -> None:
-        """Writes through `.data`, because autograd has saved both and expects them unchanged."""
+    def update(self, scale: Tensor | None, amax: Tensor | None, outer: Tensor | None) -> None:
+        """Writes through `.data`, because autograd has saved these and expects them unchanged."""
+        if self._outer is not None and outer is not None:
+            self._outer.data.copy_(outer)
         if scale is not None:
             self._scale.data.copy_(scale)
         if self._amax is not None and amax is not None:
@@ -48,7 +50,7 @@ class GatheredWeight(ReadableWeight):
     def _without_reading(cls, op: Any, args: Any, kwargs: Any) -> Any:
         if op in _READ_ONLY_THE_SHAPE:
             dtype = kwargs.get("dtype") or args[0].dtype
-            return op(args[0]._data, *args[1:], **{**kwargs, "dtype": dtype})
+            return op(like(args[0]), *args[1:], **{**kwargs, "dtype": dtype})
         return super()._without_reading(op, args, kwargs)
 
     def _derive(self, result: Float8Tensor, op: Any) -> "GatheredWeight":
@@ -61,7 +63,8 @@ class GatheredWeight(ReadableWeight):
         )
 
     def _read(self) -> Tensor:
-        if self._state is None or self._state.is_first_warning("read"):
+        is_rounded = self._outer is None  # the shards of a four-bit weight hold no more than this
+        if is_rounded and (self._state is None or self._state.is_first_warning("read")):
             warnings.warn(
                 f"Code outside the layer reads {self._describe()}, which FSDP has gathered in "
                 "float8, so it gets rounded values. To keep them exact, leave the layer out with "

@@ -3,6 +3,7 @@
 import contextlib
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fp8dist import compat
@@ -40,6 +41,9 @@ class ReadableWeight(Float8Tensor):
         return args[0]._in_float8(op, args, kwargs) if op.is_view and op in OPS else NotImplemented
 
     def _in_float8(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if op.is_view and torch.is_inference_mode_enabled() and not self.is_inference():
+            with torch.inference_mode(False):  # a view shares the version counter of its base
+                return self._in_float8(op, args, kwargs)
         with contextlib.suppress(RuntimeError):  # what would break blocks up is a read
             results = OPS[op](op, *args, **kwargs)
             return compat.tree_map(lambda result: self._derive(result, op), results)

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from fp8dist import compat
 from fp8dist.config import SECOND_CASTS, Casts, Float8LinearConfig, travels_as_float8
-from fp8dist.kernels import Target
+from fp8dist.kernels import Format, Target
 from fp8dist.scaling.cache import CastCache, KnownCasts
 from fp8dist.scaling.delayed import AmaxHistory
 from fp8dist.scaling.spans import MeshAxis, Spans, mesh_axis, tensor_spans
@@ -29,6 +29,9 @@ class WeightState:
     experts do. No scale crosses from one matrix to the next. The state lasts as long as its layer
     has this recipe. It does not hold the parameter, which sharding and loading replace.
     """
+
+    frozen_as: Format | None = None
+    """Set if the weight is stored in a format that its matmuls decode, and not as their cast."""
 
     def __init__(self, config: Float8LinearConfig, weight: Tensor, *, transposed: bool) -> None:
         self.config = config

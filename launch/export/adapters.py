@@ -17,7 +17,7 @@ from fp8dist.export.tokenizer import save_tokenizer
 from fp8dist.launch.export import for_export
 from fp8dist.launch.job import Job
 from fp8dist.launch.job.record import Record
-from fp8dist.launch.model import hub, lora, lora_experts, modules
+from fp8dist.launch.model import frozen, hub, lora, lora_experts, modules
 from fp8dist.launch.model.stored import StoredTensor, for_model, open_checkpoint
 
 Read = Callable[[str], Tensor]
@@ -25,8 +25,9 @@ Read = Callable[[str], Tensor]
 
 
 def reading_base(run: Record, model: nn.Module, read_checkpoint: Read) -> Read:
-    """Reads frozen weights from `model.name`, unrounded, and all else from the checkpoint.
+    """Reads frozen weights from `model.name`, and all else from the checkpoint.
 
+    They are not rounded to float8. They are to NVFP4, whose error the adapters have learned.
     Adapted experts get PEFT's wrappers in place, so that an export merges them as it does others.
     """
     if not run.job.lora.rank:
@@ -37,8 +38,8 @@ def reading_base(run: Record, model: nn.Module, read_checkpoint: Read) -> Read:
     tensors = model.state_dict(keep_vars=True)
 
     def read(key: str) -> Tensor:
-        frozen = base.get(tensors[key])
-        return read_trained(key) if frozen is None else frozen.whole().to(tensors[key].dtype)
+        stored = base.get(tensors[key])
+        return read_trained(key) if stored is None else frozen.as_trained(tensors[key], stored)
 
     return read
 
@@ -81,7 +82,11 @@ def export_adapter(
     size = getattr(hub.text_config(model), "vocab_size", 0)
     is_resized = _saves_tokens(model, whole) and size != hub.published_vocabulary(job)
     return _AdapterReport(
-        "adapter", high_precision=layers, whole=whole, vocabulary=size * is_resized
+        "adapter",
+        high_precision=layers,
+        whole=whole,
+        vocabulary=size * is_resized,
+        is_for_nvfp4=job.lora.is_in_nvfp4(),
     )
 
 
@@ -124,6 +129,7 @@ class _AdapterReport(ExportReport):
     whole: list[str] = field(default_factory=list)
     vocabulary: int = 0
     """Its size, if the base has another."""
+    is_for_nvfp4: bool = False
 
     def __str__(self) -> str:
         text = f"Exported the adapters of {len(self.high_precision)} layers, in float32."
@@ -135,4 +141,9 @@ class _AdapterReport(ExportReport):
             )
         if self.vocabulary:
             text += f" Call resize_token_embeddings({self.vocabulary}) on the base model first."
+        if self.is_for_nvfp4:
+            text += (
+                " They were trained on a base in NVFP4, and give other results on one that is not "
+                "rounded alike. The merged export is the model that trained."
+            )
         return text

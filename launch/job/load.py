@@ -185,6 +185,11 @@ def _check_lora(job: Job) -> None:
     given = job.lora.model_fields_set
     if given and "rank" not in given:  # `lora.rank=null` turns a job's LoRA off
         raise job.error(f"lora.{min(given)}", "has no effect without lora.rank, such as 16.")
+    if job.lora.is_in_nvfp4() and not job.lora.freeze_in_float8:
+        raise job.error(
+            "lora.frozen_format",
+            "lora.freeze_in_float8=false keeps the frozen weights in float32. Remove one of them.",
+        )
 
 
 def _check_optimizer(job: Job) -> None:

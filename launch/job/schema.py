@@ -105,6 +105,10 @@ class Lora(Section):
     targets: Annotated[OneOrMany[str], Field(min_length=1)] | None = None
     train_also: Annotated[OneOrMany[str], Field(min_length=1)] | None = None
     freeze_in_float8: bool = True
+    frozen_format: Literal["float8", "nvfp4"] = "float8"
+
+    def is_in_nvfp4(self) -> bool:
+        return self.rank is not None and self.frozen_format == "nvfp4"
 
 
 class Parallel(Section):

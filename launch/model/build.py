@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from fp8dist import convert_to_float8_training, names
-from fp8dist.config import Float8LinearConfig, load_recipe
+from fp8dist.config import HIGH_PRECISION, Float8LinearConfig, load_recipe
 from fp8dist.convert import float8_kind, leave_out
 from fp8dist.launch.job import Job
 from fp8dist.launch.model import hub, lora, modules, vocabulary
@@ -72,7 +72,9 @@ def build_model(job: Job, construct: Constructor) -> nn.Module:
         raise job.error("model.factory", f"returned {type(model).__name__}, not an nn.Module.")
     replace_attention(job, model)
     if (config := recipe(job)) is not None:
-        _convert(job, model, config)
+        _convert(job, model, config, fuse=job.float8.fuse)
+    elif job.lora.is_in_nvfp4():  # only our layers can decode it
+        _convert(job, model, HIGH_PRECISION, fuse=False)
     if job.lora.rank:
         lora.add_adapters(job, model)
     return model
@@ -90,7 +92,7 @@ def check_fit(job: Job, model: nn.Module, top_token: int) -> None:
         )
 
 
-def _convert(job: Job, model: nn.Module, config: Float8LinearConfig) -> None:
+def _convert(job: Job, model: nn.Module, config: Float8LinearConfig, *, fuse: bool) -> None:
     conv1d = job.rules.converts_conv1d
     layers = [name for name, layer in model.named_modules() if float8_kind(layer, conv1d=conv1d)]
     skipped = dict.fromkeys(_skipped_layers(job, model, layers), "float8.skip leaves it out")
@@ -106,7 +108,7 @@ def _convert(job: Job, model: nn.Module, config: Float8LinearConfig) -> None:
             module_filter_fn=lambda _, name: name not in skipped,
             conv1d=conv1d,
             experts=job.float8.experts,
-            fuse=job.float8.fuse,
+            fuse=fuse,
         )
     except ValueError as error:
         raise job.error("float8.recipe", str(error)) from None

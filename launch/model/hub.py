@@ -214,8 +214,10 @@ def _check_quantization(job: Job, quantization: dict[str, Any]) -> None:
     method = quantization.get("quant_method", "bitsandbytes")  # its oldest files name no method
     if method == "compressed-tensors":
         method = "rotated" if quantization.get("transform_config") else quantization.get("format")
+    if method == "modelopt":
+        method = f"modelopt {quantization.get('quant_algo')}"
     readable = ("fp8", "fbgemm_fp8", "mxfp8", "mxfp4", "float-quantized", "naive-quantized")
-    if quantization and method not in readable:
+    if quantization and method not in (*readable, "nvfp4-pack-quantized", "modelopt NVFP4"):
         raise job.error("model.name", f"this model is quantized ({method}). {DEQUANTIZE}")
 
 

@@ -59,10 +59,12 @@ def add_adapters(job: Job, model: nn.Module) -> None:
             leave_out(part[ADAPTER], "adapters stay in high precision")
     for parameter in whole:
         parameter.requires_grad_()
-    if settings.freeze_in_float8 and job.float8.recipe != "none":
+    # float8 is what the recipe's casts would give anyway, whereas nvfp4 changes the model.
+    is_cast = settings.freeze_in_float8 and job.float8.recipe != "none"
+    if is_cast or settings.is_in_nvfp4():
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the conversion report says what is frozen
-            freeze_in_float8(model)
+            freeze_in_float8(model, format=settings.frozen_format)
 
 
 def scale(job: Job) -> float:

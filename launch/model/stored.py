@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from fp8dist.export import hub_keys
 from fp8dist.kernels import Format
+from fp8dist.kernels.packing import Packing, unpack
 from fp8dist.launch.job import Job
 from fp8dist.launch.model import hub, modules
 
@@ -80,6 +81,31 @@ class ScaledTensor(StoredTensor):
         return self.data[region].float() * scale
 
 
+class Nvfp4Tensor(StoredTensor):
+    """A matrix with two values in a byte, an e4m3 `scale` for every 16, and one `outer` scale."""
+
+    def __init__(self, data: FileTensor, scale: FileTensor, outer: Tensor) -> None:
+        self.data, self.scale, self.outer = data, scale, outer
+        self.shape = (*data.shape[:-1], 2 * data.shape[-1])
+        found = data.dtype, scale.dtype, len(self.shape), scale.shape, outer.numel()
+        if found != ("U8", "F8_E4M3", 2, (self.shape[0], math.ceil(self.shape[-1] / 16)), 1):
+            raise ValueError("NVFP4 has an e4m3 scale for every 16 values, and one global scale.")
+
+    def codes(self, region: Region) -> Tensor:
+        rows, columns = region
+        data = self.data[rows, slice(columns.start // 2, (columns.stop + 1) // 2)]
+        values = unpack(data, Packing(1)).float()
+        return values.narrow(1, columns.start % 2, columns.stop - columns.start)
+
+    def scales(self, region: Region) -> Tensor:
+        """One for each value."""
+        rows, columns = region
+        return self.scale[(rows,)].float()[:, torch.arange(columns.start, columns.stop) // 16]
+
+    def __getitem__(self, region: Region) -> Tensor:
+        return self.codes(region) * self.scales(region) * self.outer
+
+
 class Mxfp4Experts(StoredTensor):
     """GPT-OSS's experts: two values in a byte, in blocks of 32, and transposed."""
 
@@ -116,6 +142,14 @@ class ConvertedTensor(StoredTensor):
         for index, expert in enumerate(experts[region[0]]):
             values[index] = self._convert(expert)[0][region[1:]]
         return values
+
+    def parts(self) -> list[StoredTensor]:
+        return [self.sources[key] for key in self.conversion.sources]
+
+    def matrices(self) -> list["ConvertedTensor"]:
+        """A stack of one for each expert, if the files hold them apart."""
+        shape, experts = (1, *self.shape[1:]), self.conversion.by_expert()
+        return [ConvertedTensor(each, self.key, shape, self.sources) for each in experts] or [self]
 
     def _convert(self, conversion: hub_keys.Conversion) -> Tensor:
         return conversion.apply(lambda key: self.sources[key].whole())[self.key]
@@ -216,7 +250,8 @@ def _grown(job: Job, model: nn.Module, stored: dict[str, StoredTensor]) -> dict[
 
 
 def _with_scales(job: Job, tensors: dict[str, FileTensor]) -> dict[str, StoredTensor]:
-    joined: dict[str, StoredTensor] = dict(tensors)
+    in_nvfp4 = _take_nvfp4(job, tensors)
+    joined: dict[str, StoredTensor] = {**tensors, **in_nvfp4}
     block = hub.declared_block(job)
     for key, tensor in tensors.items():
         if (name := key.removesuffix("_blocks")) != key and f"{name}_scales" in tensors:
@@ -239,6 +274,30 @@ def _with_scales(job: Job, tensors: dict[str, FileTensor]) -> dict[str, StoredTe
             for name in (scale, f"{layer}.input_scale", f"{layer}.activation_scale"):
                 joined.pop(name, None)
     return joined
+
+
+def _take_nvfp4(job: Job, tensors: dict[str, FileTensor]) -> dict[str, Nvfp4Tensor]:
+    """Takes those of compressed-tensors and of ModelOpt out of `tensors`."""
+    found = {}
+    for key in [
+        key for key in tensors if key.endswith((".weight_global_scale", ".weight_scale_2"))
+    ]:
+        layer, _, kind = key.rpartition(".")
+        outer, name = tensors.pop(key).whole().float().squeeze(), "weight"
+        if kind == "weight_global_scale":  # which is a divisor
+            outer, name = outer.reciprocal(), "weight_packed"
+        if f"{layer}.pre_quant_scale" in tensors:
+            raise job.error("model.name", f"{layer} scales its inputs, as in AWQ. {hub.DEQUANTIZE}")
+        try:
+            data, scale = tensors.pop(f"{layer}.{name}"), tensors.pop(f"{layer}.weight_scale")
+            found[f"{layer}.weight"] = Nvfp4Tensor(data, scale, outer)
+        except KeyError as error:
+            raise job.error("model.name", f"the files have {key}, but lack {error}.") from None
+        except ValueError as error:
+            raise job.error("model.name", f"{layer} does not fit its scales: {error}") from None
+        for unused in ("input_global_scale", "input_scale", "weight_shape"):
+            tensors.pop(f"{layer}.{unused}", None)
+    return found
 
 
 def _block_length(size: int, scales: int, declared: int) -> int:

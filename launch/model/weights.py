@@ -11,19 +11,18 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fp8dist.launch.job import Job
 from fp8dist.launch.job.seeds import seed_everything
-from fp8dist.launch.model import lora
+from fp8dist.launch.model import frozen, lora
 from fp8dist.launch.model.build import Constructor
 from fp8dist.launch.model.modules import is_elsewhere
 from fp8dist.launch.model.stored import (
     GrownTensor,
     Region,
-    ScaledTensor,
     StoredTensor,
     for_model,
     open_checkpoint,
 )
 from fp8dist.launch.model.trained_adapter import TrainedAdapter
-from fp8dist.weights.frozen import FrozenWeight, frozen_shard
+from fp8dist.weights.frozen import frozen_shard
 
 # A new model is built in windows of this many parameters, or larger ones if there would be more
 # than _MAX_WINDOWS. Changing either changes every job's initial weights.
@@ -126,8 +125,8 @@ def _load(job: Job, tensor: Tensor, sources: list[tuple[str, StoredTensor]]) -> 
                 "model. Leave its size alone, or set model.pretrained=false.",
             )
         local, region = _shard(tensor)
-        if (frozen := frozen_shard(tensor)) is not None:
-            _load_frozen(frozen, region, source)
+        if (shard := frozen_shard(tensor)) is not None:
+            frozen.load(shard, region, source)
         elif index == 0:
             _copy_shard(tensor, source)
         elif local.numel() and not torch.equal(local, source[region].to(local)):
@@ -136,16 +135,6 @@ def _load(job: Job, tensor: Tensor, sources: list[tuple[str, StoredTensor]]) -> 
                 f"{name} is tied to {sources[0][0]}, but the files hold different values for "
                 "them. Set model.config.tie_word_embeddings=false.",
             )
-
-
-@torch.no_grad()
-def _load_frozen(shard: FrozenWeight, region: Region, source: StoredTensor) -> None:
-    """Takes a float8 checkpoint's own bytes if the recipe can use them, or casts the values."""
-    assert shard.table is not None
-    if isinstance(source, ScaledTensor) and source.fits(shard.table.target.format):
-        shard.load_bytes(source.data[region], source.scales())
-    else:  # also for an empty shard, since the ranks agree on the scales
-        shard.copy_(source[region].float() if shard.numel() else torch.empty(shard.shape))
 
 
 def _construct_window(

@@ -28,7 +28,7 @@ from fp8dist.launch.plan.dry_step import Figures, dry_step, fake_mesh, peak
 from fp8dist.launch.plan.timing import plain_flops
 from fp8dist.launch.training import stages
 from fp8dist.launch.training.step import Trainer
-from fp8dist.layers import Float8Conv1D, Float8Layer
+from fp8dist.layers import Float8Conv1D
 from fp8dist.runtime.model import weights_under
 from fp8dist.text import one_line
 
@@ -71,7 +71,7 @@ class Plan:
     def baseline(self) -> Figures:
         """The figures without float8. LoRA's frozen base then has the dtype of the activations."""
         job = self.job
-        plain = with_keys(job, {"optimizer.state_dtype": "float32"})
+        plain = with_keys(job, {"optimizer.state_dtype": "float32", "lora.frozen_format": "float8"})
         plain.float8 = Float8(recipe="none")
         if plain.flat() == job.flat() and not job.lora.rank:
             return self.figures
@@ -195,7 +195,8 @@ def _padding(model: nn.Module, mesh: Mesh) -> Iterator[tuple[str, str]]:
             if empty := shards - ceil_div(rows, each):
                 notes.append(f"{empty} of its {shards} shards are empty")
         padded = [round_up(size, ALIGNMENT) for size in (rows, columns)]
-        if isinstance(layer, Float8Layer) and padded != [rows, columns]:
+        is_cast = any(weight.frozen_as is None for weight in weights_under([layer]))
+        if is_cast and padded != [rows, columns]:
             notes.append(f"the matmul pads {rows} × {columns} to {padded[0]} × {padded[1]}")
         if notes:
             yield name, "; ".join(notes)

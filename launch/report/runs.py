@@ -17,7 +17,13 @@ Curve = dict[int, float]
 
 EXPERT_FIGURES = {"balancing_loss": "{:.3f}", "busiest_expert": "{:.2f}×", "idle_experts": "{:.1%}"}
 
-_PRECISION = ("float8.", "train.dtype", "optimizer.state_dtype", "lora.freeze_in_float8")
+_PRECISION = (
+    "float8.",
+    "train.dtype",
+    "optimizer.state_dtype",
+    "lora.freeze_in_float8",
+    "lora.frozen_format",
+)
 _DATA = ("data.sequence_length", "data.sha256")
 """The hash stands for all other keys of `data`."""
 

@@ -114,6 +114,11 @@ def _from_a_run(
     if job.model.factory is not None and not has_same_adapters:
         raise JobError(f"with model.factory, a job must keep the lora keys of {run}.")
     is_exported = job.model.factory is None and (has_new_tokens or not has_same_adapters)
+    if is_exported and job.lora.is_in_nvfp4() and source.job.lora.is_in_nvfp4():
+        raise JobError(
+            f"the adapters of {run} would be merged, and rounding to NVFP4 again would take most "
+            "of their change away. Keep its lora keys and tokens, or set lora.frozen_format=float8."
+        )
 
     # The run keeps its own base, so that its source can go on training or be deleted.
     base = (scratch or job.output_dir) / _NEW_BASE

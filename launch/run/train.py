@@ -149,7 +149,7 @@ def _announce(run: Run, origin: str) -> None:
     job, world, trainer = run.job, run.world, run.trainer
     world.say(summary.describe(job, run.batches.order))
     report = trainer.pipeline.report if trainer.pipeline else conversion_report(run.model)
-    if job.float8.recipe != "none":
+    if job.float8.recipe != "none" or job.lora.is_in_nvfp4():
         world.say(str(report))
     is_packed = run.batches.is_packed
     if world.device.type == "cuda" and will_need_a_mask(job, run.model, is_packed=is_packed):

@@ -168,6 +168,38 @@ def test_a_model_that_reads_the_device_is_refused_with_its_place(tmp_path):
     assert re.search(r"train.cuda_graphs: the model .*modeling_rope_utils.py:\d+", said), said
 
 
+def _in_nvfp4(family, folder):
+    tiny(family, num_hidden_layers=1, hidden_size=64).save_pretrained(folder)
+    model = f"model.name={folder} model.config={{}} data.tokenizer=bytes data.sequence_length=32"
+    return f"{model} lora.rank=16 lora.frozen_format=nvfp4"
+
+
+@pytest.mark.parametrize(
+    ("world", "overrides", "sm"),
+    [
+        (3, "", 90),
+        slow(1, "float8.recipe=none", 80),
+        slow(2, "train.compile=true", 90),
+    ],
+)
+def test_nvfp4_weights_are_decoded_for_each_matmul(world, overrides, sm, tmp_path):
+    job = f"{_in_nvfp4('llama', tmp_path)} train.global_batch_size={world} {overrides}"
+    issued = step_of("tiny", f"{job} train.micro_batch_size=2", world=world, sm=sm)
+    # The embedding is frozen, so q, k and v need no gradient of their input.
+    assert issued.names("triton").count("decode") == 7 + 4
+    assert not float8_matmuls(issued)
+    assert len(issued.names("wait")) == 2
+
+
+@pytest.mark.parametrize(("family", "world"), [("mixtral", 4), slow("llama", 1)])
+def test_a_graph_holds_the_gather_and_the_decoding_of_nvfp4(family, world, tmp_path):
+    words = _in_nvfp4(family, tmp_path / "base").split()
+    first, *_, last = cards.run(_with_graphs, "tiny", words, tmp_path, world)
+    assert "decode" in first.names("triton")
+    assert "decode" not in last.names("triton")
+    assert len(last.names("replay")) == len(first.names("replay")) > 0
+
+
 def _fragments(**variables):
     """The memory that the allocator reserves for 64 MiB, and then for 128."""
     os.environ.update(variables)

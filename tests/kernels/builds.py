@@ -14,6 +14,7 @@ from fp8dist.kernels import backend
 from fp8dist.kernels.tiles.launch import Launch
 
 TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
     "sm_89": GPUTarget("cuda", 89, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
     "sm_100": GPUTarget("cuda", 100, 32),

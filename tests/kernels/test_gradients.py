@@ -119,7 +119,4 @@ def test_mi300_needs_no_fnuz_and_moves_vectors_without_spills():
 
 def test_a_gpu_without_float8_builds_them_too():
     pytest.importorskip("triton", reason="Triton exists only for Linux")
-    from tests.kernels import builds
-
-    with mock.patch.dict(builds.TARGETS, sm_80=builds.GPUTarget("cuda", 80, 32)):
-        assert not any("e4m3x2" in kernel.asm["ptx"] for kernel in build("sm_80"))
+    assert not any("e4m3x2" in kernel.asm["ptx"] for kernel in build("sm_80"))

@@ -60,6 +60,8 @@ def draw(seed):
     layout += rng.choice(DENSE if family == "llama" else WITH_EXPERTS).split()
     more = WITH_LORA[: 1 if family == "llama" else 2] if "lora.rank=4" in job else []
     job += [x for x in (*STARTS, *more) if rng.random() < 0.5]
+    if "lora.rank=4" in job and rng.random() < 0.5:
+        job.append("lora.frozen_format=nvfp4")
     return Case(family, recipe, job, layout)
 
 

@@ -16,6 +16,7 @@ from fp8dist import (
     Float8Linear,
     ScalingType,
     convert_to_float8_training,
+    freeze_in_float8,
     monitor_numerics,
     strip_float8_state,
     sync_float8_amax_and_scale_history,
@@ -58,6 +59,15 @@ def captured(pair, steps=1):
 @pytest.mark.parametrize("recipe", sampled(RECIPES, "rowwise"))
 def test_every_recipe(device, recipe):
     captured(twins(device, recipe, fuse=True)).compare(3)
+
+
+def test_weights_in_nvfp4(device):
+    def build():
+        model = convert_to_float8_training(mlp(64, 48, 64).to(device), config="rowwise")
+        model[2].weight.requires_grad_(False)
+        return freeze_in_float8(model, format="nvfp4")
+
+    captured(Twins(build, torch.randn(16, 64, device=device))).compare(3)
 
 
 @pytest.mark.parametrize("steps_before", [0, 1])

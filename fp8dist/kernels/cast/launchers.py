@@ -81,7 +81,7 @@ def _result(cast: plans.CastPlan, tensors: _Tensors, seen: Tensor | None) -> Qua
     data, scale, _, tiles = tensors
     format, swizzled = cast.format, None if tiles is None else Swizzled(scale, tiles)
     amax = seen if format.observe else None
-    return Quantized(data, scale, format.block, cast.offset, False, amax, swizzled)
+    return Quantized(data, scale, format.block, cast.offset, False, amax, None, None, swizzled)
 
 
 def launch_amax(x: Operand | Rows, block: Block, offset: Pair) -> Tensor | None:
@@ -126,6 +126,6 @@ def launch_record(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
 def requests_of(targets: Sequence[Target]) -> tuple[plans.Request, ...]:
     """What a plan needs to know of them."""
     requests: tuple[plans.Request, ...] = ()
-    for format, dim, given, _, _ in targets:
+    for format, dim, given, _, _, _ in targets:
         requests += ((format, dim, None if given is None else (given.shape, given.stride())),)
     return requests

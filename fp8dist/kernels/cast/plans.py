@@ -165,7 +165,8 @@ def _is_supported(
     """
     shape, _, scales = source
     dtypes = written if scales is None else [*written, scales[3]]
-    converts = device.type != "cuda" or set(dtypes) <= set(hardware.support(device).dtypes)
+    known = hardware.support(device).dtypes if device.type == "cuda" else hardware.DTYPES
+    converts = set(dtypes) <= set(known)
     blocks = blocks if scales is None else [*blocks, scales[1]]
     is_stack = len(shape) == 3 and all(block[0] == 1 for block in blocks)
     return converts and (len(shape) == 2 or is_stack) and 0 not in shape

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from fp8dist import compat
+from fp8dist.kernels.cast import nvfp4
 from fp8dist.kernels.grid import Block, block_offset, count_blocks, grid_shape, spread
 from fp8dist.kernels.hardware import DTYPES
+from fp8dist.kernels.packing import E2M1, unpack
 from fp8dist.kernels.padding import pad
 from fp8dist.kernels.quantized import Format, Operand, Quantized, Target
 
@@ -100,6 +102,7 @@ def quantize(x: Operand, targets: Sequence[Target], offset: tuple[int, ...]) -> 
     for index, target in enumerate(targets):
         last = targets[index - 1]
         repeated = index > 0 and target.format == last.format and target.amax is last.amax
+        repeated = repeated and (target.dim == last.dim or target.format.dtype != E2M1)
         results.append(results[-1] if repeated else _cast(x, target, offset))
     return results
 
@@ -107,6 +110,11 @@ def quantize(x: Operand, targets: Sequence[Target], offset: tuple[int, ...]) -> 
 def _cast(x: Tensor, target: Target, start: tuple[int, ...]) -> Quantized:
     format, block = target.format, target.format.block
     offset = block_offset(start, block)
+    if (outer_block := format.outer_block) is not None:
+        own = amax(x, block, offset) if target.amax is None else target.amax
+        outer = target.outer_amax
+        outer = amax(own, outer_block, (0,) * x.ndim) if outer is None else outer
+        return nvfp4.cast(x, target, offset, own, outer)
     if format.static_scale is not None:
         multiplier = x.new_full(
             grid_shape(x.shape, block, offset), format.static_scale, dtype=torch.float32
@@ -156,13 +164,12 @@ def _with_spare_block(x: Tensor, block: Block) -> Tensor:
 def dequantize(q: Quantized) -> Tensor:
     """The values of `q` in float32."""
     scale = spread(float_scale(q.scale), q.shape, q.block, q.offset)
-    if (
-        compat.known_true(q.data.numel() >= _LOOKUP_FROM)
-        and q.data.is_cpu
-        and compat.has_memory(q.data)
-    ):
-        return _look_up(q.data).mul_(scale)
-    return q.data.float() * scale
+    data = q.data if q.packing is None else unpack(q.data, q.packing)
+    if compat.known_true(data.numel() >= _LOOKUP_FROM) and data.is_cpu and compat.has_memory(data):
+        values = _look_up(data).mul_(scale)
+    else:
+        values = data.float() * scale
+    return values if q.outer is None else values.mul_(q.outer)
 
 
 def _look_up(data: Tensor) -> Tensor:
@@ -177,7 +184,7 @@ def _look_up(data: Tensor) -> Tensor:
 def float_scale(scale: Tensor) -> Tensor:
     """A stored scale as float32."""
     if scale.dtype != torch.uint8:
-        return scale
+        return scale.float() if scale.dtype == torch.float8_e4m3fn else scale
     # Byte 0 is 2**-127, which float32 holds only as a subnormal.
     bits = (scale.to(torch.int32) << 23).clamp(min=1 << 22)
     return torch.where(scale == 0xFF, _NAN_BITS, bits).view(torch.float32)

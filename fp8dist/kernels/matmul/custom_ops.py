@@ -61,4 +61,4 @@ def _split(x: Operand) -> tuple[Tensor, list[Tensor], list[int]]:
 
 def _join(data: Tensor, scales: list[Tensor], grid: list[int]) -> Operand:
     block, offset = tuple(extent or None for extent in grid[: data.ndim]), tuple(grid[data.ndim :])
-    return from_parts([data, *scales], (block, offset, False)) if scales else data
+    return from_parts([data, *scales], (block, offset, False, None)) if scales else data

@@ -1,0 +1,107 @@
+"""Exports in NVFP4, as transformers and compressed-tensors read them."""
+
+import peft
+import pytest
+import torch
+from torch.distributed.tensor.parallel import parallelize_module
+
+from fp8dist import export_model, kernels, serving_weights
+from fp8dist.export.fused import first_of_fused
+from fp8dist.kernels import Quantized
+from fp8dist.kernels.packing import Packing
+from fp8dist.parallel_styles import fully_shard_float8, transformers_plan
+from tests import ranks
+from tests.architectures import load, stored, tiny
+from tests.distributed.test_frozen_nvfp4 import frozen
+from tests.helpers import assert_identical, mlp, relative_error, sampled
+
+TOKENS = torch.arange(40, 64).view(2, 12)
+
+
+def in_nvfp4(model):
+    return frozen(model, module_filter_fn=lambda _, name: name != "lm_head")
+
+
+def values(tensors, layer):
+    data, scale, outer = (
+        tensors[f"{layer}.weight_{p}"] for p in ("packed", "scale", "global_scale")
+    )
+    q = Quantized(data, scale, (1, 16), (0, 0), outer=1 / outer, packing=Packing(1))
+    return kernels.dequantize(q)
+
+
+@pytest.mark.parametrize(
+    "family", sampled(["llama", "phi3", "granitemoe", "llama4_text", "gpt_oss"], "llama")
+)
+def test_transformers_loads_the_values_that_trained(family, tmp_path):
+    plain = tiny(family).bfloat16().float()
+    for layer in plain.model.layers if family == "llama" else ():
+        layer.self_attn.k_proj.weight.data *= 5  # for another outer scale than q's
+    model = in_nvfp4(plain).eval()
+    report = export_model(model, tmp_path / "out", format="nvfp4")
+    assert report.as_trained
+    assert not report.cast_afresh
+    assert bool(report.stacked) == (family not in ("llama", "phi3"))
+    tensors, scales = stored(tmp_path / "out"), {}
+    for key in (key for key in tensors if key.endswith("global_scale")):
+        layer = key.rpartition(".")[0]
+        assert scales.setdefault(first_of_fused(layer), tensors[key]) == tensors[key]
+    if family == "llama":
+        down = "model.layers.0.mlp.down_proj"
+        assert_identical(tensors[f"{down}.weight_packed"], model.get_submodule(down).weight._data)
+    loaded = load(tmp_path / "out").bfloat16()
+    logits = loaded(TOKENS).logits  # which decompresses it
+    assert relative_error(logits, model.bfloat16()(TOKENS).logits) < 2**-6
+    for name in report.as_trained:
+        assert_identical(loaded.get_submodule(name).weight, model.get_submodule(name).weight * 1)
+
+
+def test_other_weights_are_cast_afresh_or_left(tmp_path):
+    model = tiny("llama", intermediate_size=40)
+    weights = serving_weights(model, format="nvfp4")
+    tensors, name = dict(weights), "model.layers.0.mlp.up_proj"
+    assert 0.05 < relative_error(values(tensors, name), model.get_submodule(name).weight) < 0.1
+    assert "no multiple of 16 (model.layers.0.mlp.down_proj" in str(weights.report)
+    assert "model.layers.0.mlp.down_proj" in weights.quantization_config["ignore"]
+    with pytest.raises(ValueError, match="multiples of 16"):
+        export_model(mlp(8, 8, 8), tmp_path / "out", format="nvfp4")
+    model.get_submodule(name).weight.data[0, 0] = torch.inf
+    with pytest.raises(ValueError, match="holds NaN or inf"):
+        export_model(model, tmp_path / "out", format="nvfp4")
+
+
+def test_experts_that_transformers_would_misread_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="drops the global scales of experts"):
+        export_model(tiny("mixtral"), tmp_path / "out", format="nvfp4")
+
+
+def test_the_report_tells_if_a_shared_scale_has_changed_the_values():
+    plain = tiny("llama")
+    plain.model.layers[0].mlp.up_proj.weight.data *= 1e6
+    weights = serving_weights(in_nvfp4(plain), format="nvfp4")
+    dict(weights)
+    assert weights.report.cast_afresh == ["model.layers.0.mlp.gate_proj"]
+
+
+def test_an_adapter_is_served_beside_its_base_and_not_rounded_into_it(tmp_path):
+    base = in_nvfp4(tiny("llama"))
+    expected = dict(serving_weights(base, format="nvfp4"))
+    model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"]))
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter, std=1e-3)
+    with pytest.raises(ValueError, match="of the adapters' change away"):
+        export_model(model, tmp_path / "out", format="nvfp4")
+    with model.disable_adapter():
+        export_model(model, tmp_path / "out", format="nvfp4")
+    assert_identical(stored(tmp_path / "out"), expected)
+
+
+@pytest.mark.parametrize("prepare", [in_nvfp4, torch.nn.Module.eval])
+@ranks.on_ranks(4)
+def test_shards_give_one_devices_bytes(prepare):
+    mesh, model = ranks.mesh(dp=2, tp=2), prepare(tiny("llama", intermediate_size=48))
+    expected = dict(serving_weights(model, format="nvfp4"))
+    parallelize_module(model, mesh["tp"], transformers_plan(model))
+    fully_shard_float8(model, mesh=mesh["dp"])
+    assert_identical(dict(serving_weights(model, format="nvfp4")), expected)
