@@ -13,6 +13,7 @@ from fp8dist.names import is_conv1d
 from fp8dist.runtime import state_of, weights_of
 from fp8dist.runtime.model import tied_weights
 from fp8dist.scaling.spans import spans_of
+from fp8dist.tensor.casts import is_float8
 from fp8dist.text import layer_table
 from fp8dist.weights import WeightState
 from fp8dist.weights.frozen import frozen_shard
@@ -130,6 +131,8 @@ def _why_not_offered(layer: nn.Module) -> str | None:
 def _frozen(state: WeightState, weight: Tensor) -> list[str]:
     if state.frozen_as is None:
         return [] if frozen_shard(weight) is None else ["frozen in float8"]
+    if not is_float8(weight):
+        return ["a plain weight has replaced its nvfp4 one, as load_state_dict(assign=True) does"]
     dim, extent = weight.ndim - 1 - state.transposed, state.frozen_as.block[1]
     span, notes = spans_of(weight)[dim], ["frozen in nvfp4"]
     width = weight.shape[dim]

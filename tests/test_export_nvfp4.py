@@ -70,6 +70,14 @@ def test_other_weights_are_cast_afresh_or_left(tmp_path):
         export_model(model, tmp_path / "out", format="nvfp4")
 
 
+def test_rows_that_are_reordered_for_servers_are_packed_once():
+    model = tiny("deepseek_v3", rope_interleave=False, first_k_dense_replace=9)
+    tensors, exact = (dict(serving_weights(model, format=each)) for each in ("nvfp4", "float32"))
+    for name in ("q_b_proj", "kv_a_proj_with_mqa"):
+        layer = f"model.layers.0.self_attn.{name}"
+        assert relative_error(values(tensors, layer), exact[f"{layer}.weight"]) < 0.1
+
+
 def test_experts_that_transformers_would_misread_are_refused(tmp_path):
     with pytest.raises(ValueError, match="drops the global scales of experts"):
         export_model(tiny("mixtral"), tmp_path / "out", format="nvfp4")

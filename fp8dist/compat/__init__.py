@@ -103,6 +103,7 @@ from fp8dist.compat.pipelining import (
     before_split_backward,
 )
 from fp8dist.compat.tensors import (
+    PIN_MEMORY_OP,
     RESHAPE_OPS,
     TO_COPY_OP,
     TRACING_TENSORS,

@@ -23,6 +23,7 @@ assert_async = torch._assert_async
 foreach_copy_ = torch._foreach_copy_
 foreach_zero_ = torch._foreach_zero_
 tree_map = torch.utils._pytree.tree_map
+PIN_MEMORY_OP = torch.ops.aten._pin_memory.default
 TO_COPY_OP = torch.ops.aten._to_copy.default
 RESHAPE_OPS = (torch.ops.aten._unsafe_view.default, torch.ops.aten._reshape_alias.default)
 

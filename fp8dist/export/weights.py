@@ -135,7 +135,8 @@ class ServingWeights(Iterator[tuple[str, Tensor]]):
                 self._kept.append(merging.kept_share(base, shard, before, stored))
         config = self.reordered
         if rotary.is_reordered(config, key.rpartition(".")[0]):  # which moves rows between blocks
-            return self._round(Shard.of(rotary.interleaved(config, key, shard.whole())), source)
+            shard = Shard.of(rotary.interleaved(config, key, shard.whole()))
+            stored = self._round(shard, source)
         return gather_stored(stored, shard.spans)
 
     def _round(self, shard: Shard, source: str) -> Operand:

@@ -13,6 +13,7 @@ from fp8dist.names import class_before
 from fp8dist.runtime import ModuleState, checks, gather, step
 from fp8dist.runtime.model import ensure_state
 from fp8dist.scaling.delayed import AmaxHistory
+from fp8dist.tensor.casts import is_float8
 from fp8dist.weights import WeightState, frozen
 
 HISTORY_SUFFIX = "_amax_history"
@@ -33,8 +34,8 @@ class Float8Layer(nn.Module):
         raise NotImplementedError
 
     def _describe_recipe(self) -> str:
-        weight = next(iter(self._float8.weights.values()))
-        if weight.frozen_as is not None:
+        name, weight = next(iter(self._float8.weights.items()))
+        if weight.frozen_as is not None and is_float8(getattr(self, name)):
             return "frozen in nvfp4"
         config = weight.config
 

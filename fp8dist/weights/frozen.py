@@ -126,6 +126,11 @@ class FrozenWeight(ReadableWeight):
             return this._take(args[1])
         if op in _ALLOCATIONS and kwargs.get("dtype") in (None, this.dtype):
             return this._allocate(op, args, kwargs)
+        if op is aten.is_pinned.default:
+            return op(this._data, *args[1:], **kwargs)
+        if op is compat.PIN_MEMORY_OP:  # FSDP offloads a shard to the result, and tells nobody
+            pinned = quantized(this)._replace(data=op(this._data, *args[1:], **kwargs))
+            return _wrap(pinned, this.dtype, this.table, this._role)
         if op in _COPIES:
             return this._in_float8(op, args, kwargs)
         result = super()._without_reading(op, args, kwargs)

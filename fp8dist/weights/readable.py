@@ -24,6 +24,10 @@ class ReadableWeight(Float8Tensor):
         if not cls._can_meet(types):
             return NotImplemented
         kwargs = kwargs or {}
+        if op.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
+            # A view shares the version counter of its base, and an inference tensor has none.
+            with torch.inference_mode(False), torch.no_grad():
+                return cls.__torch_dispatch__(op, types, args, kwargs)
         if (result := cls._without_reading(op, args, kwargs)) is not NotImplemented:
             return result
         # Under inference mode, composite ops arrive whole, and some of them are views.
@@ -41,9 +45,6 @@ class ReadableWeight(Float8Tensor):
         return args[0]._in_float8(op, args, kwargs) if op.is_view and op in OPS else NotImplemented
 
     def _in_float8(self, op: Any, args: Any, kwargs: Any) -> Any:
-        if op.is_view and torch.is_inference_mode_enabled() and not self.is_inference():
-            with torch.inference_mode(False):  # a view shares the version counter of its base
-                return self._in_float8(op, args, kwargs)
         with contextlib.suppress(RuntimeError):  # what would break blocks up is a read
             results = OPS[op](op, *args, **kwargs)
             return compat.tree_map(lambda result: self._derive(result, op), results)

@@ -119,6 +119,12 @@ def _from_a_run(
             f"the adapters of {run} would be merged, and rounding to NVFP4 again would take most "
             "of their change away. Keep its lora keys and tokens, or set lora.frozen_format=float8."
         )
+    if job.lora.rank and not is_exported and _in_nvfp4(job) != _in_nvfp4(source.job):
+        warn(
+            f"This job and {run} do not round the same weights to NVFP4, so the adapters begin on "
+            "another base than they learned on. Check lora.frozen_format, float8.skip and "
+            "float8.experts."
+        )
 
     # The run keeps its own base, so that its source can go on training or be deleted.
     base = (scratch or job.output_dir) / _NEW_BASE
@@ -160,6 +166,11 @@ def _adapters(job: Job) -> tuple[object, ...] | None:
         return None
     modules = ({*(names or ())} for names in (lora.targets, lora.train_also))
     return rank, lora.alpha or 2 * rank, lora.rslora, *modules, job.model.adapter
+
+
+def _in_nvfp4(job: Job) -> tuple[object, ...] | None:
+    """The keys that choose which frozen weights are rounded to four bits."""
+    return (job.float8.skip, job.float8.experts) if job.lora.is_in_nvfp4() else None
 
 
 def _compare(job: Job, source: Record, run: Path) -> bool:

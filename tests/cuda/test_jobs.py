@@ -10,12 +10,13 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
 from benchmarks.phantom import device
 from benchmarks.phantom.build import ROOT
 from benchmarks.phantom.job import take_steps
 from benchmarks.phantom.values import Values
-from fp8dist import compat
+from fp8dist import compat, convert_to_float8_training, freeze_in_float8
 from fp8dist.config import recipe_names
 from fp8dist.launch.model import refusals
 from fp8dist.launch.run import worker
@@ -198,6 +199,19 @@ def test_a_graph_holds_the_gather_and_the_decoding_of_nvfp4(family, world, tmp_p
     assert "decode" in first.names("triton")
     assert "decode" not in last.names("triton")
     assert len(last.names("replay")) == len(first.names("replay")) > 0
+
+
+def test_an_offloaded_nvfp4_weight_is_pinned_and_gathered_in_four_bits():
+    def work():
+        model = torch.nn.Sequential(torch.nn.Linear(64, 35, bias=False, device="meta"))
+        freeze_in_float8(convert_to_float8_training(model.requires_grad_(False)), format="nvfp4")
+        fully_shard(model, offload_policy=CPUOffloadPolicy()).to_empty(device="cpu")
+        model(torch.empty(8, 64, device="cuda", requires_grad=True)).sum().backward()
+        model.reshard()
+        shard = model[0].weight.to_local()
+        return shard.format_name, shard.is_pinned(), shard.device.type
+
+    assert cards.run(work, ranks=2) == [("nvfp4", True, "cpu")] * 2
 
 
 def _fragments(**variables):

@@ -8,9 +8,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import parallelize_module
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.pytorch_utils import Conv1D
 
 from fp8dist import (
@@ -31,7 +32,7 @@ from fp8dist.parallel_styles import Float8ExpertParallel, fully_shard_float8
 from fp8dist.scaling.spans import group_axis, spans_of
 from fp8dist.tensor import blocks, collectives
 from fp8dist.tensor.float8_tensor import quantized
-from fp8dist.weights.frozen import frozen_shard
+from fp8dist.weights.frozen import FrozenWeight, frozen_shard
 from tests import ranks
 from tests.architectures import stored, tiny
 from tests.distributed.test_frozen import step, whole_state
@@ -153,6 +154,23 @@ def test_it_stays_an_ordinary_model():
     assert type(first) is nn.Parameter
 
 
+def test_its_own_values_stay_when_the_largest_has_the_largest_code_and_scale():
+    plain = mlp(32, 4)
+    plain[0].weight.data[0, :2] = torch.tensor([1790, 1340])  # 4 and 3, times 448
+    values = (model := frozen(plain)).state_dict()
+    assert values["0.weight"].max() == 4 * 448
+    model.load_state_dict(values)
+    assert_identical(model.state_dict(), values)
+
+
+def test_a_weight_that_was_replaced_is_not_reported_as_nvfp4():
+    model = frozen(mlp(32, 32))
+    assert "frozen in nvfp4" in str(model)
+    model.load_state_dict(mlp(32, 32).state_dict(), assign=True)
+    assert "frozen in nvfp4" not in f"{model} {conversion_report(model)}"
+    assert "frozen in nvfp4" in notes(freeze_in_float8(model, format="nvfp4"))
+
+
 def test_mistakes():
     with pytest.raises(ValueError, match="'float8' or 'nvfp4', not 'nf4'"):
         freeze_in_float8(converted(mlp(8, 8)), format="nf4")
@@ -271,6 +289,44 @@ def test_at_most_029_of_bf16_in_memory_and_on_the_wire(dp, make, dim):
     assert 0.28 <= held_bytes(model) / in_bf16 <= 0.29
     assert notes(model) == {"frozen in nvfp4"}
     assert_identical(step(model, *inputs), step(twin, *inputs))
+
+
+@pytest.mark.parametrize("format", ["float8", "nvfp4"])
+@ranks.on_ranks(2)
+def test_the_first_forward_may_be_in_inference_mode(format):
+    torch.manual_seed(0)
+    alone, x = freeze_in_float8(converted(SwiGLU(37, 70)), format=format), torch.randn(4, 37)
+    model = fully_shard(copy.deepcopy(alone), mesh=ranks.mesh(dp=2), reshard_after_forward=True)
+    with torch.inference_mode():
+        assert_identical(model(x), alone(x))
+        assert_identical(alone.up.weight.view(-1, 2), alone.state_dict()["up.weight"].view(-1, 2))
+
+
+class PinningByCopy(TorchDispatchMode):
+    """Without a GPU, nothing can be pinned."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if FrozenWeight in types:
+            return NotImplemented
+        return args[0].clone() if op is torch.ops.aten._pin_memory.default else op(*args, **kwargs)
+
+
+@pytest.mark.parametrize("format", ["float8", "nvfp4"])
+@ranks.on_ranks(2)
+def test_offloaded_shards_stay_frozen_in_pinned_memory(format):
+    def shard(model):
+        return fully_shard(model, mesh=ranks.mesh(dp=2), offload_policy=CPUOffloadPolicy())
+
+    torch.manual_seed(0)
+    plain, x = SwiGLU(37, 70), torch.randn(4, 37)
+    alone = freeze_in_float8(converted(plain), format=format)
+    with PinningByCopy():
+        loaded = shard(copy.deepcopy(alone).to("meta")).to_empty(device="cpu")
+        loaded.load_state_dict(shard(converted(plain, HIGH_PRECISION)).state_dict())
+        for model in (shard(copy.deepcopy(alone)), loaded):
+            assert_identical(step(model, x), step(alone, x))
+            model.reshard()
+            assert frozen_shard(model.up.weight).format_name == format
 
 
 @ranks.on_ranks(2)

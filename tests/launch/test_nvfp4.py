@@ -132,6 +132,18 @@ def test_a_second_phase_keeps_the_adapters_or_merges_them_into_wider_weights(run
     assert "rounding to NVFP4 again" in jobs.refusal(1, jobs.TINY, tmp_path / "other", *other)
 
 
+@pytest.mark.parametrize(
+    ("change", "warns"),
+    [("lora.frozen_format=float8", True), slow("float8.skip=[]", True), slow("", False)],
+)
+def test_adapters_that_go_on_to_another_rounding_of_their_base_warn(runs, change, warns, tmp_path):
+    first = runs.run(2, f"{NVFP4}  parallel.tp=2", "llama")  # which is cached
+    job = runs.arguments(f"{NVFP4} train.start_from={first} train.steps=1 {change}")
+    outcome = jobs.launch(1, jobs.TINY, tmp_path, *job)
+    assert outcome.code == 0, outcome.output
+    assert ("another base than they learned on" in outcome.output) == warns
+
+
 def quantize_folder(base, folder, *, by="compressed-tensors", shares_scales=True):
     """Writes `base` in NVFP4, by compressed-tensors' own code. Returns what each layer holds."""
     shutil.copytree(base, folder)

@@ -21,7 +21,8 @@ def outer_scale(amax: Tensor, format: Format) -> Tensor:
         return _divide(amax, E2M1_MAX * _E4M3.max)
     # Under a power of two, each value is exact in bf16, and under another one it stays the same.
     least = _divide(amax, 4 * _E4M3.max)
-    return least / torch.frexp(least).mantissa
+    mantissa = torch.frexp(least).mantissa
+    return torch.where(mantissa == 0.5, least, least / mantissa)  # or a second cast would double it
 
 
 def cast(
