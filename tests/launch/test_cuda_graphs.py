@@ -93,7 +93,9 @@ def test_every_recipe_with_packed_documents_and_four_micro_batches(layouts, tmp_
         slow(1, "llama", "train.compile=true"),
         slow(1, "mistral", "data.packing=stream"),  # a window
         slow(1, "gpt_oss", "model.config.num_hidden_layers=4"),
-        slow(1, "llama4_text", "model.config.attention_chunk_size=5"),
+        slow(
+            1, "llama4_text", "model.config.attention_chunk_size=5 model.config.num_hidden_layers=4"
+        ),
         slow(2, "deepseek_v3", "optimizer.router_bias_rate=0.01 model.config.num_hidden_layers=2"),
     ],
 )
