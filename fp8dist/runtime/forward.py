@@ -9,8 +9,8 @@ from fp8dist.weights import WeightState, amax
 from fp8dist.weights.fsdp import Message
 
 KEPT_SHARD = 1 << 23
-"""The most elements of a shard whose cast is kept. A GPU casts that many in about the time that the
-host takes to ask for it, so keeping a larger one would cost memory and save little."""
+"""The most elements of a shard whose cast is kept. By an estimate from its bandwidth, a GPU casts
+that many while the host launches the next cast, so keeping more would save little."""
 
 
 class ForwardPass:
