@@ -17,7 +17,6 @@ from torch import Tensor
 from fp8dist import compat, kernels
 from fp8dist.config import travels_as_float8
 from fp8dist.kernels import Operand, Quantized, Rows
-from fp8dist.kernels.quantized import data_of
 from fp8dist.layers import compiling, pending
 from fp8dist.layers.joint import Casts, Joint
 from fp8dist.layers.modes import without_autocast
@@ -153,7 +152,8 @@ def _pending(
 ) -> tuple[Tensor, Tensor | None]:
     """`of_operands` for a layer whose backward waits for that of others."""
     matmuls: dict[str, Callable[[], Tensor]] = {}  # each holds its operands until it has run
-    w = data_of(requests[1].source)  # type: ignore[arg-type]
+    w = requests[1].source
+    assert not isinstance(w, Rows)
     has_dw, like = len(requests) == 3, torch.empty((), device=w.device)
 
     def receive(casts: Casts) -> None:

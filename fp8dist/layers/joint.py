@@ -48,8 +48,11 @@ class Joint:
     def scatter(self, dim: int, grads: tuple[Tensor | None]) -> tuple[Tensor | None]:
         """Gives the gather its gradient in shards, and computes each `dW` meanwhile."""
         (grad,) = grads
-        is_partial = isinstance(grad, DTensor) and grad.placements == (Partial(),)
-        if not isinstance(grad, DTensor) or not is_partial or torch.is_grad_enabled():
+        if (
+            not isinstance(grad, DTensor)
+            or grad.placements != (Partial(),)
+            or torch.is_grad_enabled()
+        ):
             return grads
         mesh = grad.device_mesh
         shard = start_scatter_sum(compat.wait(grad.to_local()), dim, mesh_axis(mesh, 0))

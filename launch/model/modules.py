@@ -97,6 +97,15 @@ def is_elsewhere(model: nn.Module, name: str) -> bool:
 
 
 @contextmanager
+def keeping_buffers(model: nn.Module) -> Iterator[None]:
+    """For training passes that do not count, and must not move a norm's running mean."""
+    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    yield
+    for buffer, before in buffers:
+        buffer.copy_(before)
+
+
+@contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """For forwards that leave the model as it was."""
     modes = {module: module.training for module in model.modules()}

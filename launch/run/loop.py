@@ -22,6 +22,7 @@ from fp8dist.launch.job import Job, JobError, warn
 from fp8dist.launch.job.errors import cause
 from fp8dist.launch.job.manifests import Position
 from fp8dist.launch.model.microbatch import MicroBatch
+from fp8dist.launch.model.modules import keeping_buffers
 from fp8dist.launch.model.refusals import trying_the_layout
 from fp8dist.launch.run import checkpoint
 from fp8dist.launch.run.metrics import Metrics, peak_memory_gib
@@ -173,11 +174,8 @@ def _monitors_every(job: Job) -> int:
 
 def _repeat_monitored(run: Run, batches: list[MicroBatch]) -> Numerics:
     """Repeats a step that was not applied. Its weights, batch and dropout are as they were."""
-    buffers = [(buffer, buffer.clone()) for buffer in run.model.buffers()]
-    with monitor_numerics(run.model) as found:
+    with keeping_buffers(run.model), monitor_numerics(run.model) as found:
         run.trainer.compute_gradients(batches)
-    for buffer, before in buffers:  # such as a norm's running mean
-        buffer.copy_(before)
     return found
 
 

@@ -22,6 +22,7 @@ from fp8dist.launch.job import Job, JobError
 from fp8dist.launch.job.layout import Layout
 from fp8dist.launch.job.seeds import seed_everything
 from fp8dist.launch.model.microbatch import MicroBatch
+from fp8dist.launch.model.modules import keeping_buffers
 from fp8dist.launch.model.refusals import cause_of
 from fp8dist.runtime.model import weights_under
 
@@ -144,13 +145,10 @@ class Graphs:
 
     def _warm_up(self, examples: dict[_Kind, MicroBatch]) -> None:
         """Builds kernels and sets FSDP up. The amaxes that this records, the step records too."""
-        buffers = [(buffer, buffer.clone()) for buffer in self._model.buffers()]
-        with self._recorder.warming_up():
+        with keeping_buffers(self._model), self._recorder.warming_up():
             for kind, batch in examples.items():
                 self._work(self._load(batch), kind.is_last)
         self._model.zero_grad()
-        for buffer, before in buffers:  # such as a norm's running mean
-            buffer.copy_(before)
 
     def _capture(self, examples: dict[_Kind, MicroBatch]) -> None:
         with warnings.catch_warnings():
