@@ -139,8 +139,9 @@ def _in_plain_words(error: yaml.MarkedYAMLError) -> str:
     if "'`'" in problem:
         return "YAML does not allow a backtick here; leave out the ``` lines of a copied example"
     mark = error.problem_mark
-    if mark and mark.buffer and (at := mark.buffer.rfind("\xa0", 0, mark.pointer + 1)) >= 0:
-        line = mark.buffer.count("\n", 0, at) + 1
+    read = mark.buffer[: (mark.pointer or 0) + 1] if mark and mark.buffer else ""
+    if (at := read.rfind("\xa0")) >= 0:
+        line = read.count("\n", 0, at) + 1
         return f"{problem}; line {line} has a no-break space, which YAML does not take for a space"
     return problem
 
