@@ -1,7 +1,8 @@
 """Turns a model's linear layers into float8 layers, and back."""
 
+import functools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -15,7 +16,7 @@ from fp8dist.layers import Float8Conv1D, Float8Layer, Float8Linear
 from fp8dist.layers.base import HISTORY_SUFFIX, convert_layer, restore_layer
 from fp8dist.layers.experts import experts_kind, routers_beside, stacked_parameters
 from fp8dist.layers.fused import Fused
-from fp8dist.names import is_conv1d, matches
+from fp8dist.names import is_conv1d, last_blocks, matches
 from fp8dist.runtime import checks, hooks, weights_of
 from fp8dist.runtime.model import ensure_state, remove_state, weights_under
 from fp8dist.scaling.spans import group_axis
@@ -67,8 +68,8 @@ def convert_to_float8_training(
     routers = _routers(module) if experts else set()
     changes: dict[str, Float8LinearConfig] = {}
     reasons: dict[str, str] = {}
-    for name, layer in layers.items():
-        decision = recipe_for(name, recipe)
+    for name, decision in recipes_for(list(layers), recipe).items():
+        layer = layers[name]
         if isinstance(layer, Float8Layer) and isinstance(decision, str):
             raise ValueError(
                 f"The recipe leaves '{name}' out, but it is float8 already. "
@@ -221,7 +222,22 @@ def _check_recipe_of_experts(name: str, config: Float8LinearConfig) -> None:
         )
 
 
-def recipe_for(name: str, recipe: Float8LinearConfig) -> Float8LinearConfig | str:
+def recipes_for(
+    names: Sequence[str], recipe: Float8LinearConfig
+) -> dict[str, Float8LinearConfig | str]:
+    """The recipe of each of a model's layers, or why `recipe` leaves it out."""
+    decisions = {name: _recipe_for(name, recipe) for name in names}
+    tail = functools.cache(functools.partial(last_blocks, names))
+    for name, own in decisions.items():
+        if not isinstance(own, str) and name in tail(own.high_precision_tail):
+            decisions[name] = (
+                "the recipe's high_precision_tail leaves out the last "
+                f"{own.high_precision_tail:.0%} of the blocks, and layers outside blocks"
+            )
+    return decisions
+
+
+def _recipe_for(name: str, recipe: Float8LinearConfig) -> Float8LinearConfig | str:
     for pattern, own in recipe.layers:
         if matches(name, pattern):
             if own is None:

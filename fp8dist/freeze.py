@@ -48,8 +48,9 @@ def freeze_in_float8(model: M, *, format: Literal["float8", "nvfp4"] = "float8")
         raise ValueError(
             "This model is sharded already. Move freeze_in_float8 before parallelize_module."
         )
-    for _, _, weight in chosen:
-        if (shard := frozen_shard(weight)) is not None and shard.format_name != format:
+    for layer, name, weight in chosen:
+        shard = frozen_shard(weight)
+        if shard is not None and weights_of(layer)[name].frozen_as != FORMATS[format]:
             raise ValueError(
                 f"This model has weights that are frozen in {shard.format_name}, and {format} "
                 "would round them a second time. Load the model again, and freeze it once."

@@ -1,6 +1,8 @@
 """A model's layers, parameters and classes, under the names that users know."""
 
+import itertools
 import re
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -22,6 +24,34 @@ def matches(name: str, pattern: str) -> bool:
 def is_in_block(name: str) -> bool:
     """Whether the name is of something inside a member of a list, such as `layers.3.mlp`."""
     return re.search(r"(^|\.)\d+\.", name) is not None
+
+
+def last_blocks(names: Sequence[str], share: float) -> set[str]:
+    """Those of these layers that are in the last `share` of a list of blocks, or in no block.
+
+    The share is rounded up, but never takes a list's first block. A model that has no list of
+    several blocks has no such layers.
+    """
+    places = {name: _places(unwrapped(name)) for name in names}
+    lists: dict[str, set[int]] = {}
+    for owner, index in itertools.chain(*places.values()):
+        lists.setdefault(owner, set()).add(index)
+    lists = {owner: indices for owner, indices in lists.items() if len(indices) > 1}
+
+    def is_last(name: str) -> bool:
+        for owner, index in places[name]:
+            if indices := lists.get(owner):
+                later = sum(other > index for other in indices)
+                return later < min(round(share * len(indices), 6), len(indices) - 1)
+        return True
+
+    return set(filter(is_last, names)) if share and lists else set()
+
+
+def _places(name: str) -> list[tuple[str, int]]:
+    """Each list that holds a module around this one, from the outermost, with the index there."""
+    found = [(name[: at.start()], int(at[1])) for at in re.finditer(r"(?<![^.])(\d+)\.", name)]
+    return [(owner, index) for owner, index in found if not owner.endswith("experts.")]
 
 
 def class_before(kind: type, added: type) -> Any:

@@ -10,12 +10,13 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, PrepareModuleInput, RowwiseParallel
 
 from fp8dist import compat
+from fp8dist.kernels import Target
 from fp8dist.layers import Float8Linear, joint, readers
 from fp8dist.parallel_styles.plain import as_dtensor
 from fp8dist.runtime import checks, state_of, weights_of
 from fp8dist.runtime.model import ensure_state
 from fp8dist.scaling.spans import mesh_axis
-from fp8dist.tensor.casts import cast_and_redistribute, is_float8
+from fp8dist.tensor.casts import can_gather_both, cast_and_redistribute, is_float8
 from fp8dist.text import suggest
 
 
@@ -158,14 +159,29 @@ def _prepare(x: DTensor, layers: list[nn.Linear], placement: Placement) -> DTens
 
 def _move(x: DTensor, layers: list[nn.Linear], placement: Placement) -> DTensor:
     """As float8, if the layers allow that."""
-    if layers and not is_float8(x) and readers.why_high_precision(layers) is None:
+    if targets := _casts_for(x, layers, placement):
         batches = readers.batch_axes(layers[0], mesh_axis(x.device_mesh, 0))
-        cast, known = readers.wanted_cast(layers), readers.made_ahead(x, layers)
-        return cast_and_redistribute(x, cast, batches, placement, known)
+        return cast_and_redistribute(x, targets, batches, placement, readers.made_ahead(x, layers))
     if x.placements[0] == placement:
         return x
     x = x.redistribute(placements=(placement,), async_op=True)
     return compat.with_contiguous_local(x)
+
+
+def _casts_for(x: DTensor, layers: list[nn.Linear], placement: Placement) -> tuple[Target, ...]:
+    """Those to make ahead of the layers. With none, they get `x` in high precision."""
+    if not layers or is_float8(x) or readers.why_high_precision(layers) is not None:
+        return ()
+    first, (current,), ranks = readers.wanted_cast(layers), x.placements, x.device_mesh.size()
+    if first.format.outer_block is None:
+        return (first,)
+    if not (isinstance(current, Shard) and placement.is_replicate() and ranks > 1):
+        return ()  # four bits are only for a gather, since few other ops can take them
+    seconds = readers.second_casts(layers, trains=torch.is_grad_enabled())
+    if (seconds or current.dim == x.ndim - 1) and not can_gather_both(x.shape, current.dim, ranks):
+        return ()
+    probes = tuple([probe for target in seconds for probe in target.probes])
+    return (first, seconds[0]._replace(probes=probes)) if seconds else (first,)
 
 
 def _check_layer(style: object, module: nn.Module, mesh: DeviceMesh) -> None:

@@ -28,6 +28,7 @@ from fp8dist.parallel_styles import (
     Float8RowwiseParallel,
     PrepareFloat8ModuleInput,
 )
+from fp8dist.tensor import blocks
 
 RECIPES = recipe_names()
 ALL_FLOAT8 = [name for name in RECIPES if name != "rowwise_with_gw_hp"]
@@ -117,7 +118,7 @@ def matmuls():
 
     def record(a, b, *args, dims=(1, 1), **kwargs):
         turned = [q if dim == 1 else q.t() for q, dim in zip((a, b), dims, strict=True)]
-        seen.append([q._replace(data=q.data.clone(), scale=q.scale.clone()) for q in turned])
+        seen.append([q.map(torch.clone) for q in turned])
         return real(a, b, *args, dims=dims, **kwargs)
 
     with mock.patch.object(kernels, "scaled_mm", record):
@@ -126,8 +127,9 @@ def matmuls():
 
 def elementwise(q):
     """The bytes of a `Quantized`, and the scale of each of its elements."""
-    scale = reference.float_scale(q.scale)
+    q, scale = blocks.unpacked(q), reference.float_scale(q.scale)
     scale = grid.spread(scale, q.data.shape, q.block, q.offset)
+    scale = scale if q.outer is None else scale * q.outer
     return q.data.view(torch.uint8), scale.expand(q.data.shape)
 
 

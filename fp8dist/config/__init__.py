@@ -2,7 +2,6 @@
 
 from fp8dist.config.casts import (
     DTYPE_NAMES,
-    FLOAT8_DTYPES,
     MATMULS,
     SECOND_CASTS,
     CastConfig,
@@ -13,6 +12,11 @@ from fp8dist.config.casts import (
     cast_format,
     native_dtype,
 )
-from fp8dist.config.linear import HIGH_PRECISION, Float8LinearConfig, travels_as_float8
+from fp8dist.config.linear import (
+    HIGH_PRECISION,
+    Float8LinearConfig,
+    casts_to_gather,
+    travels_as_float8,
+)
 from fp8dist.config.recipe_file import Float8LinearRecipeName, recipe_names
 from fp8dist.config.recipes import Recipe, load_recipe, named_recipe, recipe_name

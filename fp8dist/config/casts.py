@@ -10,6 +10,7 @@ import torch
 
 from fp8dist import compat
 from fp8dist.kernels import Format, Target
+from fp8dist.kernels.packing import E2M1
 from fp8dist.kernels.quantized import ScaleRule
 
 FLOAT8_DTYPES = {
@@ -18,7 +19,8 @@ FLOAT8_DTYPES = {
     "e4m3fnuz": torch.float8_e4m3fnuz,
     "e5m2fnuz": torch.float8_e5m2fnuz,
 }
-DTYPE_NAMES = {dtype: name for name, dtype in FLOAT8_DTYPES.items()}
+DTYPES = {**FLOAT8_DTYPES, "e2m1": E2M1}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 class ScalingType(enum.Enum):
@@ -38,6 +40,8 @@ class ScalingGranularity(enum.Enum):
     BLOCKWISE = "blockwise"
     BLOCKWISE_2D = "blockwise_2d"
     MX = "mx"
+    NVFP4 = "nvfp4"
+    NVFP4_2D = "nvfp4_2d"
 
 
 class _Granularity(NamedTuple):
@@ -54,6 +58,8 @@ _GRANULARITIES = {
     ScalingGranularity.BLOCKWISE: _Granularity("1x128", 1, 128),
     ScalingGranularity.BLOCKWISE_2D: _Granularity("128x128", 128, 128),
     ScalingGranularity.MX: _Granularity("mx", 1, 32, "e8m0"),
+    ScalingGranularity.NVFP4: _Granularity("1x16", 1, 16, "e4m3"),
+    ScalingGranularity.NVFP4_2D: _Granularity("16x16", 16, 16, "e4m3"),
 }
 
 
@@ -74,17 +80,25 @@ class CastConfig:
     scaling_type: ScalingType = ScalingType.DYNAMIC
     scaling_granularity: ScalingGranularity = ScalingGranularity.TENSORWISE
     target_dtype: torch.dtype | None = None
-    """`None` is e4m3 for inputs and weights and e5m2 for gradients, in the device's form."""
+    """`None` is e4m3 for inputs and weights and e5m2 for gradients, in the device's form.
+
+    For NVFP4's granularities it is e2m1."""
     _: KW_ONLY
     static_scale: float | None = None
     """The multiplier of static scaling."""
     round_scales_to_power_of_2: bool = False
+    """In NVFP4, this rounds the scale of the whole matrix."""
+    stochastic_rounding: bool = False
+    """For a gradient in NVFP4: rounds up or down by noise, so that the mean is right."""
+    hadamard_rotation: bool = False
+    """For the NVFP4 operands of `dW`: first mixes each 16 tokens, which spreads their outliers."""
 
     def __post_init__(self) -> None:
         check_type(self, "scaling_type", ScalingType)
         check_type(self, "scaling_granularity", ScalingGranularity)
-        check_type(self, "round_scales_to_power_of_2", bool)
-        if self.target_dtype is not None and self.target_dtype not in FLOAT8_DTYPES.values():
+        for name in ("round_scales_to_power_of_2", "stochastic_rounding", "hadamard_rotation"):
+            check_type(self, name, bool)
+        if self.target_dtype is not None and self.target_dtype not in DTYPE_NAMES:
             raise ValueError(
                 f"target_dtype must be None or one of {list(DTYPE_NAMES)}, "
                 f"not {self.target_dtype!r}."
@@ -103,12 +117,27 @@ class CastConfig:
                 f"scaling_granularity is {self.scaling_granularity.name}. Use TENSORWISE, "
                 "or DYNAMIC scaling."
             )
+        self._check_four_bits()
+
+    def _check_four_bits(self) -> None:
+        is_nvfp4 = _GRANULARITIES[self.scaling_granularity].rule == "e4m3"
+        if is_nvfp4 and self.target_dtype is None:
+            object.__setattr__(self, "target_dtype", E2M1)
+        if is_nvfp4 != (self.target_dtype == E2M1):
+            raise ValueError(
+                "The target_dtype e2m1 and a scaling_granularity of nvfp4 or nvfp4_2d go together. "
+                "Set both, or neither."
+            )
+        for name in ("stochastic_rounding", "hadamard_rotation"):
+            if getattr(self, name) and not is_nvfp4:
+                raise ValueError(f"{name} is for casts to NVFP4. Set it to false in this one.")
 
     def short_str(self) -> str:
         """Scaling type, granularity and dtype, such as `dyn_axs_e4m3`."""
         label = _GRANULARITIES[self.scaling_granularity].label
         dtype = DTYPE_NAMES[self.target_dtype or native_dtype("e4m3")]
-        return f"{self.scaling_type.value[:3]}_{label}_{dtype}"
+        extras = "_rotated" * self.hadamard_rotation + "_stochastic" * self.stochastic_rounding
+        return f"{self.scaling_type.value[:3]}_{label}_{dtype}{extras}"
 
 
 def cast_format(
@@ -122,6 +151,8 @@ def cast_format(
         static_scale = compat.specialized(static_scale)
     if static_scale is not None and power_of_2:
         static_scale = 2.0 ** (math.frexp(static_scale)[1] - 1)
+    if rule == "e4m3" and power_of_2:
+        rule = "e4m3_by_power_of_2"
     return Format(
         cast.target_dtype or native_dtype(dtype),
         (across, along) if dim == 1 else (along, across),
@@ -129,6 +160,8 @@ def cast_format(
         margin if delayed else 0,
         static_scale,
         delayed,
+        cast.hadamard_rotation,
+        cast.stochastic_rounding,
     )
 
 

@@ -17,6 +17,7 @@ from fp8dist.config.casts import (
 )
 from fp8dist.config.recipe_file import Float8LinearRecipeName
 from fp8dist.kernels import Target
+from fp8dist.kernels.packing import E2M1
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,10 @@ class Float8LinearConfig:
     amax_history_len: int = 1024
     amax_margin: int = 0
     amax_compute_algo: Literal["max", "most_recent"] = "max"
+    high_precision_tail: float = 0.0
+    """The share of a model's blocks, from the last, that a conversion leaves in high precision.
+
+    Unless it is 0, the layers outside those blocks, such as the output head, are left too."""
     layers: tuple[tuple[str, "Float8LinearConfig | None"], ...] = ()
     """Pairs of a name pattern and the recipe, or `None`, for the layers that match it."""
     _casts: ClassVar[Casts]  # set on each instance; as a field, it would be part of the recipe
@@ -67,6 +72,7 @@ class Float8LinearConfig:
             object.__setattr__(self, f"cast_config_{operand}", disabled)
         object.__setattr__(self, "_casts", Casts(*map(self._target, Casts._fields)))
         self._check_casts()
+        self._check_four_bits()
 
     @staticmethod
     def from_recipe_name(recipe_name: str | Float8LinearRecipeName) -> "Float8LinearConfig":
@@ -99,6 +105,12 @@ class Float8LinearConfig:
             raise ValueError(
                 f"amax_compute_algo must be 'max' or 'most_recent', not {self.amax_compute_algo!r}."
             )
+        tail = self.high_precision_tail
+        if not isinstance(tail, int | float) or isinstance(tail, bool) or not 0 <= tail < 1:
+            raise ValueError(
+                f"high_precision_tail is a share of the blocks, from 0 to below 1, not {tail!r}."
+            )
+        object.__setattr__(self, "high_precision_tail", float(tail))
         if self.reuse_weight_cast and self.force_recompute_fp8_weight_in_bwd:
             raise ValueError(
                 "reuse_weight_cast keeps the weight's cast and force_recompute_fp8_weight_in_bwd "
@@ -128,12 +140,36 @@ class Float8LinearConfig:
         for first, second in SECOND_CASTS.items():
             a, b = getattr(self._casts, first), getattr(self._casts, second)
             derived = self.requantize_for_backward and a and b and a.format != b.format
+            if derived and E2M1 in (a.format.dtype, b.format.dtype):
+                raise ValueError(
+                    f"requantize_for_backward would round cast_config_{second} twice, since a cast "
+                    "to NVFP4 always rounds. Set requantize_for_backward=False."
+                )
             if derived and "free" in (a.format.rule, b.format.rule):
                 raise ValueError(
                     f"requantize_for_backward derives cast_config_{second} from the bytes of "
                     f"cast_config_{first}, which loses precision unless scales are powers of two. "
                     "Set round_scales_to_power_of_2=True, or requantize_for_backward=False."
                 )
+
+    def _check_four_bits(self) -> None:
+        formats = {name: t.format for name, t in self._casts._asdict().items() if t is not None}
+        for left, right in [pair for pair in MATMULS if pair[0] in formats]:
+            a, b = formats[left], formats[right]
+            fields = f"cast_config_{left} and cast_config_{right} feed one matmul"
+            if (a.dtype == E2M1) != (b.dtype == E2M1):
+                raise ValueError(f"{fields}, so cast both to NVFP4, or neither.")
+            if a.rotated != b.rotated:
+                raise ValueError(f"{fields}, so set hadamard_rotation for both, or for neither.")
+        for name, format in formats.items():
+            is_tile = format.dtype == E2M1 and 1 not in format.block
+            for is_set, field_name, allowed, which in (
+                (format.rotated, "hadamard_rotation", name in MATMULS[2], "the operands of dW"),
+                (format.stochastic, "stochastic_rounding", name.startswith("grad"), "gradients"),
+                (is_tile, "nvfp4_2d", name.startswith("weight"), "weights"),
+            ):
+                if is_set and not allowed:
+                    raise ValueError(f"cast_config_{name} has {field_name}, which is for {which}.")
 
 
 _OFF = CastConfig(ScalingType.DISABLED)
@@ -153,3 +189,14 @@ def travels_as_float8(config: Float8LinearConfig, tensor: str, *, both_casts: bo
     if not both_casts or config.dequantize_for_backward:
         return True
     return second is not None and (config.requantize_for_backward or first.format == second.format)
+
+
+def casts_to_gather(config: Float8LinearConfig, tensor: str, *, both_casts: bool = True) -> int:
+    """How many casts of `input` or `grad_output` a gather carries. 0 is high precision.
+
+    Backward's four-bit cast cannot follow from forward's bytes, but the two are small together.
+    """
+    if travels_as_float8(config, tensor, both_casts=both_casts):
+        return 1
+    casts = getattr(config._casts, tensor), getattr(config._casts, SECOND_CASTS[tensor])
+    return 2 if all([t is not None and t.format.dtype == E2M1 for t in casts]) else 0  # noqa: C419

@@ -15,7 +15,7 @@ import yaml
 from fp8dist import yaml_file
 from fp8dist.config.casts import (
     DTYPE_NAMES,
-    FLOAT8_DTYPES,
+    DTYPES,
     SECOND_CASTS,
     CastConfig,
     Float8GemmConfig,
@@ -41,6 +41,7 @@ class Float8LinearRecipeName(enum.Enum):
     ROWWISE_WITH_GW_HP = "rowwise_with_gw_hp"
     BLOCKWISE = "blockwise"
     MXFP8 = "mxfp8"
+    NVFP4 = "nvfp4"
 
 
 def recipe_names() -> list[str]:
@@ -124,7 +125,7 @@ def _update(document: Document, keys: Keys, data: Any, base: CastConfig | Float8
     choices: dict[str, dict[str, Any]] = {
         "scaling_type": {kind.value: kind for kind in ScalingType},
         "scaling_granularity": {kind.value: kind for kind in ScalingGranularity},
-        "target_dtype": {**FLOAT8_DTYPES, **native, "e4m3fn": torch.float8_e4m3fn, "none": None},
+        "target_dtype": {**DTYPES, **native, "e4m3fn": torch.float8_e4m3fn, "none": None},
     }
     for name in data.keys() & choices.keys():
         word = str(data[name]).lower().removeprefix("torch.").removeprefix("float8_")

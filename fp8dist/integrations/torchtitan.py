@@ -15,10 +15,11 @@ from torchtitan.models.common.feed_forward import FeedForward
 from torchtitan.models.common.moe import GroupedExperts
 
 from fp8dist.config import Float8LinearConfig, Recipe, load_recipe
-from fp8dist.convert import convert_to_float8_training, recipe_for
+from fp8dist.convert import convert_to_float8_training, recipes_for
 from fp8dist.layers import Float8Experts, Float8Linear
 from fp8dist.layers.base import convert_layer
 from fp8dist.layers.routing import Order, find_route
+from fp8dist.names import linears
 from fp8dist.parallel_styles import Float8RowwiseParallel, PrepareFloat8ModuleInput
 
 __all__ = ["with_float8"]
@@ -50,11 +51,13 @@ def with_float8(
                 "Float8 layers learn from DTensors how their weights are split. Set "
                 "parallelism.spmd_backend to 'partial_dtensor'."
             )
-        for name, module in model.named_modules():
-            if type(module).forward is GroupedExperts.forward and is_wanted(module, name):
-                own = recipe_for(name, recipe)
-                if isinstance(own, Float8LinearConfig):
-                    _convert_experts(module, own, parallel_dims)
+        modules = dict(model.named_modules())
+        experts = [name for name, m in modules.items() if type(m).forward is GroupedExperts.forward]
+        recipes = recipes_for([*linears(model), *experts], recipe)
+        for name in experts:
+            own = recipes[name]
+            if isinstance(own, Float8LinearConfig) and is_wanted(modules[name], name):
+                _convert_experts(modules[name], own, parallel_dims)
         convert_to_float8_training(model, config=recipe, module_filter_fn=is_wanted)
         if parallel_dims.tp_enabled and parallelism.enable_sequence_parallel:
             for block in model.get_submodule("layers").children():

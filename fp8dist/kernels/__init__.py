@@ -6,6 +6,7 @@ slow to import and may be missing.
 """
 
 from fp8dist.kernels.cast import amax, amax_many, quantize, record
+from fp8dist.kernels.cast.nvfp4 import amax_with_rotated
 from fp8dist.kernels.cast.reference import dequantize
 from fp8dist.kernels.copy import gathered, take_rows
 from fp8dist.kernels.decode import decode

@@ -11,8 +11,9 @@ from fp8dist.kernels.grid import Block, contiguous_strides
 from fp8dist.kernels.hardware import DTYPES
 from fp8dist.kernels.packing import E2M1, Packing
 
-ScaleRule = Literal["free", "power_of_2", "e8m0", "e4m3", "four_over_six"]
-"""The last two give e4m3 scales under an outer one. "four_over_six" tries two for each block."""
+ScaleRule = Literal["free", "power_of_2", "e8m0", "e4m3", "e4m3_by_power_of_2", "four_over_six"]
+"""The last three give e4m3 scales under an outer one, which for the last two is a power of two.
+"four_over_six" tries two scales for each block."""
 _MANTISSA = 0x007FFFFF
 _MAX_BITS: dict[torch.dtype, int] = {
     dtype: struct.unpack("i", struct.pack("f", torch.finfo(dtype).max))[0] for dtype in DTYPES
@@ -35,7 +36,8 @@ class Quantized(NamedTuple):
       float32, uint8 where it holds e8m0 exponents, or e4m3. In a graph with a dynamic number of
       rows, a cast for a contraction along dim 0 may have one unused block more.
     - `outer` is a second level of scales, in float32, which e4m3 scales need for range. It has one
-      for each matrix, and broadcasts to `scale`.
+      for each matrix, and broadcasts to the values. Among tokens that are grouped by expert, each
+      row has that of its expert.
     - Blocks lie on the grid of the global tensor, so a shard can start `offset[dim]` elements
       into its first block, and can end inside its last. The offset of a whole dim is 0.
     - `straddles` says that a finite block may run on into a neighbouring shard. Unlike `offset`,
@@ -75,6 +77,11 @@ class Quantized(NamedTuple):
     @property
     def device(self) -> torch.device:
         return self.data.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the values, also while four-bit ones are unpacked."""
+        return self.data.dtype if self.outer is None else E2M1
 
     @property
     def ndim(self) -> int:
@@ -156,6 +163,10 @@ class Format(NamedTuple):
     """A fixed multiplier, which takes the place of the one from amax."""
     observe: bool = False
     """Whether to fill in `Quantized.amax`."""
+    rotated: bool = False
+    """Whether the cast is of `rotate(x)`. A product along dim 0 of two such casts undoes that."""
+    stochastic: bool = False
+    """Whether values round up or down by noise, so that their mean is right."""
 
     @property
     def outer_block(self) -> Block | None:
@@ -173,7 +184,8 @@ class Format(NamedTuple):
 MX_BLOCK = 32
 MXFP8 = Format(torch.float8_e4m3fn, (1, MX_BLOCK), "e8m0")
 """For gradients on the wire and for AdamW's moments, since its scales span all of float32."""
-NVFP4 = Format(E2M1, (1, 16), "e4m3")
+NVFP4_BLOCK = 16
+NVFP4 = Format(E2M1, (1, NVFP4_BLOCK), "e4m3")
 FOUR_OVER_SIX = NVFP4._replace(rule="four_over_six")
 """For weights that are cast once, and so can afford the better of two casts for each block."""
 
@@ -190,6 +202,14 @@ class EarlierAmaxes(NamedTuple):
         return torch.where(largest > 0, largest * 2.0**self.margin, found)
 
 
+class Position(NamedTuple):
+    """Where a matrix lies in the one that a single device would cast, which decides its noise."""
+
+    rows: Tensor | None = None
+    """The index there of each row, as int32, if it is not the same as here."""
+    first_column: int = 0
+
+
 class Target(NamedTuple):
     """One of the copies that a call of `quantize` produces."""
 
@@ -204,7 +224,8 @@ class Target(NamedTuple):
     earlier: EarlierAmaxes | None = None
     """These overrule the tensor's amax. `scaling` applies them, and the kernels do not."""
     outer_amax: Tensor | None = None
-    """The same as `amax`, for the format's `outer_block`."""
+    """The same as `amax`, for the format's `outer_block`. It may have an entry for each row."""
+    position: Position = Position()
 
     def for_stack(self) -> "Target":
         """The same cast of a stack, each matrix of which has blocks of its own."""

@@ -12,6 +12,8 @@ def show_flattening(x: Operand, shape: torch.Size) -> Operand:
     """Inductor overlaps a matmul with its scatter only if it sees the tokens being flattened."""
     if not torch.compiler.is_compiling() or not isinstance(x, Quantized) or len(shape) == 2:
         return x
+    if x.packing is not None:
+        return x
     unflattened = x.data.view(torch.uint8).reshape(shape).view(x.data.dtype)
     return x._replace(data=unflattened.reshape(x.shape))
 
@@ -20,7 +22,7 @@ def written_once(x: Operand) -> Operand:
     """A new cast of a layer's input. Inductor would write it again for each layer that reads it."""
     if not torch.compiler.is_compiling() or compat.is_exporting() or not isinstance(x, Quantized):
         return x
-    return x._replace(data=x.data.as_strided(x.shape, x.data.stride()))
+    return x._replace(data=x.data.as_strided(x.data.shape, x.data.stride()))
 
 
 def not_before(weight: Operand, g: Operand) -> Operand:

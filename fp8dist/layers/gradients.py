@@ -9,13 +9,14 @@
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fp8dist import compat, kernels
-from fp8dist.config import travels_as_float8
+from fp8dist.config import casts_to_gather
 from fp8dist.kernels import Operand, Quantized, Rows
 from fp8dist.layers import compiling, pending
 from fp8dist.layers.joint import Casts, Joint
@@ -24,10 +25,11 @@ from fp8dist.layers.operands import Saved, observed_amax, schedule, warn_if_cast
 from fp8dist.layers.products import Observed, of_tokens, product, record, to_experts, weight_spans
 from fp8dist.layers.routing import Order
 from fp8dist.layers.spec import MatmulSpec, Scatter
+from fp8dist.scaling.cache import KnownCasts
 from fp8dist.scaling.dynamic import CastRequest, cast_together
 from fp8dist.scaling.spans import Span
 from fp8dist.tensor import blocks, collectives
-from fp8dist.tensor.casts import as_matrix, cast_local
+from fp8dist.tensor.casts import as_matrix, can_gather_both, start_cast_and_gather
 
 
 def of_operands(
@@ -68,9 +70,9 @@ def _requests(
     routing, second = spec.routing, spec.casts.grad_output_for_grad_weight
     if isinstance(g, Quantized) and routing is None:
         warn_if_cast_otherwise(blocks.to_matrix(g), spec.casts.grad_output, "gradient", spec.weight)
-    arriving, travels = None, False
+    arriving, gathering, travels = None, None, False
     if spec.scatter is not None:
-        arriving, travels = _start_gather(g, x_shape[spec.scatter.dim], spec.scatter, spec), True
+        gathering, travels = _start_gather(g, x_shape, spec.scatter, spec), True
     elif routing is not None:
         arriving = to_experts(as_matrix(g), "grad_output", routing.outputs, spec)
         travels = routing.route.exchange is not None and routing.outputs is not Order.GROUPS
@@ -78,7 +80,11 @@ def _requests(
     # If ranks share the tokens' amaxes, casting these apart would take a second all-reduce.
     if travels and not spec.tokens.axes:
         others = [CastRequest(cast, (None,)) for (cast,) in cast_together(*others)]
-    rows = as_matrix(g) if arriving is None else arriving()
+    rows, *brought = gathering() if gathering else [arriving() if arriving else as_matrix(g)]
+    if brought:
+        assert second is not None and isinstance(brought[0], Quantized)  # noqa: PT018
+        both, known = (None, second._replace(probes=())), KnownCasts({second[:2]: brought[0]})
+        return [CastRequest(rows, both, known=known), *others]
     plan = schedule(spec.weight, spec.casts, "grad_output", rows, grouped=routing is not None)
     for_dw = plan.later[0] if plan.later else plan.saved
     targets = (None if weight is None else plan.first, None if x is None else for_dw)
@@ -109,18 +115,21 @@ def _of_saved(
 
 
 def _start_gather(
-    g: Operand, size: int, scatter: Scatter, spec: MatmulSpec
-) -> Callable[[], Operand | Rows]:
-    as_float8 = travels_as_float8(spec.weight.config, "grad_output", both_casts=spec.needs_dw)
-    if as_float8 and isinstance(g, Tensor):
-        assert spec.casts.grad_output is not None
-        tokens = Span(None, (*spec.tokens.axes, scatter.axis))
-        g = cast_local(g, spec.casts.grad_output, (tokens, spec.outs))
+    g: Operand, x_shape: torch.Size, scatter: Scatter, spec: MatmulSpec
+) -> Callable[[], Sequence[Operand | Rows]]:
+    """What it waits for is the whole gradient as a matrix, and its second cast if that travels."""
+    (dim, axis), size = scatter, x_shape[scatter.dim]
     if isinstance(g, Quantized):
-        in_float8 = collectives.start_gather(g, scatter.dim, size, scatter.axis)
-        return lambda: as_matrix(in_float8())
-    plain = collectives.start_gather_tensor(g, scatter.dim, size, scatter.axis)
-    return lambda: as_matrix(plain())
+        in_float8 = collectives.start_gather(g, dim, size, axis)
+        return lambda: [as_matrix(in_float8())]
+    count = casts_to_gather(spec.weight.config, "grad_output", both_casts=spec.needs_dw)
+    if count == 0 or (count == 2 and not can_gather_both((*x_shape[:-1], 1), dim, axis.ranks)):
+        plain = collectives.start_gather_tensor(g, dim, size, axis)
+        return lambda: [as_matrix(plain())]
+    both: Any = spec.casts.grad_output, spec.casts.grad_output_for_grad_weight
+    spans = Span(None, (*spec.tokens.axes, axis)), spec.outs
+    casts = start_cast_and_gather(g, both[:count], spans, dim, Span(size, (axis,)))
+    return lambda: [as_matrix(cast) for cast in casts()]
 
 
 def _start_dx(g: Operand, w: Operand, shape: torch.Size, spec: MatmulSpec) -> Callable[[], Tensor]:

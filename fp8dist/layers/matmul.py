@@ -10,7 +10,13 @@ from fp8dist import compat
 from fp8dist.kernels import Operand, Quantized, Rows
 from fp8dist.layers import compiling, gradients, pending, shared_expert
 from fp8dist.layers.modes import Later, refuse_double_backward, saving_first, without_autocast
-from fp8dist.layers.operands import Saved, observed_amax, schedule, warn_if_cast_otherwise
+from fp8dist.layers.operands import (
+    Saved,
+    observed_amax,
+    schedule,
+    warn_if_cast_otherwise,
+    warn_of_rounding_twice,
+)
 from fp8dist.layers.products import Observed, of_tokens, product, record, to_experts, weight_spans
 from fp8dist.layers.routing import Order
 from fp8dist.layers.spec import MatmulSpec
@@ -18,6 +24,7 @@ from fp8dist.scaling.cache import KnownCasts
 from fp8dist.scaling.dynamic import CastRequest, cast_together
 from fp8dist.scaling.spans import Span
 from fp8dist.tensor import collectives
+from fp8dist.tensor.cast_twice import second_cast
 from fp8dist.tensor.casts import as_matrix, is_float8
 from fp8dist.tensor.float8_tensor import unwrap
 
@@ -117,7 +124,7 @@ def _cast_for_forward(
     routing = spec.routing
     if isinstance(x_in, Quantized) and routing is None:
         warn_if_cast_otherwise(x_in, casts.input, "input", spec.weight)
-    if isinstance(w_in, Quantized) and w_in.outer is None:
+    if isinstance(w_in, Quantized) and spec.weight.frozen_as is None:
         warn_if_cast_otherwise(w_in, casts.weight, "weight", spec.weight)
     rows: Operand | Rows = x_in
     if routing is not None:
@@ -132,11 +139,17 @@ def _cast_for_forward(
         of_tokens(rows, x_plan.targets(saves=spec.needs_dw), spec.ins, spec, known),
         CastRequest(w_in, w_targets, weight_spans(spec), spec.weight_casts),
     )
+    saved_x = Saved(xs[-1], x_plan.later) if spec.needs_dw else Saved()
+    if saved_x.later and isinstance(x_in, Quantized) and x_in.outer is not None:
+        if (second := second_cast(x, casts.input_for_grad_weight)) is None:
+            warn_of_rounding_twice(spec.weight)
+        else:
+            saved_x = Saved(second)
     is_delayed = len(spec.weight.histories) > 0
     return _ForwardCasts(
         x=xs[0] if isinstance(x_in, Quantized) else compiling.written_once(xs[0]),
         weight=ws[0],
-        saved_x=Saved(xs[-1], x_plan.later) if spec.needs_dw else Saved(),
+        saved_x=saved_x,
         saved_weight=Saved(ws[-1], w_plan.later) if spec.needs_dx else Saved(),
         x_amax=observed_amax(*xs) if is_delayed else None,
         weight_amax=observed_amax(*ws) if is_delayed else None,

@@ -110,12 +110,28 @@ def warn_if_cast_otherwise(q: Quantized, target: Target | None, name: str, of: W
     wanted = "high precision"
     if target is not None:
         wanted = _describe(target.format.dtype, target.format.block, target.format.rule == "e8m0")
-    _warn(name, _describe(q.data.dtype, q.block, q.scale.dtype == torch.uint8), wanted)
+    _warn(name, _describe(q.dtype, q.block, q.scale.dtype == torch.uint8), wanted)
+
+
+def warn_of_rounding_twice(of: WeightState) -> None:
+    if torch.compiler.is_compiling() or of.is_first_warning("second cast"):
+        _warn_twice()
+
+
+@compat.constant_result
+def _warn_twice() -> bool:
+    warnings.warn(
+        "A layer's input arrives in NVFP4 without the cast that its weight's gradient needs, so "
+        "that is made from the four-bit values, and rounds them twice. If the module slices or "
+        "reorders the input, prepare it with PyTorch's PrepareModuleInput.",
+        stacklevel=2,
+    )
+    return True
 
 
 def _could_come_from(q: Quantized, target: Target) -> bool:
     format = target.format
-    if q.data.dtype != format.dtype or (q.scale.dtype == torch.uint8) != (format.rule == "e8m0"):
+    if q.dtype != format.dtype or (q.scale.dtype == torch.uint8) != (format.rule == "e8m0"):
         return False
     if q.block == format.block:
         return True

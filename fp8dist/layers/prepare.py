@@ -117,7 +117,7 @@ def output_dtype(input: Tensor, weight: Tensor) -> torch.dtype:
 def _with_weight_amax(casts: Casts, table: Tensor, local: Local) -> Casts:
     first, second = casts.weight, casts.weight_for_grad_input
     assert first is not None
-    own = amax.shard_amax(table, (local.outs, local.ins), first.format.block)
+    first = amax.with_amaxes(first, table, (local.outs, local.ins))
     if second is not None and second.format == first.format:
-        second = second._replace(amax=own)
-    return casts._replace(weight=first._replace(amax=own), weight_for_grad_input=second)
+        second = second._replace(amax=first.amax, outer_amax=first.outer_amax)
+    return casts._replace(weight=first, weight_for_grad_input=second)

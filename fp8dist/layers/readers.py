@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from fp8dist import compat
-from fp8dist.config import travels_as_float8
+from fp8dist.config import casts_to_gather
 from fp8dist.kernels import Target
 from fp8dist.kernels.producers import Wanted
 from fp8dist.layers.linear import Float8Linear
@@ -31,10 +31,21 @@ def why_high_precision(readers: list[nn.Linear]) -> str | None:
     for layer in readers:
         if not isinstance(layer, Float8Linear):
             return "a high-precision layer reads it too"
-        if not travels_as_float8(layer.config, "input", both_casts=layer.weight.requires_grad):
+        if not casts_to_gather(layer.config, "input", both_casts=layer.weight.requires_grad):
             return "a recipe needs it so"
         casts.append(layer.config._casts.input)
-    return None if all(cast == casts[0] for cast in casts) else "its readers cast it differently"
+    seconds = [target.format for target in second_casts(readers, trains=True)]
+    is_alike = all(each == some[0] for some in (casts, seconds) for each in some)
+    return None if is_alike else "its readers cast it differently"
+
+
+def second_casts(readers: Sequence[nn.Linear], *, trains: bool) -> list[Target]:
+    """Those for `dW` that must be gathered with the input, since its bytes cannot give them."""
+    states = [_state(layer) for layer in readers if trains and layer.weight.requires_grad]
+    seconds = [
+        s.casts().input_for_grad_weight for s in states if casts_to_gather(s.config, "input") > 1
+    ]
+    return [target for target in seconds if target is not None]
 
 
 def wanted_cast(readers: Sequence[nn.Linear]) -> Target:
@@ -119,6 +130,8 @@ def _ahead(
     weight, cache = state.weights[name], state.cast_cache()
     planned = schedule(weight, weight.casts(), tensor).targets(saves=_trains(layer, name))
     targets = tuple([target for target in planned if target is not None])
+    if [target for target in targets if target.format.outer_block]:
+        return Ahead()  # such a cast needs the amax of the whole matrix before it can begin
     needs_values = len(targets) < len(planned) or bool(weight.probes)
     float8_only = is_alone and not needs_values and targets[0].format.block[0] in (1, None)
     is_offered = cache is not None and tensor == "grad_output"

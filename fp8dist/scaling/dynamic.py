@@ -12,13 +12,17 @@ from torch import Tensor
 
 from fp8dist import compat, kernels
 from fp8dist.kernels import Block, Operand, Quantized, Target, needs_amax
+from fp8dist.kernels.cast.nvfp4.reference import rotate
 from fp8dist.kernels.grid import block_offset, count_blocks, first_blocks
-from fp8dist.kernels.packing import E2M1
 from fp8dist.kernels.padding import pad
+from fp8dist.kernels.quantized import Position
 from fp8dist.kernels.rows import Rows
 from fp8dist.scaling import grouped
 from fp8dist.scaling.cache import KnownCasts
 from fp8dist.scaling.spans import UNSPLIT, Spans
+
+_Amaxes = tuple[Block, bool]
+"""Those of such blocks of a matrix, and whether it is rotated first."""
 
 
 class CastRequest(NamedTuple):
@@ -56,16 +60,13 @@ def cast_together(*requests: CastRequest) -> list[list[Operand]]:
     return results
 
 
-def _cast(request: CastRequest, agreed: dict[Block, Tensor] | None) -> list[Operand]:
+def _cast(request: CastRequest, agreed: dict[_Amaxes, Tensor] | None) -> list[Operand]:
     """`agreed` is `None` if no rank holds another part of the source."""
     known = request.known
     made = {} if known is None else known.casts
     if targets := _missing(request):
         if agreed or (known is not None and known.amaxes):
-            found = ({} if known is None else known.amaxes) | (agreed or {})
-            targets = [
-                t._replace(amax=found.get(t.format.block)) if needs_amax(t) else t for t in targets
-            ]
+            targets = [_with_amaxes(target, known, agreed or {}) for target in targets]
         if targets[0].earlier is not None or targets[-1].earlier is not None:
             targets = _with_earlier_amaxes(request, targets)
         if request.groups is not None:
@@ -84,8 +85,32 @@ def _cast(request: CastRequest, agreed: dict[Block, Tensor] | None) -> list[Oper
         cast = made[wanted[:2]]
         operands.append(cast)
         for probe in wanted.probes:
-            probe(kernels.gathered(request.source), cast, request.spans)
+            probe(_as_it_was_cast(request.source, wanted), cast, request.spans)
     return operands
+
+
+def _with_amaxes(target: Target, known: KnownCasts | None, agreed: dict[_Amaxes, Tensor]) -> Target:
+    for field, (block, rotated) in _unknown_amaxes(target).items():
+        own = None if known is None or rotated else known.amaxes.get(block)
+        if (amax := agreed.get((block, rotated), own)) is not None:
+            target = target._replace(**{field: amax})  # type: ignore[arg-type]
+    return target
+
+
+def _unknown_amaxes(target: Target) -> dict[str, _Amaxes]:
+    """Those that are still to be found from the values, by the field that takes them."""
+    format = target.format
+    unknown = {"amax": (format.block, format.rotated)} if needs_amax(target) else {}
+    if format.outer_block is not None and target.outer_amax is None:
+        unknown["outer_amax"] = format.outer_block, format.rotated
+    return unknown
+
+
+def _as_it_was_cast(source: Operand | Rows, target: Target) -> Operand:
+    x = kernels.gathered(source)
+    if not target.format.rotated:
+        return x
+    return rotate(kernels.dequantize(x) if isinstance(x, Quantized) else x)
 
 
 def _missing(request: CastRequest) -> list[Target]:
@@ -98,7 +123,8 @@ def _missing(request: CastRequest) -> list[Target]:
 
 def _with_earlier_amaxes(request: CastRequest, targets: list[Target]) -> list[Target]:
     """The delayed casts of one tensor have one history, and so one amax."""
-    _, _, found, _, earlier, _ = next(iter([t for t in targets if t.earlier is not None]))
+    delayed = next(iter([t for t in targets if t.earlier is not None]))
+    found, earlier = delayed.amax, delayed.earlier
     assert earlier is not None
     if found is None:
         found = kernels.amax(request.source, (None, None), (0, 0))
@@ -110,8 +136,9 @@ def cast_shard(source: Operand | Rows, targets: Sequence[Target], spans: Spans) 
     """Casts a shard on the global grid of blocks, with whatever amaxes the targets bring."""
     if not [span for span in spans if span.axes]:
         return kernels.quantize(source, targets, (0,) * len(spans))
-    for target in targets:
-        assert target.format.dtype != E2M1 or target.outer_amax is not None, "ranks would differ"
+    if targets[0].format.stochastic or targets[-1].format.stochastic:
+        column = spans[1].bounds()[0] if spans[1].axes else 0
+        targets = [t._replace(position=Position(t.position.rows, column)) for t in targets]
     starts = [start(spans, target.format.block) for target in targets]
     first = tuple([max([at[dim] for at in starts]) for dim in range(len(spans))])
     casts = kernels.quantize(source, targets, first)
@@ -119,9 +146,9 @@ def cast_shard(source: Operand | Rows, targets: Sequence[Target], spans: Spans) 
 
 
 class _Agreeing(NamedTuple):
-    """An all-reduce under way. It has a table for each (index of a request, block)."""
+    """An all-reduce under way. It has a table for each (index of a request, amaxes)."""
 
-    keys: list[tuple[int, Block]]
+    keys: list[tuple[int, _Amaxes]]
     shapes: list[torch.Size]
     """Of this rank's part of each table."""
     wait: Callable[[], list[Tensor]]
@@ -129,25 +156,32 @@ class _Agreeing(NamedTuple):
 
 def _start_agreeing(requests: Sequence[CastRequest]) -> tuple[list[int], list[_Agreeing]]:
     """For blocks that other ranks hold a part of. Also returns the requests that have any."""
-    calls: dict[tuple[str, ...], list[tuple[int, Block]]] = {}
+    calls: dict[tuple[str, ...], list[tuple[int, _Amaxes]]] = {}
     waiting: list[int] = []
     for index, request in enumerate(requests):
         if request.known is not None and request.known.is_local:
             _discard_split_casts(request.known, request.spans)
-        for target in _missing(request):
-            block = target.format.block
-            groups = splitting_groups(request.spans, block)
-            if groups and needs_amax(target):
+        for wanted in [w for t in _missing(request) for w in _unknown_amaxes(t).values()]:
+            if groups := splitting_groups(request.spans, wanted[0]):
                 waiting += [] if index in waiting else [index]
                 keys = calls.setdefault(groups, [])
-                if not [1 for at, its in keys if its == block and _read_alike(requests, at, index)]:
-                    keys.append((index, block))
+                if not [
+                    1 for at, its in keys if its == wanted and _read_alike(requests, at, index)
+                ]:
+                    keys.append((index, wanted))
     started = []
     for groups, keys in calls.items():
         shapes, tables = [], []
-        for index, block in keys:
+        # The pass that finds the amax of a rotated matrix finds that of the plain one too.
+        pairs = {
+            (index, block): kernels.amax_with_rotated(requests[index].source, block)
+            for index, (block, rotated) in keys
+            if rotated
+        }
+        for index, (block, rotated) in keys:
             source, _, spans, known, _ = requests[index]
             own = None if known is None else known.amaxes.get(block)
+            own = pairs[index, block][int(rotated)] if (index, block) in pairs else own
             local = kernels.amax(source, block, offset(spans, block)) if own is None else own
             shapes.append(local.shape)
             tables.append(to_table(local, spans, block))
@@ -155,16 +189,18 @@ def _start_agreeing(requests: Sequence[CastRequest]) -> tuple[list[int], list[_A
     return waiting, started
 
 
-def _agreed(requests: Sequence[CastRequest], started: list[_Agreeing]) -> list[dict[Block, Tensor]]:
+def _agreed(
+    requests: Sequence[CastRequest], started: list[_Agreeing]
+) -> list[dict[_Amaxes, Tensor]]:
     """Waits for the amaxes of each request."""
-    agreed: list[dict[Block, Tensor]] = [{} for _ in requests]
+    agreed: list[dict[_Amaxes, Tensor]] = [{} for _ in requests]
     for keys, shapes, wait in started:
         for at, table in enumerate(wait()):
-            asker, block = keys[at]
+            asker, (block, rotated) = keys[at]
             first = first_blocks(start(requests[asker].spans, block), block)
             for index in range(len(requests)):
                 if _read_alike(requests, asker, index):
-                    agreed[index][block] = window(table, first, shapes[at])
+                    agreed[index][block, rotated] = window(table, first, shapes[at])
     return agreed
 
 

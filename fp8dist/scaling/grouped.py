@@ -1,7 +1,8 @@
 """Casts of tokens that are grouped by expert, where no scale may cross from one to the next.
 
 A block that would span all tokens spans one expert's. Its scale is repeated for each run of that
-expert's rows, so that the result is an ordinary `Quantized` and needs no kernel of its own.
+expert's rows, so that the result is an ordinary `Quantized` and needs no kernel of its own. So is
+the outer scale of a four-bit cast.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from fp8dist import kernels
 from fp8dist.kernels import Block, Operand, Quantized, Rows, Target
+from fp8dist.kernels.quantized import Position
 from fp8dist.scaling.spans import MeshAxis
 
 Reduce = Callable[[Sequence[Tensor], Sequence[str]], list[Tensor]]
@@ -38,24 +40,33 @@ def cast(
 
     A delayed target brings each expert's amax, and its result has the amax that each has seen.
     """
-    spanning = [t for t in targets if t.format.block[0] is None and t.format.static_scale is None]
-    blocks = list(dict.fromkeys([_in_runs(t.format.block, groups) for t in spanning]))
-    tables = [_amax_by_expert(source, block, groups) for block in blocks]
+    found: dict[tuple[Block, bool], Tensor] = {}
+    for target in targets[::-1]:  # a rotated one is the last, and finds the other's amax too
+        block, rotated = _spanning(target, groups), target.format.rotated
+        if block is not None and rotated:
+            found[block, False], found[block, True] = kernels.amax_with_rotated(source, block)
+        elif block is not None and (block, False) not in found:
+            found[block, False] = kernels.amax(source, block, (0, 0))
+    tables = [_by_expert(amax, groups) for amax in found.values()]
     if tables and groups.axes:
         tables = all_reduce_amax(tables, [axis.group for axis in groups.axes])
-    seen = dict(zip(blocks, tables, strict=True))
+    seen = dict(zip(found, tables, strict=True))
+    is_noisy = targets[0].format.stochastic or targets[-1].format.stochastic
+    position = Position(_index_within_expert(groups) if is_noisy else None)
 
     in_runs: list[Target] = []
     for target in targets:
         format = target.format._replace(block=_in_runs(target.format.block, groups))
-        amax = None
-        if in_runs and format == in_runs[-1].format:
+        block, amax, outer = _spanning(target, groups), None, None
+        if block is not None and format.outer_block is not None:
+            outer = seen[block, format.rotated][groups.experts].repeat_interleave(groups.run, 0)
+        elif in_runs and format == in_runs[-1].format:
             amax = in_runs[-1].amax
-        elif target.format.block[0] is None and format.static_scale is None:
-            amax = _with_history(seen[format.block], target)[groups.experts]
-        in_runs.append(Target(format, target.dim, amax))
+        elif block is not None:
+            amax = _with_history(seen[block, False], target)[groups.experts]
+        in_runs.append(Target(format, target.dim, amax, outer_amax=outer, position=position))
     return [
-        q._replace(amax=seen[q.block][:-1]) if q.amax is not None else q
+        q._replace(amax=seen[q.block, False][:-1]) if q.amax is not None else q
         for q in kernels.quantize(source, in_runs)
     ]
 
@@ -64,10 +75,25 @@ def _in_runs(block: Block, groups: TokenGroups) -> Block:
     return (block[0] or groups.run, block[1])
 
 
-def _amax_by_expert(source: Operand | Rows, block: Block, groups: TokenGroups) -> Tensor:
+def _spanning(target: Target, groups: TokenGroups) -> Block | None:
+    """The runs from which to find an amax that spans each expert's tokens, if the cast has one."""
+    block = target.format.outer_block or target.format.block
+    spans = block[0] is None and target.format.static_scale is None
+    return _in_runs(block, groups) if spans else None
+
+
+def _index_within_expert(groups: TokenGroups) -> Tensor:
+    """Of each row. The experts ascend."""
+    experts, run = groups.experts, groups.run
+    firsts = torch.searchsorted(experts, experts, out_int32=True) * run
+    rows = torch.arange(experts.shape[0] * run, dtype=torch.int32, device=experts.device)
+    return (rows.view(experts.shape[0], run) - firsts[:, None]).flatten()
+
+
+def _by_expert(amax: Tensor, groups: TokenGroups) -> Tensor:
     """A row for each expert, and a last one for the rows of none."""
     # As integers, NaN is the largest value on every device.
-    bits = kernels.amax(source, block, (0, 0)).view(torch.int32) & 0x7FFFFFFF
+    bits = amax.view(torch.int32) & 0x7FFFFFFF
     table = bits.new_zeros(groups.total + 1, bits.shape[1])
     index = groups.experts[:, None].expand_as(bits)
     return table.scatter_reduce(0, index, bits, "amax").view(torch.float32)

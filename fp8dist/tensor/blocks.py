@@ -24,6 +24,8 @@ def to_matrix(q: Quantized) -> Quantized:
     if q.ndim == 2:
         return q
     shape = (math.prod(q.shape[:-1]), q.shape[-1])
+    if q.outer is not None:
+        return reshape(q, shape)
     outer = 1 if q.block[0] == 1 else None
     if q.ndim < 2 or any(extent != outer for extent in q.block[:-1]):
         return reshape(q, shape)
@@ -37,7 +39,7 @@ def from_matrix(q: Quantized, shape: Sequence[int]) -> Quantized:
     outer, leading = q.block[0], len(shape) - 1
     if leading == 1:
         return q
-    if leading < 0 or outer not in (1, None):
+    if leading < 0 or outer not in (1, None) or q.outer is not None:
         return reshape(q, shape)
     scale = q.scale.reshape(*(shape[:-1] if outer else [1] * leading), q.scale.shape[1])
     block, offset = (outer,) * leading + q.block[1:], (0,) * leading + q.offset[1:]
@@ -66,6 +68,17 @@ def _refuse_two_levels(q: Quantized, what: str) -> None:
 
 def reshape(q: Quantized, shape: Sequence[int]) -> Quantized:
     """Raises if the blocks are no blocks in the new shape."""
+    if _keeps_four_bit_rows(q, shape):
+        *rows, _ = shape
+        assert q.outer is not None and q.packing is not None  # noqa: PT018
+        return q._replace(
+            data=q.data.reshape(*rows, q.data.shape[-1]),
+            scale=q.scale.reshape(*rows, q.scale.shape[-1]),
+            block=(1,) * len(rows) + q.block[-1:],
+            offset=(0,) * len(rows) + q.offset[-1:],
+            outer=q.outer.reshape([1] * len(shape)),
+            packing=Packing(len(rows), q.packing.spare),
+        )
     _refuse_two_levels(q, "reshaped")
     data = q.data.reshape(shape)
     shape, rank = data.shape, data.ndim
@@ -87,6 +100,12 @@ def reshape(q: Quantized, shape: Sequence[int]) -> Quantized:
     grid = grid_shape(shape, block, offset)
     scale = q.scale.reshape(grid) if data.numel() or is_tensorwise(q) else q.scale.new_ones(grid)
     return q._replace(data=data, scale=scale, block=tuple(block), offset=tuple(offset))
+
+
+def _keeps_four_bit_rows(q: Quantized, shape: Sequence[int]) -> bool:
+    if q.outer is None or q.outer.numel() != 1 or not _is_packed_along(q, q.ndim - 1):
+        return False
+    return tuple(shape[-1:]) == (q.shape[-1],) and all(extent == 1 for extent in q.block[:-1])
 
 
 def _matching_dims(old: Sequence[int], new: Sequence[int]) -> list[tuple[list[int], list[int]]]:

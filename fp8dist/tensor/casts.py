@@ -1,7 +1,8 @@
 """The differentiable casts, for plain tensors and DTensors."""
 
 import math
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,10 +12,13 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from fp8dist import compat
 from fp8dist.config import CastConfig, ScalingType, cast_format
 from fp8dist.kernels import Operand, Quantized, Target
+from fp8dist.kernels.packing import E2M1
+from fp8dist.kernels.quantized import NVFP4_BLOCK, Position
 from fp8dist.scaling.cache import KnownCasts
 from fp8dist.scaling.dynamic import CastRequest, cast_together
 from fp8dist.scaling.spans import UNSPLIT, MeshAxis, Span, Spans, matrix_spans, mesh_axis, spans_of
 from fp8dist.tensor import blocks, collectives
+from fp8dist.tensor.cast_twice import wrap_both
 from fp8dist.tensor.float8_tensor import Float8Tensor, wrap
 
 with compat.plain_tensors():
@@ -31,7 +35,7 @@ def to_float8(tensor: Tensor, cast: CastConfig = CastConfig()) -> Tensor:  # noq
     target = _target(tensor, cast, "e4m3")
     if target is None or is_float8(tensor):
         return tensor
-    return _Cast.apply(summed(tensor), target, (), None, None)  # type: ignore[no-any-return]
+    return _Cast.apply(summed(tensor), (target,), (), None, None)  # type: ignore[no-any-return]
 
 
 def grad_to_float8(tensor: Tensor, cast: CastConfig = CastConfig()) -> Tensor:  # noqa: B008
@@ -45,20 +49,23 @@ def grad_to_float8(tensor: Tensor, cast: CastConfig = CastConfig()) -> Tensor:  
 
 def cast_and_redistribute(
     tensor: DTensor,
-    target: Target,
+    targets: tuple[Target, ...],
     batch_axes: tuple[MeshAxis, ...],
     placement: Placement,
     known: KnownCasts | None,
 ) -> DTensor:
-    """Casts a DTensor on a 1-D mesh, before a gather and after any other move."""
+    """Casts a DTensor on a 1-D mesh, before a gather and after any other move.
+
+    Only a gather takes a second target.
+    """
     (current,) = tensor.placements
     if isinstance(current, Shard) and placement.is_replicate():
-        return _Cast.apply(tensor, target, batch_axes, current.dim, known)  # type: ignore[no-any-return]
+        return _Cast.apply(tensor, targets, batch_axes, current.dim, known)  # type: ignore[no-any-return]
     if current != placement:
         tensor, known = tensor.redistribute(placements=(placement,)), None
     if placement.is_partial():
         return tensor
-    return _Cast.apply(tensor, target, batch_axes, None, known)  # type: ignore[no-any-return]
+    return _Cast.apply(tensor, targets, batch_axes, None, known)  # type: ignore[no-any-return]
 
 
 def is_float8(tensor: Tensor) -> bool:
@@ -94,6 +101,60 @@ def cast_local(
     return blocks.from_matrix(q._replace(data=q.data.contiguous()), local.shape)
 
 
+def start_cast_and_gather(
+    local: Tensor,
+    targets: tuple[Target, ...],
+    spans: Spans,
+    dim: int,
+    whole: Span,
+    known: KnownCasts | None = None,
+) -> Callable[[], list[Quantized]]:
+    """Casts a shard, and starts to gather its `dim`, which is `whole`. Returns what waits for it.
+
+    The first cast has the rank of `local`. A second, if `can_gather_both`, is a matrix.
+    """
+    assert whole.size is not None
+    (axis,), is_tokens = whole.axes, dim != local.ndim - 1
+    if targets[0].format.stochastic or targets[-1].format.stochastic:
+        position = Position(_rows_among_all(local, dim, whole) if is_tokens else None)
+        targets = tuple([target._replace(position=position) for target in targets])
+    casts: list[Any] = cast_together(CastRequest(as_matrix(local), targets, spans, known))[0]
+    first = blocks.from_matrix(casts[0]._replace(data=casts[0].data.contiguous()), local.shape)
+    arriving = [collectives.start_gather(first, dim, whole.size, axis)]
+    if len(casts) > 1 and is_tokens:
+        arriving.append(collectives.start_gather_rows(casts[1], math.prod(local.shape[:dim]), axis))
+    elif len(casts) > 1:
+        arriving.append(collectives.start_gather(casts[1], 1, whole.size, axis))
+    return lambda: [finish() for finish in arriving]
+
+
+def can_gather_both(shape: Sequence[int], dim: int, ranks: int) -> bool:
+    """Whether the shards of `dim` hold whole four-bit blocks. If not, it warns of the cost."""
+    run = shape[dim] // ranks * math.prod(shape[dim + 1 : -1])
+    if math.prod(shape) == 0:
+        return False
+    return (shape[dim] % ranks == 0 and run % NVFP4_BLOCK == 0) or _warn_of_cut_blocks(ranks)
+
+
+@compat.constant_result  # so that it warns while compiling, without a graph break
+def _warn_of_cut_blocks(ranks: int) -> bool:
+    warnings.warn(
+        f"Tensor parallelism cuts NVFP4's blocks of {NVFP4_BLOCK} tokens, so it gathers in high "
+        f"precision. The results are the same. For a four-bit gather, pad the sequence to a "
+        f"multiple of {NVFP4_BLOCK * ranks}.",
+        stacklevel=1,
+    )
+    return False
+
+
+def _rows_among_all(local: Tensor, dim: int, whole: Span) -> Tensor:
+    """Where each of a shard's flattened tokens lies among those of the whole tensor."""
+    assert whole.size is not None
+    shape = [*local.shape[:dim], whole.size, *local.shape[dim + 1 : -1]]
+    rows = torch.arange(math.prod(shape), dtype=torch.int32, device=local.device)
+    return rows.view(shape).narrow(dim, *whole.bounds()).flatten()
+
+
 def _without_partial(placements: Sequence[Placement]) -> list[Placement]:
     return [Replicate() if placement.is_partial() else placement for placement in placements]
 
@@ -109,6 +170,11 @@ def _target(tensor: Tensor, cast: CastConfig, dtype: str) -> Target | None:
     if not tensor.dtype.is_floating_point or tensor.dtype.itemsize == 1:
         raise TypeError(f"Expected a floating-point tensor of 16 bits or more, not {tensor.dtype}.")
     format = cast_format(cast, 1, dtype)
+    if format.dtype == E2M1:
+        raise ValueError(
+            "Only layers cast to NVFP4, since few ops can take values that share a byte. Convert "
+            "the layer with the recipe 'nvfp4', or give this cast a float8 granularity."
+        )
     if tensor.ndim != 2 and format.block[0] not in (1, None):
         raise ValueError(
             f"{cast.scaling_granularity.name} tiles a matrix, but the tensor has the shape "
@@ -119,25 +185,31 @@ def _target(tensor: Tensor, cast: CastConfig, dtype: str) -> Target | None:
 
 def _cast(
     tensor: Tensor,
-    target: Target,
+    targets: tuple[Target, ...],
     batch_axes: tuple[MeshAxis, ...] = (),
     gather_dim: int | None = None,
     known: KnownCasts | None = None,
 ) -> Tensor:
+    format = targets[0].format
     if not isinstance(tensor, DTensor):
-        return wrap(cast_local(compat.wait(tensor), target, UNSPLIT), tensor.dtype)
+        return wrap(cast_local(compat.wait(tensor), targets[0], UNSPLIT), tensor.dtype)
     mesh, placements = tensor.device_mesh, tensor.placements
     rows, columns = matrix_spans(mesh, placements, tensor.shape)
-    if batch_axes and target.format.block[0] is None:
+    if batch_axes and (format.outer_block or format.block)[0] is None:
         rows = Span(None, rows.axes + batch_axes)
-    q = cast_local(compat.wait(tensor.to_local()), target, (rows, columns), known)
+    local, spans = compat.wait(tensor.to_local()), (rows, columns)
+    if gather_dim is not None and mesh.size() > 1:
+        whole = Span(tensor.shape[gather_dim], (mesh_axis(mesh, 0),))
+        q, *second = start_cast_and_gather(local, targets, spans, gather_dim, whole, known)()
+    else:
+        q, second = cast_local(local, targets[0], spans, known), []
     if mesh.ndim > 1:
         q = _with_blocks_inside_shards(q, spans_of(tensor))
-    if gather_dim is not None:
-        placements = (Replicate(),)
-        if mesh.size() > 1:
-            q = collectives.gather(q, gather_dim, tensor.shape[gather_dim], mesh_axis(mesh, 0))
-    return compat.wrap_local(wrap(q, tensor.dtype), mesh, placements, tensor.shape)
+    result = wrap(q, tensor.dtype)
+    if second:
+        result = wrap_both(q, second[0], targets[1].format.rotated, tensor.dtype)
+    placements = placements if gather_dim is None else (Replicate(),)
+    return compat.wrap_local(result, mesh, placements, tensor.shape)
 
 
 def _with_blocks_inside_shards(q: Quantized, spans: Spans) -> Quantized:
@@ -157,13 +229,13 @@ class _Cast(torch.autograd.Function):
     def forward(
         ctx: Any,
         tensor: Tensor,
-        target: Target,
+        targets: tuple[Target, ...],
         axes: tuple[MeshAxis, ...],
         gather_dim: int | None,
         known: KnownCasts | None,
     ) -> Tensor:
         ctx.gather_dim = gather_dim
-        return _cast(tensor, target, axes, gather_dim, known)
+        return _cast(tensor, targets, axes, gather_dim, known)
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> tuple[Tensor | None, ...]:
@@ -180,7 +252,7 @@ class _CastGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return (grad if is_float8(grad) else _cast(summed(grad), ctx.target)), None
+        return (grad if is_float8(grad) else _cast(summed(grad), (ctx.target,))), None
 
 
 def dequantize_dtensor(tensor: DTensor) -> Tensor:

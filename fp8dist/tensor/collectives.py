@@ -44,6 +44,28 @@ def start_gather(q: Quantized, dim: int, size: int, axis: MeshAxis) -> Callable[
     )
 
 
+def start_gather_rows(q: Quantized, batches: int, axis: MeshAxis) -> Callable[[], Quantized]:
+    """Starts to gather a four-bit matrix whose blocks run along dim 0, which is the tokens.
+
+    Each rank has an equal part of each of several `batches`, in whole blocks.
+    """
+    assert q.outer is not None
+    columns, length, outer = q.shape[1], q.shape[0] // batches, q.outer
+
+    def by_batch(part: Tensor) -> Tensor:
+        return part.t().reshape(columns, batches, part.shape[0] // batches)
+
+    data, scale, block = by_batch(q.data), by_batch(q.scale), (1, 1, q.block[0])
+    own = Quantized(data, scale, block, (0, 0, 0), outer=outer[None], packing=Packing(2))
+    arriving = start_gather(own, 2, length * axis.ranks, axis)
+
+    def finish() -> Quantized:
+        whole = arriving()
+        return q._replace(data=whole.data.flatten(1).t(), scale=whole.scale.flatten(1).t())
+
+    return finish
+
+
 def _join(rows: Tensor, shard: Tensor, dim: int, size: int) -> Tensor:
     """Joins a row of bytes from each rank. It is a view if no dim before `dim` is longer than 1."""
     stacked = rows.view(-1).view(shard.dtype).view(len(rows), *shard.shape)

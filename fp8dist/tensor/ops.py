@@ -50,6 +50,8 @@ def _alias(op: Any, x: Float8Tensor) -> Tensor:
 def _view(op: Any, x: Float8Tensor, shape: Sequence[int], *_: Any) -> Tensor:
     if tuple(shape) == tuple(x.shape):
         return _map(x, aten.alias.default)
+    if x._packing is not None:
+        shape = like(x).reshape(shape).shape  # which works out a -1
     return wrap(blocks.reshape(quantized(x), shape), x.dtype)
 
 

@@ -11,8 +11,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from fp8dist import compat, kernels
-from fp8dist.kernels import Block, Format, needs_amax
+from fp8dist.kernels import Block, Format, Target, needs_amax
 from fp8dist.kernels.cast import reference
+from fp8dist.kernels.cast.nvfp4 import reference as nvfp4
 from fp8dist.kernels.grid import first_blocks, grid_shape
 from fp8dist.scaling import dynamic
 from fp8dist.scaling.spans import Spans, joint_groups
@@ -21,7 +22,7 @@ from fp8dist.weights.state import WeightState
 
 
 class ShardedWeight(NamedTuple):
-    """A sharded weight, where this rank's shard lies, and the blocks of its cast."""
+    """A sharded weight, where this rank's shard lies, and the blocks whose amaxes are wanted."""
 
     weight: DTensor
     spans: Spans
@@ -39,13 +40,48 @@ def needing_agreement(
     target = state.stored_cast()
     if target is None or not needs_amax(target):
         return None
-    sharded = ShardedWeight(weight, state.spans(weight), target.format.block)
+    spans = state.spans(weight)
+    sharded = ShardedWeight(weight, spans, agreed_block(target.format, spans))
     if under_fsdp:
         # A weight gathered in high precision may be rounded on the way, which changes its amax.
-        if not state.gathers_float8() or scales_travel_with_data(sharded):
+        if not state.gathers_float8():
+            return None
+        if target.format.outer_block is not None:
+            is_outer = sharded.block == target.format.outer_block
+            return sharded._replace(gathered_as=target.format) if is_outer else sharded
+        if scales_travel_with_data(sharded):
             return None
         return sharded._replace(gathered_as=target.format) if target.earlier is None else sharded
     return sharded if dynamic.splitting_groups(sharded.spans, sharded.block) else None
+
+
+def agreed_block(format: Format, spans: Spans) -> Block:
+    """The blocks of a weight's table. Four-bit ones are so many that only cut ones are listed."""
+    if format.outer_block is None:
+        return format.block
+    is_cut = format.rule != "four_over_six" and dynamic.splitting_groups(spans, format.block)
+    return format.block if is_cut else format.outer_block
+
+
+def with_amaxes(target: Target, table: Tensor, spans: Spans) -> Target:
+    """The cast of the shard at `spans`, with its part of the weight's table."""
+    format, block = target.format, agreed_block(target.format, spans)
+    if block == format.block:
+        target = target._replace(amax=shard_amax(table, spans, block))
+    if (outer := format.outer_block) is not None:
+        table = table if block == outer else reference.amax(table, outer, (0,) * table.ndim)
+        target = target._replace(outer_amax=shard_amax(table, spans, outer))
+    return target
+
+
+def scales_from(table: Tensor, format: Format, block: Block) -> tuple[Tensor | None, Tensor | None]:
+    """The weight's scales and its outer ones, as far as a table of such blocks gives them."""
+    if format.outer_block is None:
+        return reference.scales(table, format)[1], None
+    if block == format.outer_block:
+        return None, nvfp4.outer_scale(table, format)
+    outer = nvfp4.outer_scale(reference.amax(table, format.outer_block, (0,) * table.ndim), format)
+    return nvfp4.block_scales(table, outer), outer
 
 
 def scales_travel_with_data(sharded: ShardedWeight) -> bool:
@@ -80,7 +116,7 @@ def agree(weights: Sequence[ShardedWeight]) -> list[Tensor]:
 def gathered_scales(
     weights: Sequence[ShardedWeight], tables: Sequence[Tensor]
 ) -> list[Tensor | None]:
-    """The scales that go with each table, where `gathered_as` says how.
+    """The scales that go with each table, where `gathered_as` says how: in NVFP4, outer ones.
 
     They take a few launches for all weights of one format, and would take as many for each.
     """
@@ -90,7 +126,9 @@ def gathered_scales(
             formats.setdefault(sharded.gathered_as, []).append(index)
     scales: list[Tensor | None] = [None] * len(tables)
     for format, indices in formats.items():
-        _, flat = reference.scales(torch.cat([tables[at].reshape(-1) for at in indices]), format)
+        flat = torch.cat([tables[at].reshape(-1) for at in indices])
+        is_outer = format.outer_block is not None
+        flat = nvfp4.outer_scale(flat, format) if is_outer else reference.scales(flat, format)[1]
         parts = dynamic.split_into(flat, [tables[at].shape for at in indices])
         for at, own in zip(indices, parts, strict=True):
             scales[at] = own

@@ -16,7 +16,6 @@ from torch.distributed.tensor import DTensor, Placement
 
 from fp8dist import compat
 from fp8dist.kernels import Block, Format, Quantized, Target, dequantize, needs_amax
-from fp8dist.kernels.cast import nvfp4, reference
 from fp8dist.kernels.grid import first_blocks, grid_shape
 from fp8dist.kernels.packing import Packing
 from fp8dist.kernels.quantized import FOUR_OVER_SIX
@@ -31,11 +30,6 @@ from fp8dist.weights.state import WeightState
 aten = torch.ops.aten
 _COPIES = (aten.clone.default, aten.constant_pad_nd.default, compat.TO_COPY_OP)
 _ALLOCATIONS = (aten.empty_like.default, aten.new_zeros.default, aten.new_empty.default)
-_SCALE_DTYPES = {
-    "e8m0": torch.uint8,
-    "e4m3": torch.float8_e4m3fn,
-    "four_over_six": torch.float8_e4m3fn,
-}
 FORMATS: dict[str, Format | None] = {"float8": None, "nvfp4": FOUR_OVER_SIX}
 """What a weight can be frozen in. `None` is its recipe's cast."""
 
@@ -95,9 +89,13 @@ class ScaleTable:
         whole = compat.wrap_local(values, *self.layout, [span.size or 0 for span in self.spans])
         return amax.agree([amax.ShardedWeight(whole, self.spans, block)])[0]
 
-    def fill(self, scales: Tensor) -> None:
+    def fill(self, scales: Tensor | None, outer: Tensor | None) -> None:
         """Takes its part of the scales of the whole weight."""
-        self.scale.copy_(dynamic.window(scales, self.first, self.scale.shape))
+        if scales is not None:
+            self.scale.copy_(dynamic.window(scales, self.first, self.scale.shape))
+        if self.outer is not None:
+            assert outer is not None
+            self.outer.copy_(outer)
 
 
 class FrozenWeight(ReadableWeight):
@@ -229,21 +227,17 @@ class FrozenWeight(ReadableWeight):
             raise self._cannot_change("copy_ to a part or a copy")
         table.state.drop_cached_casts()  # a write through `.data` raises no version
         values = values_of(source).to(self.device).expand(self.shape)
-        target, block = table.target, table.target.format.block
-        outer_block = target.format.outer_block
-        if table.layout is None or not needs_amax(target):
-            (q,) = dynamic.cast_shard(values, [target], table.spans)
-        elif outer_block is None:
+        target, format = table.target, table.target.format
+        if table.layout is not None and needs_amax(target):
+            block = amax.agreed_block(format, table.spans)
             agreed = table.agree(values, block)
-            target = target._replace(amax=amax.shard_amax(agreed, table.spans, block))
-            table.fill(reference.scales(agreed, target.format)[1])
+            target = amax.with_amaxes(target, agreed, table.spans)
+            table.fill(*amax.scales_from(agreed, format, block))
+            values = values if format.outer_block is None else values.to(agreed.device)
+        if format.outer_block is None:
             (q,) = dynamic.cast_shard(values, [target], table.spans)
         else:
-            assert table.outer is not None
-            agreed = table.agree(values, outer_block)
-            target = target._replace(outer_amax=amax.shard_amax(agreed, table.spans, outer_block))
-            table.outer.copy_(nvfp4.outer_scale(agreed, target.format))
-            q = packed.cast_shard(values.to(agreed.device), target, table.spans)
+            q = packed.cast_shard(values, target, table.spans)
         if self._is_data and table.layout is None and not self.is_meta:
             self._check_change_survives(values, dequantize(q))
         for part, new in zip(quantized(self).parts, q.parts, strict=True):
@@ -264,23 +258,19 @@ class FrozenWeight(ReadableWeight):
         """Takes this shard's bytes as they are, with the scales of the whole weight."""
         assert self.table is not None
         self._data.copy_(data)
-        self.table.fill(scales)
-        if self.table.outer is not None:
-            assert outer is not None
-            self.table.outer.copy_(outer)
+        self.table.fill(scales, outer)
 
     # FSDP's all-gather extension. Nothing is cast, and no amax is needed.
 
     def fsdp_pre_all_gather(
         self, mesh: DeviceMesh, whole: torch.Size, stride: Any, module: Any, mp_policy: Any
-    ) -> tuple[tuple[Tensor, ...], fsdp.Gathering | packed.Gathering]:
+    ) -> tuple[tuple[Tensor, ...], Any]:
         table = self.table
         assert table is not None
-        if (outer := table.outer_of(fsdp.spans_after_gather(table.spans, mesh))) is not None:
-            outer = outer.to(self.device)
-            return packed.before_gather(
-                table.state, quantized(self), outer, table.spans, mesh, module
-            )
+        if table.outer is not None:
+            scales = None if table.travels else table.scale.to(self.device)
+            known = quantized(self), scales, table.outer.to(self.device)
+            return packed.before_gather(table.state, *known, table.spans, mesh, module)
         data = fsdp.pad_shard(self._data.view(torch.uint8), mesh, whole)
         gathered = torch.empty(whole, dtype=self._data.dtype, device="meta")
         if table.travels:
@@ -289,17 +279,7 @@ class FrozenWeight(ReadableWeight):
         q = table.quantized(gathered, None, fsdp.spans_after_gather(table.spans, mesh))
         return (data,), fsdp.Gathering(table.state, q._replace(scale=q.scale.to(self.device)))
 
-    @staticmethod
-    def fsdp_post_all_gather(
-        outputs: tuple[Tensor, ...],
-        gathering: Any,
-        dtype: torch.dtype,
-        *,
-        out: Tensor | None = None,
-    ) -> tuple[Tensor, tuple[Tensor, ...]] | None:
-        if isinstance(gathering, packed.Gathering):
-            return packed.after_gather(outputs, gathering, dtype, out)
-        return fsdp.after_gather(outputs, gathering, dtype, out=out)
+    fsdp_post_all_gather = staticmethod(packed.after_gather)
 
 
 def frozen_shard(weight: Tensor | None) -> FrozenWeight | None:
@@ -322,12 +302,13 @@ def _empty(state: WeightState, weight: Tensor) -> FrozenWeight:
         return torch.empty(shape, dtype=dtype, device=weight.device)
 
     grid = grid_shape(weight.shape, format.block, origin)
-    scale = new(grid, _SCALE_DTYPES.get(format.rule, torch.float32))
     if format.outer_block is None:
+        scale = new(grid, torch.uint8 if format.rule == "e8m0" else torch.float32)
         data, packing, outer = new(weight.shape, format.dtype), None, None
     else:
         packing = Packing(target.dim, weight.shape[target.dim] % 2)
         data = new(packing.shape_of_bytes(weight.shape), torch.uint8)
+        scale = new(grid, torch.float8_e4m3fn)
         outer = new(grid_shape(weight.shape, format.outer_block, origin), torch.float32)
     table = ScaleTable(state, target, scale, origin, spans_of(weight), outer=outer)
     return _wrap(table.quantized(data, packing, table.spans), weight.dtype, table, "stored")
@@ -356,9 +337,11 @@ def attach(weight: Tensor, shard: FrozenWeight) -> None:
         table = table.to(shard.device)
     if isinstance(weight, DTensor) and table.layout != (weight.device_mesh, weight.placements):
         spans = table.state.spans(weight)
-        travels = table.outer is not None or amax.scales_travel_with_data(
-            amax.ShardedWeight(weight, spans, table.target.format.block)
-        )
+        format = table.target.format
+        if format.outer_block is None:
+            travels = amax.scales_travel_with_data(amax.ShardedWeight(weight, spans, format.block))
+        else:
+            travels = amax.agreed_block(format, spans) == format.outer_block
         layout = (weight.device_mesh, weight.placements)
         table = replace(table, spans=spans, layout=layout, travels=travels)
         if travels:

@@ -1,6 +1,6 @@
 """FSDP's all-gather of a weight as float8: what happens before it, and after."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +9,6 @@ from torch.distributed.tensor import DTensor
 
 from fp8dist import compat
 from fp8dist.kernels import Quantized, needs_amax
-from fp8dist.kernels.cast import reference
 from fp8dist.kernels.grid import ceil_div
 from fp8dist.kernels.padding import pad
 from fp8dist.scaling import dynamic
@@ -33,7 +32,8 @@ class Message(NamedTuple):
     """What `fsdp_pre_all_gather` returns."""
 
     tensors: tuple[Tensor, ...]
-    gathering: Gathering
+    gathering: Any
+    """A `Gathering`, or that of `packed`."""
 
 
 def pad_shard(shard: Tensor, mesh: DeviceMesh, whole: torch.Size) -> Tensor:
@@ -48,50 +48,58 @@ def spans_after_gather(spans: Spans, mesh: DeviceMesh) -> Spans:
     return tuple(span.without(group) for span in spans)
 
 
-def before_gather(
-    state: WeightState,
-    weight: DTensor,
-    shard: Tensor,
-    mesh: DeviceMesh,
-    whole: torch.Size,
-    table: Tensor | None,
-    scales: Tensor | None,
-) -> Message:
-    """Casts a shard, and returns the tensors to gather over `mesh` into the shape `whole`.
+def cast_for_gather(
+    state: WeightState, weight: DTensor, shard: Tensor, table: Tensor | None, scales: Tensor | None
+) -> tuple[Quantized, Tensor | None, Tensor | None]:
+    """The cast of a shard, and the whole weight's scales and outer ones, unless they travel.
 
     `table` holds the weight's amaxes, if the ranks have agreed on them for this forward. Its
     `scales` may then be known too.
     """
     target, spans = state.stored_cast(), state.spans(weight)
     assert target is not None
-    block = target.format.block
-    sharded = amax.ShardedWeight(weight, spans, block)
-    scales_travel = amax.scales_travel_with_data(sharded)
-    if scales_travel or not needs_amax(target):
-        (q,) = dynamic.cast_shard(shard, [target], spans)
-        gathered = q
-    else:
+    format = target.format
+    sharded = amax.ShardedWeight(weight, spans, amax.agreed_block(format, spans))
+    whole: tuple[Tensor | None, Tensor | None] = None, None
+    if format.outer_block or (needs_amax(target) and not amax.scales_travel_with_data(sharded)):
         if table is None:
             (table,) = amax.agree([sharded])
         if target.earlier is not None:
             table = target.earlier.or_else(table)
-        own = target._replace(amax=amax.shard_amax(table, spans, block))
-        (q,) = dynamic.cast_shard(shard, [own], spans)
-        # Every rank works the gathered weight's scales out from the table.
-        after = spans_after_gather(spans, mesh)
-        whole_scales = reference.scales(table, target.format)[1] if scales is None else scales
-        scale = amax.shard_amax(whole_scales, after, block)
-        offset, straddles = dynamic.offset(after, block), dynamic.straddles(after, block)
-        gathered = q._replace(scale=scale, offset=offset, straddles=straddles)
+        target = amax.with_amaxes(target, table, spans)
+        if scales is None:  # every rank works them out from the table
+            whole = amax.scales_from(table, format, sharded.block)
+        else:
+            whole = (None, scales) if format.outer_block else (scales, None)
+    (q,) = dynamic.cast_shard(shard, [target], spans)
     probe = state.probes.get("weight")
     if probe and state.transposed:
         probe(shard.mT, q.t(), (*spans[:-2], spans[-1], spans[-2]))
     elif probe:
         probe(shard, q, spans)
-    data = pad_shard(q.data, mesh, whole).view(torch.uint8)
-    gathered = gathered._replace(data=torch.empty(whole, dtype=q.data.dtype, device="meta"))
-    tensors = (data, q.scale.contiguous()) if scales_travel else (data,)
-    return Message(tensors, Gathering(state, gathered, object() if scales is None else scales))
+    return q, *whole
+
+
+def before_gather(
+    state: WeightState,
+    weight: DTensor,
+    q: Quantized,
+    scales: Tensor | None,
+    mesh: DeviceMesh,
+    whole: torch.Size,
+) -> Message:
+    """The tensors to gather over `mesh` into the shape `whole`, from `cast_for_gather`."""
+    spans, block = state.spans(weight), q.block
+    tensors: tuple[Tensor, ...] = (pad_shard(q.data, mesh, whole).view(torch.uint8),)
+    if scales is not None:
+        after = spans_after_gather(spans, mesh)
+        offset, straddles = dynamic.offset(after, block), dynamic.straddles(after, block)
+        scale = amax.shard_amax(scales, after, block)
+        q = q._replace(scale=scale, offset=offset, straddles=straddles)
+    elif amax.scales_travel_with_data(amax.ShardedWeight(weight, spans, block)):
+        tensors += (q.scale.contiguous(),)
+    q = q._replace(data=torch.empty(whole, dtype=q.data.dtype, device="meta"))
+    return Message(tensors, Gathering(state, q, object() if scales is None else scales))
 
 
 def after_gather(

@@ -63,8 +63,10 @@ class GatheredWeight(ReadableWeight):
         )
 
     def _read(self) -> Tensor:
-        is_rounded = self._outer is None  # the shards of a four-bit weight hold no more than this
-        if is_rounded and (self._state is None or self._state.is_first_warning("read")):
+        state = self._state
+        # The shards of a weight that is frozen in four bits hold no more than this.
+        is_rounded = self._outer is None or (state is not None and state.frozen_as is None)
+        if is_rounded and (state is None or state.is_first_warning("read")):
             warnings.warn(
                 f"Code outside the layer reads {self._describe()}, which FSDP has gathered in "
                 "float8, so it gets rounded values. To keep them exact, leave the layer out with "

@@ -1,7 +1,7 @@
 """What a sharded four-bit weight needs beyond a float8 one: its cast, and FSDP's gather of it.
 
-It has a scale for every 16 values, so no rank holds those of the whole weight. They travel beside
-the bytes, whatever the shards' shapes.
+It has so many scales that they travel beside the bytes, unless shards cut its tiles. The ranks then
+agree on all amaxes, as they do for float8.
 """
 
 from typing import NamedTuple
@@ -18,14 +18,14 @@ from fp8dist.scaling import dynamic
 from fp8dist.scaling.spans import Span, Spans
 from fp8dist.tensor import blocks, collectives
 from fp8dist.tensor.float8_tensor import quantized
-from fp8dist.weights import fsdp
+from fp8dist.weights import amax, fsdp
 from fp8dist.weights.state import WeightState
 
 
 def cast_shard(values: Tensor, target: Target, spans: Spans) -> Quantized:
-    """One device's bytes. A block's scale depends on all its values, so cut blocks are gathered."""
+    """One device's bytes. Cut blocks are gathered, unless their amaxes are known."""
     for dim, span in enumerate(spans):
-        if span.splits(target.format.block[dim]):
+        if target.amax is None and span.splits(target.format.block[dim]):
             whole = collectives.gather_span(values, dim, span)
             q = cast_shard(whole, target, (*spans[:dim], Span(span.size), *spans[dim + 1 :]))
             return blocks.narrow(q, dim, *span.bounds())
@@ -42,7 +42,7 @@ class Gathering(NamedTuple):
     """The same of the gathered weight."""
     dim: int
     kept: tuple[Tensor, ...]
-    """The scales, on a mesh of one rank, where FSDP would drop a second tensor."""
+    """The scales, if this rank has them all. FSDP would drop a second tensor on a lone rank."""
     is_flat: bool = True
     """See `compat.gather_flat`."""
 
@@ -50,17 +50,24 @@ class Gathering(NamedTuple):
 def before_gather(
     state: WeightState,
     shard: Quantized,
+    scales: Tensor | None,
     outer: Tensor,
     spans: Spans,
     mesh: DeviceMesh,
     layer: nn.Module,
-) -> tuple[tuple[Tensor, ...], Gathering]:
-    """`outer` holds the second level of scales of the gathered weight."""
+) -> fsdp.Message:
+    """`outer` holds the whole weight's second level of scales, and `scales` its first, if known."""
     after = fsdp.spans_after_gather(spans, mesh)
     dim = next((dim for dim, span in enumerate(spans) if span != after[dim]), 0)
     shape, offset = [span.bounds()[1] for span in after], dynamic.offset(after, shard.block)
-    shard = blocks.joinable(shard, dim, ceil_div(shape[dim], mesh.size()), offset[dim])
-    offset = (*offset[:dim], 0, *offset[dim + 1 :])
+    block, shard = (
+        shard.block,
+        blocks.joinable(shard, dim, ceil_div(shape[dim], mesh.size()), offset[dim]),
+    )
+    if scales is None:
+        offset = (*offset[:dim], 0, *offset[dim + 1 :])
+    else:
+        shard = shard._replace(scale=amax.shard_amax(scales, after, block), block=block)
     data, packing = torch.Size(shape), shard.packing
     if packing is not None:
         data, packing = packing.shape_of_bytes(data), Packing(packing.dim, shape[packing.dim] % 2)
@@ -70,20 +77,32 @@ def before_gather(
         shard.block,
         offset,
         dynamic.straddles(after, shard.block),
-        outer=outer,
+        outer=amax.shard_amax(outer, after, (*block[:-2], None, None)),
         packing=packing,
     )
     parts = [part.contiguous().view(torch.uint8).view(-1) for part in (shard.data, shard.scale)]
     compat.gather_flat(parts, layer, along=dim)
-    sent, count = shard.map(lambda part: _on_meta(part, part.shape)), min(mesh.size(), 2)
-    return (*parts[:count],), Gathering(state, sent, weight, dim, (*parts[count:],))
+    sent = shard.map(lambda part: _on_meta(part, part.shape))
+    count = 2 if scales is None and mesh.size() > 1 else 1
+    return fsdp.Message((*parts[:count],), Gathering(state, sent, weight, dim, (*parts[count:],)))
 
 
 def after_gather(
-    outputs: tuple[Tensor, ...], gathering: Gathering, dtype: torch.dtype, out: Tensor | None
+    outputs: tuple[Tensor, ...],
+    gathering: Gathering | fsdp.Gathering | None,
+    dtype: torch.dtype,
+    *,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, tuple[Tensor, ...]] | None:
-    """Shards of dim 0 are right as they arrive. All else is copied to buffers that FSDP frees."""
+    """`fsdp.after_gather` for any weight.
+
+    Four-bit shards of dim 0 are right as they arrive. Others are copied to buffers that FSDP frees.
+    """
+    if not isinstance(gathering, Gathering):
+        return fsdp.after_gather(outputs, gathering, dtype, out=out)
     state, shard, weight, dim, kept, _ = gathering
+    if kept and kept[0].is_cuda:  # made on FSDP's side stream
+        kept[0].record_stream(torch.cuda.current_stream())
     arrived, in_place = (*outputs, *kept), 0 if dim else len(outputs)
     own: list[Tensor] = []
     if out is None:

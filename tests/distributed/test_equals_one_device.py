@@ -52,6 +52,7 @@ class Layout(NamedTuple):
     width: int = 160
     hidden: int = 576  # ends in a ragged 128-block, and its shards straddle blocks
     batch: int = 2
+    sequence: int = 67
 
 
 LAYOUTS = {
@@ -72,12 +73,15 @@ LAYOUTS = {
     "tp_sp": Layout(tp=2, sequence_parallel=True),
     "tp_sp_3": Layout(tp=3, sequence_parallel=True, batch=1),
     "tp_sp_4": Layout(tp=4, sequence_parallel=True),
+    "tp_sp_whole_blocks": Layout(tp=2, sequence_parallel=True, batch=3, sequence=64),
     "tp_plain_styles": Layout(tp=2, sequence_parallel=True, how="plain"),
     "fsdp_tp": Layout(shard=2, tp=2),
     "fsdp_tp_sp_uneven": Layout(shard=2, tp=2, sequence_parallel=True, width=131, hidden=261),
     "fsdp_tp_sp_by_flag": Layout(shard=2, tp=2, sequence_parallel=True, how="flag", hidden=256),
+    "fsdp_tp_sp_whole_blocks": Layout(
+        shard=2, tp=2, sequence_parallel=True, hidden=200, sequence=32
+    ),
 }
-SEQUENCE = 67
 
 
 class Pair(nn.Module):
@@ -123,7 +127,7 @@ def batch(layout, step, index):
     """x, h and the two gradients of one data-parallel rank. The last shard holds the outliers."""
     generator = torch.Generator().manual_seed(100 * step + index)
     widths = (layout.width, layout.hidden, layout.hidden, layout.width)
-    tensors = [torch.randn(layout.batch, SEQUENCE, n, generator=generator) for n in widths]
+    tensors = [torch.randn(layout.batch, layout.sequence, n, generator=generator) for n in widths]
     for tensor in tensors:
         tensor[-1, -1, -1] = 40.0 * (1 + index) * (1 + step % 2)
     return tensors
@@ -144,10 +148,10 @@ def compare_operands(seen, expected, layout, tp_rank, gathered_gradient):
 
             def mine(tensor, q=q):
                 for dim in (0, 1):
-                    if tensor.shape[dim] != q.data.shape[dim]:
+                    if tensor.shape[dim] != q.shape[dim]:
                         chunk = -(-tensor.shape[dim] // layout.tp)
                         start = min(chunk * tp_rank, tensor.shape[dim])
-                        tensor = tensor.narrow(dim, start, q.data.shape[dim])
+                        tensor = tensor.narrow(dim, start, q.shape[dim])
                 return tensor
 
             if (index, side) == gathered_gradient:
@@ -159,7 +163,7 @@ def compare_operands(seen, expected, layout, tp_rank, gathered_gradient):
                 assert (error <= largest * 2.0**-9).all()
                 assert not error[kernels.dequantize(whole).abs() > largest * 2.0**-6].any()
                 continue
-            assert q.data.dtype == whole.data.dtype
+            assert q.dtype == whole.dtype
             assert_identical(elementwise(q), tuple(map(mine, elementwise(whole))))
 
 
@@ -178,6 +182,7 @@ def check(layout, recipe):
         layout.sequence_parallel
         and layout.how != "plain"
         and casts.grad_output_for_grad_weight is not None
+        and config.requantize_for_backward
     )
     requantized = (
         requantized and casts.grad_output_for_grad_weight.format != casts.grad_output.format

@@ -11,7 +11,8 @@ from torchao.prototype.mx_formats.nvfp4_tensor import nvfp4_quantize, per_tensor
 from fp8dist import kernels
 from fp8dist.diagnostics.compare import moved_to, sample_matrix
 from fp8dist.kernels import Target, packing
-from fp8dist.kernels.cast import nvfp4, reference
+from fp8dist.kernels.cast import reference
+from fp8dist.kernels.cast.nvfp4 import reference as nvfp4
 from fp8dist.kernels.quantized import FOUR_OVER_SIX, NVFP4
 from fp8dist.tensor import blocks
 from fp8dist.weights.frozen import stored_as

@@ -23,7 +23,7 @@ from fp8dist import (
     sync_float8_amax_and_scale_history,
     to_float8,
 )
-from fp8dist.config import FLOAT8_DTYPES
+from fp8dist.config.casts import FLOAT8_DTYPES
 from tests.helpers import (
     ALL_FLOAT8,
     RECIPES,

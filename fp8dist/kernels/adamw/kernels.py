@@ -13,8 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp8dist.kernels.adamw.reference import MIXERS, Coefficients, Moments, ShardBounds
+from fp8dist.kernels.adamw.reference import Coefficients, Moments, ShardBounds
 from fp8dist.kernels.grid import ceil_div
+from fp8dist.kernels.noise import MIXERS
 from fp8dist.kernels.tiles.launch import Launch, Varying
 from fp8dist.kernels.tiles.mx import BLOCK, decode, row_scales
 from fp8dist.kernels.tiles.ops import power_of_2

@@ -8,11 +8,8 @@ from torch import Tensor
 
 from fp8dist.kernels.cast import reference as cast
 from fp8dist.kernels.grid import count_blocks, spread
+from fp8dist.kernels.noise import KEY_STRIDE, as_int32, high_half, mix
 from fp8dist.kernels.quantized import MX_BLOCK, MXFP8, Quantized
-
-MIXERS = (0x7FEB352D, 0x846CA68B)
-"""The odd multipliers of the integer hash known as lowbias32."""
-_STEP_STRIDE = 0x9E3779B9
 
 
 class Moments(NamedTuple):
@@ -73,7 +70,7 @@ class Coefficients(NamedTuple):
             eps=eps,
             step_size=lr / (1 - beta1**step),
             decay=1 - lr * weight_decay,
-            key=_as_int32(step * _STEP_STRIDE),
+            key=as_int32(step * KEY_STRIDE),
         )
 
 
@@ -116,7 +113,7 @@ def run_pass(
         spread(cast.float_scale(_inverse(scale)), weight.shape, block, offset) for scale in new
     )
     codes[0].copy_(_round(mean * mean_up, noise & 0xFFFF))
-    codes[1].copy_(torch.maximum(_round(root * root_up, _high_half(noise)), (root > 0).int()))
+    codes[1].copy_(torch.maximum(_round(root * root_up, high_half(noise)), (root > 0).int()))
     for scale, value in zip(scales, new, strict=True):
         scale.copy_(value)
 
@@ -137,21 +134,10 @@ def _round(values: Tensor, noise: Tensor) -> Tensor:
 
 
 def _noise(shard: ShardBounds, key: int, device: torch.device) -> Tensor:
-    """32 bits for each element. All arithmetic wraps round."""
+    """32 bits for each element."""
     matrix, row, column = (
         torch.arange(start, start + length, dtype=torch.int32, device=device)
         for start, length in zip(shard.start, shard.shape, strict=True)
     )
     _, rows, columns = shard.global_shape
-    x = ((matrix[:, None] * rows + row)[..., None] * columns + column) ^ key
-    x = (x ^ _high_half(x)) * _as_int32(MIXERS[0])
-    x = (x ^ ((x >> 15) & 0x1FFFF)) * _as_int32(MIXERS[1])
-    return x ^ _high_half(x)
-
-
-def _high_half(x: Tensor) -> Tensor:
-    return (x >> 16) & 0xFFFF
-
-
-def _as_int32(value: int) -> int:
-    return (value + 2**31) % 2**32 - 2**31
+    return mix(((matrix[:, None] * rows + row)[..., None] * columns + column) ^ key)

@@ -1,4 +1,4 @@
-"""The casts to float8, and the amaxes that give their scales."""
+"""The casts, and the amaxes that give their scales."""
 
 import functools
 from collections.abc import Sequence
@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from fp8dist.kernels import backend
-from fp8dist.kernels.cast import reference
+from fp8dist.kernels.cast import nvfp4, reference
 from fp8dist.kernels.copy import gathered
 from fp8dist.kernels.grid import Block
+from fp8dist.kernels.packing import E2M1
 from fp8dist.kernels.quantized import Operand, Quantized, Target
 from fp8dist.kernels.rows import Rows
 from fp8dist.kernels.tiles import tiling
@@ -45,6 +46,10 @@ def quantize(
     x: Operand | Rows, targets: Sequence[Target], start: tuple[int, ...] = (0, 0)
 ) -> list[Quantized]:
     """Casts a matrix or stack, which begins at `start` in the global one, once for each target."""
+    if targets and E2M1 in (targets[0].format.dtype, targets[-1].format.dtype):
+        if targets[0].format.dtype == targets[-1].format.dtype:
+            return nvfp4.quantize(x, targets, start)
+        return quantize(x, targets[:1], start) + quantize(x, targets[1:], start)
     if backend.uses_triton(_memory(x)):
         if len(targets) > 2:
             return quantize(x, targets[:2], start) + quantize(x, targets[2:], start)

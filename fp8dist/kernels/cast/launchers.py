@@ -126,6 +126,6 @@ def launch_record(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
 def requests_of(targets: Sequence[Target]) -> tuple[plans.Request, ...]:
     """What a plan needs to know of them."""
     requests: tuple[plans.Request, ...] = ()
-    for format, dim, given, _, _, _ in targets:
+    for format, dim, given, _, _, _, _ in targets:
         requests += ((format, dim, None if given is None else (given.shape, given.stride())),)
     return requests

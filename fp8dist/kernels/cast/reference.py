@@ -1,4 +1,4 @@
-"""The casts in plain PyTorch. They define the bytes that every other back end must give."""
+"""The float8 casts in plain PyTorch. They define the bytes that every other back end must give."""
 
 from collections.abc import Sequence
 
@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from fp8dist import compat
-from fp8dist.kernels.cast import nvfp4
 from fp8dist.kernels.grid import Block, block_offset, count_blocks, grid_shape, spread
 from fp8dist.kernels.hardware import DTYPES
-from fp8dist.kernels.packing import E2M1, unpack
+from fp8dist.kernels.packing import unpack
 from fp8dist.kernels.padding import pad
 from fp8dist.kernels.quantized import Format, Operand, Quantized, Target
 
@@ -102,7 +101,6 @@ def quantize(x: Operand, targets: Sequence[Target], offset: tuple[int, ...]) -> 
     for index, target in enumerate(targets):
         last = targets[index - 1]
         repeated = index > 0 and target.format == last.format and target.amax is last.amax
-        repeated = repeated and (target.dim == last.dim or target.format.dtype != E2M1)
         results.append(results[-1] if repeated else _cast(x, target, offset))
     return results
 
@@ -110,11 +108,6 @@ def quantize(x: Operand, targets: Sequence[Target], offset: tuple[int, ...]) -> 
 def _cast(x: Tensor, target: Target, start: tuple[int, ...]) -> Quantized:
     format, block = target.format, target.format.block
     offset = block_offset(start, block)
-    if (outer_block := format.outer_block) is not None:
-        own = amax(x, block, offset) if target.amax is None else target.amax
-        outer = target.outer_amax
-        outer = amax(own, outer_block, (0,) * x.ndim) if outer is None else outer
-        return nvfp4.cast(x, target, offset, own, outer)
     if format.static_scale is not None:
         multiplier = x.new_full(
             grid_shape(x.shape, block, offset), format.static_scale, dtype=torch.float32

@@ -1,10 +1,12 @@
 """Hides a matmul of float8 operands from a compiler, as one custom op."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from fp8dist.kernels.packing import Packing
 from fp8dist.kernels.quantized import Operand, Quantized, from_parts
 
 
@@ -35,7 +37,10 @@ def as_one_op(
             left, right = _join(a, a_scales, a_grid), _join(b, b_scales, b_grid)
             return multiply(left, right, out_dtype, *tensors, *flags)
 
-    op.register_fake(lambda a, b, *rest: a.new_empty(shape(a, b, *rest[-2]), dtype=rest[-3]))
+    @op.register_fake
+    def _(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
+        left, right = _join(a, *rest[:2]), _join(b, *rest[2:4])
+        return a.new_empty(shape(left, right, *rest[-2]), dtype=rest[-3])
 
     def call(
         a: Operand,
@@ -52,13 +57,17 @@ def as_one_op(
 
 
 def _split(x: Operand) -> tuple[Tensor, list[Tensor], list[int]]:
-    """The data, the other parts, and the block and offset, in forms that an op takes."""
+    """The data, the other parts, and the block, offset and packing, in forms that an op takes."""
     if not isinstance(x, Quantized):
         return x, [], []
     data, *scales = x.parts
-    return data, scales, [extent or 0 for extent in x.block] + list(x.offset)
+    return data, scales, [extent or 0 for extent in x.block] + [*x.offset, *(x.packing or ())]
 
 
 def _join(data: Tensor, scales: list[Tensor], grid: list[int]) -> Operand:
-    block, offset = tuple(extent or None for extent in grid[: data.ndim]), tuple(grid[data.ndim :])
-    return from_parts([data, *scales], (block, offset, False, None)) if scales else data
+    if not scales:
+        return data
+    block, offset, packing = (grid[at * data.ndim :] for at in range(3))
+    extents = tuple(extent or None for extent in block[: data.ndim])
+    layout = extents, (*offset[: data.ndim],), False, Packing(*packing) if packing else None
+    return from_parts([data, *scales], layout)

@@ -34,6 +34,7 @@ def scaled_mm(
     """
     if bias is not None and bias.dtype != out_dtype:
         bias = bias.to(out_dtype)
+    emulate = emulate or a.outer is not None or b.outer is not None
     if not emulate and not compat.is_tracing():
         out = direct.scaled_mm(a, b, dims, out_dtype, bias, fast_accum)
         if out is not None:

@@ -50,6 +50,7 @@ def grouped_mm(
     """
     a, b = a if dims[0] == 1 else _turned(a), b if dims[1] == 1 else _turned(b)
     x = data_of(a)
+    emulate = emulate or (isinstance(a, Quantized) and a.outer is not None)
     flags = fast_accum, emulate, scales_span_groups, clears
     if not compat.is_intercepted(x):
         return _multiply(a, b, out_dtype, groups.ends, groups.owners, *flags)
@@ -70,9 +71,9 @@ def _multiply(
     clears: bool,
 ) -> Tensor:
     x, y, groups = data_of(a), data_of(b), Groups(ends, owners)
-    shape = _result_shape(x, y, ends)
-    if x.shape[-1] != y.shape[-1]:
-        raise RuntimeError(f"Groups cannot contract {x.shape[-1]} columns with {y.shape[-1]}.")
+    shape = _result_shape(a, b, ends)
+    if a.shape[-1] != b.shape[-1]:
+        raise RuntimeError(f"Groups cannot contract {a.shape[-1]} columns with {b.shape[-1]}.")
     if x.numel() == 0 or y.numel() == 0:
         return x.new_zeros(shape, dtype=out_dtype)
     if any(isinstance(q, Quantized) and any(q.offset) for q in (a, b)):
@@ -168,7 +169,7 @@ def _warn_once(device: torch.device, cost: str) -> None:
         )
 
 
-def _result_shape(a: Tensor, b: Tensor, ends: Tensor, *_: Tensor) -> tuple[int, ...]:
+def _result_shape(a: Operand, b: Operand, ends: Tensor, *_: Tensor) -> tuple[int, ...]:
     return (a.shape[0], b.shape[1]) if b.ndim == 3 else (ends.shape[0], a.shape[0], b.shape[0])
 
 
@@ -200,10 +201,16 @@ def _rows(x: Operand, start: int, end: int) -> Operand:
         return x[start:end]
     extent = x.block[0]
     assert extent is not None
-    return x._replace(data=x.data[start:end], scale=x.scale[start // extent : end // extent])
+    in_a_byte = 2 if x.packing is not None and x.packing.dim == 0 else 1
+    return x._replace(
+        data=x.data[start // in_a_byte : end // in_a_byte],
+        scale=x.scale[start // extent : end // extent],
+        outer=None if x.outer is None else x.outer[start:end],
+    )
 
 
 def _matrix(stack: Operand, index: int) -> Operand:
     if isinstance(stack, Tensor):
         return stack[index]
-    return stack.map(lambda part: part[index], stack.block[1:], stack.offset[1:])
+    packing = stack.packing and stack.packing._replace(dim=stack.packing.dim - 1)
+    return stack.map(lambda part: part[index], stack.block[1:], stack.offset[1:], False, packing)
