@@ -264,6 +264,14 @@ def _warn_of_adapters(module: nn.Module, converted: list[str]) -> None:
 
 
 def _check_patterns(recipe: Float8LinearConfig, names: list[str]) -> None:
+    tail = recipe.high_precision_tail
+    if tail and len(names) > 1 and not last_blocks(names, tail):
+        warnings.warn(
+            "The recipe keeps the last blocks in high precision, but this module has no list of "
+            "several blocks, so it keeps none. Convert the whole model at once, or choose the "
+            "layers yourself and set high_precision_tail to 0.",
+            stacklevel=3,
+        )
     for pattern, _ in recipe.layers:
         if not any(matches(name, pattern) for name in names):
             hint = suggest(pattern, names) if len(names) > 0 else "The module has none."

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from fp8dist import fusing
-from fp8dist.config import recipe_name, travels_as_float8
+from fp8dist.config import casts_to_gather, recipe_name, travels_as_float8
 from fp8dist.kernels.grid import ceil_div, count_blocks
 from fp8dist.layers import readers
 from fp8dist.layers.experts import experts_kind
@@ -55,7 +55,9 @@ class ConversionReport:
             for layer in self.layers
         }
         converted = sum(layer.recipe is not None for layer in self.layers)
-        in_nvfp4 = sum("frozen in nvfp4" in layer.notes for layer in self.layers)
+        in_nvfp4 = sum(
+            layer.recipe == "nvfp4" or "frozen in nvfp4" in layer.notes for layer in self.layers
+        )
         formats = (
             "float8" if not in_nvfp4 else "nvfp4" if in_nvfp4 == converted else "float8 or nvfp4"
         )
@@ -90,6 +92,8 @@ def conversion_report(module: nn.Module) -> ConversionReport:
             notes += [note for key, w in states.items() for note in _frozen(w, getattr(layer, key))]
             if getattr(layer, "lora_scale", None) is not None and cast:
                 notes.append("its adapters have its tokens sent and kept in high precision")
+            elif _sends_high_precision(layer):
+                notes.append("to train, it is sent its tokens and gradients in high precision")
             notes += [inputs[layer]] if layer in inputs and cast else []
             recipe = recipe_name(cast[0].config) if cast else "high precision"
             layers.append(LayerReport(name, sum(counts.values()), recipe, (*dict.fromkeys(notes),)))
@@ -128,9 +132,19 @@ def _why_not_offered(layer: nn.Module) -> str | None:
     return None
 
 
+def _sends_high_precision(layer: nn.Module) -> bool:
+    """Whether these are split experts whose second casts span tokens from several ranks."""
+    state = state_of(layer)
+    if state is None or state.expert_axis is None:
+        return False
+    trained = [w for key, w in state.weights.items() if getattr(layer, key).requires_grad]
+    return any(casts_to_gather(weight.config, "input") == 2 for weight in trained)
+
+
 def _frozen(state: WeightState, weight: Tensor) -> list[str]:
     if state.frozen_as is None:
-        return [] if frozen_shard(weight) is None else ["frozen in float8"]
+        shard = frozen_shard(weight)
+        return [] if shard is None else [f"frozen in {shard.format_name}"]
     if not is_float8(weight):
         return ["a plain weight has replaced its nvfp4 one, as load_state_dict(assign=True) does"]
     dim, extent = weight.ndim - 1 - state.transposed, state.frozen_as.block[1]
@@ -153,6 +167,6 @@ def _notes(weight: WeightState, tied: bool) -> list[str]:
         notes.append("the recipe has its gradient gathered in high precision")
     elif config._casts.input_for_grad_weight is None:
         notes.append("the recipe keeps and gathers its input and gradient in high precision")
-    elif not all(travels_as_float8(config, tensor) for tensor in ("input", "grad_output")):
+    elif not all(casts_to_gather(config, tensor) for tensor in ("input", "grad_output")):
         notes.append("the recipe has its input or gradient gathered in high precision")
     return notes

@@ -31,7 +31,9 @@ from fp8dist.parallel_styles import (
 from fp8dist.tensor import blocks
 
 RECIPES = recipe_names()
-ALL_FLOAT8 = [name for name in RECIPES if name != "rowwise_with_gw_hp"]
+EIGHT_BITS = [name for name in RECIPES if name != "nvfp4"]
+"""For bounds on errors and bytes. The files named test_nvfp4.py have those of four bits."""
+ALL_FLOAT8 = [name for name in EIGHT_BITS if name != "rowwise_with_gw_hp"]
 
 
 def sampled(cases, *usual):
@@ -63,8 +65,8 @@ def mlp(*widths, bias=True):
 
 
 def converted(model, recipe, **changes):
-    """A float8 copy of `model`."""
-    config = dataclasses.replace(load_recipe(recipe), **changes)
+    """A copy of `model` with all its layers converted."""
+    config = dataclasses.replace(load_recipe(recipe), **{"high_precision_tail": 0, **changes})
     return convert_to_float8_training(copy.deepcopy(model), config=config)
 
 

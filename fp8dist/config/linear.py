@@ -154,13 +154,6 @@ class Float8LinearConfig:
 
     def _check_four_bits(self) -> None:
         formats = {name: t.format for name, t in self._casts._asdict().items() if t is not None}
-        for left, right in [pair for pair in MATMULS if pair[0] in formats]:
-            a, b = formats[left], formats[right]
-            fields = f"cast_config_{left} and cast_config_{right} feed one matmul"
-            if (a.dtype == E2M1) != (b.dtype == E2M1):
-                raise ValueError(f"{fields}, so cast both to NVFP4, or neither.")
-            if a.rotated != b.rotated:
-                raise ValueError(f"{fields}, so set hadamard_rotation for both, or for neither.")
         for name, format in formats.items():
             is_tile = format.dtype == E2M1 and 1 not in format.block
             for is_set, field_name, allowed, which in (
@@ -170,6 +163,13 @@ class Float8LinearConfig:
             ):
                 if is_set and not allowed:
                     raise ValueError(f"cast_config_{name} has {field_name}, which is for {which}.")
+        for left, right in [pair for pair in MATMULS if pair[0] in formats]:
+            a, b = formats[left], formats[right]
+            fields = f"cast_config_{left} and cast_config_{right} feed one matmul"
+            if (a.dtype == E2M1) != (b.dtype == E2M1):
+                raise ValueError(f"{fields}, so cast both to NVFP4, or neither.")
+            if a.rotated != b.rotated:
+                raise ValueError(f"{fields}, so set hadamard_rotation for both, or for neither.")
 
 
 _OFF = CastConfig(ScalingType.DISABLED)

@@ -19,6 +19,7 @@ _KEEP_THE_ROWS = (
     aten.clone.default,
     aten.view.default,
     aten.unsqueeze.default,
+    aten.squeeze.dim,
     *compat.RESHAPE_OPS,
     compat.TO_COPY_OP,
 )

@@ -90,7 +90,7 @@ def equals_one_device(name, recipe):
         [(name, recipe) for name in LAYOUTS for recipe in RECIPES],
         ("ep", "rowwise"),
         ("ep", "mxfp8"),
-        *zip(list(LAYOUTS)[1:], RECIPES, strict=True),
+        *zip([*list(LAYOUTS)[1:], "fsdp_ep"], RECIPES, strict=True),
     ),
 )
 def test_experts_equal_one_device(name, recipe):

@@ -13,7 +13,7 @@ from fp8dist.parallel_styles import Float8ColwiseParallel, fully_shard_float8
 from tests import ranks
 from tests.helpers import (
     ALL_FLOAT8,
-    RECIPES,
+    EIGHT_BITS,
     SwiGLU,
     Wire,
     assert_identical,
@@ -38,7 +38,7 @@ def watch_step(model, x):
     return wire
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", EIGHT_BITS)
 @pytest.mark.parametrize("by_flag", [False, True])
 @pytest.mark.sample
 @on_ranks(2, 3)

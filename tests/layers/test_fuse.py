@@ -65,7 +65,12 @@ def test_forward_is_the_unfused_models_and_the_casts_are_the_layers_own(recipe, 
         assert_equal(got, train(fused(plain, recipe), x))
     wanted = train(convert_to_float8_training(copy.deepcopy(plain), config=recipe), x)
     assert snr(got["y"], wanted["y"]) > 50  # an ulp of the norm moves a few float8 values
-    assert_near(got, wanted, decibels=17)
+    if recipe != "nvfp4":
+        assert_near(got, wanted, decibels=17)
+        return
+    # Another gradient draws other noise, so the two can only be equally far from the truth.
+    exact = train(plain, x)
+    assert all(snr(got[key], exact[key]) > snr(wanted[key], exact[key]) - 1.5 for key in exact)
 
 
 def test_gradients_lose_only_the_rounding_of_what_is_kept():

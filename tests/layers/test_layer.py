@@ -26,6 +26,7 @@ from fp8dist import (
 from fp8dist.config.casts import FLOAT8_DTYPES
 from tests.helpers import (
     ALL_FLOAT8,
+    EIGHT_BITS,
     RECIPES,
     SwiGLU,
     assert_identical,
@@ -41,7 +42,7 @@ from tests.helpers import (
 every_recipe = pytest.mark.parametrize("recipe", RECIPES)
 
 
-@every_recipe
+@pytest.mark.parametrize("recipe", EIGHT_BITS)
 @pytest.mark.parametrize("shape", [(150,), (70, 150), (2, 35, 150), (2, 5, 7, 150)])
 def test_results_are_float8_close_to_nn_linear(recipe, shape):
     plain, x = nn.Linear(150, 140), torch.randn(shape)
@@ -77,8 +78,8 @@ def test_odd_shapes_pass_the_checks_of_the_native_matmul(recipe, dtype):
     model = converted(mlp(30, 50, 7), recipe).to("meta", dtype)
     with torch.profiler.profile() as profile:
         model(torch.empty(5, 30, device="meta", dtype=dtype, requires_grad=True)).sum().backward()
-    native = [event for event in profile.events() if event.name == "aten::_scaled_mm"]
-    assert len(native) >= (6 if recipe in ALL_FLOAT8 else 4)
+    native = [event for event in profile.events() if event.name.startswith("aten::_scaled_mm")]
+    assert len(native) >= (4 if recipe == "rowwise_with_gw_hp" else 6)
     assert model[0].weight.grad.shape == (50, 30)
 
 
@@ -270,7 +271,8 @@ def test_keeping_recasting_and_reusing_the_weight_give_the_same_results(recipe):
         with saved_for_backward() as saved:
             y = layer(x)
         saved.pop(layer.weight.data_ptr(), None)
-        assert sum(saved.values()) // layer.weight.numel() == copies
+        size = layer.weight.numel() // (2 if recipe == "nvfp4" else 1)
+        assert sum(saved.values()) // size == copies
         del y
 
 
@@ -282,7 +284,7 @@ def test_nothing_outlives_backward():
 
 
 @pytest.mark.parametrize("dtype", FLOAT8_DTYPES.values(), ids=str)
-@pytest.mark.parametrize("granularity", ScalingGranularity)
+@pytest.mark.parametrize("granularity", [g for g in ScalingGranularity if "nvfp4" not in g.value])
 def test_any_dtype_and_granularity_for_each_operand(dtype, granularity):
     special, x = CastConfig(scaling_granularity=granularity, target_dtype=dtype), torch.randn(9, 40)
     plain, usual = nn.Linear(40, 24), CastConfig(target_dtype=torch.float8_e4m3fn)
@@ -311,7 +313,7 @@ def test_static_scaling_clips_and_a_disabled_matmul_is_exact():
     assert layer(x.index_fill(0, torch.tensor(0), torch.inf))[0].isnan().all()
 
 
-@every_recipe
+@pytest.mark.parametrize("recipe", EIGHT_BITS)
 @pytest.mark.filterwarnings("ignore:A float8 layer's input arrives")
 def test_an_input_that_is_float8_already(recipe):
     plain, x = nn.Linear(32, 8), torch.randn(2, 3, 32)

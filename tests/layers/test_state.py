@@ -36,7 +36,7 @@ from tests.helpers import (
 )
 
 
-@pytest.mark.parametrize("recipe", ALL_FLOAT8)
+@pytest.mark.parametrize("recipe", [*ALL_FLOAT8, "nvfp4"])
 @pytest.mark.parametrize("is_leaf", [False, True])
 def test_a_split_backward_costs_no_extra_matmul(recipe, is_leaf):
     layer, grad = converted(nn.Linear(8, 8), recipe), torch.randn(4, 8)
