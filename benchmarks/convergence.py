@@ -53,6 +53,13 @@ PEERS = ("AdamW8bit", "AdamWFp8")
 """torchao's optimizers. Like `STATE`, they train a float32 model."""
 FUSED = "rowwise + fuse"
 LEAN = "rowwise + fuse + Float8AdamW"
+ABLATIONS = {
+    "nvfp4, all blocks": (),
+    "nvfp4, all blocks, no rotation": ("hadamard_rotation",),
+    "nvfp4, all blocks, no noise": ("stochastic_rounding",),
+    "nvfp4, all blocks, neither": ("hadamard_rotation", "stochastic_rounding"),
+}
+"""What each turns off. The recipe's own tail would leave half of a two-block model in float32."""
 
 
 class Task(NamedTuple):
@@ -73,7 +80,7 @@ OPTIMIZERS = (STATE, *PEERS)
 SCRATCH = Task((0, 1, 2), 200, 16, 64, 256, 1e-3, (BASELINE, *OPTIMIZERS))
 TASKS = {
     "scratch": SCRATCH._replace(
-        variants=(*VARIANTS, FUSED, LEAN, *OPTIMIZERS, *HALVES, CONTROL, BROKEN)
+        variants=(*VARIANTS, *ABLATIONS, FUSED, LEAN, *OPTIMIZERS, *HALVES, CONTROL, BROKEN)
     ),
     "slow": SCRATCH._replace(beta2=0.999),
     # Pairs of bytes are a long-tailed vocabulary, so most rows of the embedding are rarely hit.
@@ -143,6 +150,14 @@ def convert(model, recipe, **options):
     )
 
 
+def nvfp4_without(fields):
+    """The recipe for all blocks, with these fields off in each of its casts."""
+    recipe, off = Float8LinearConfig.from_recipe_name("nvfp4"), dict.fromkeys(fields, False)
+    names = [f"cast_config_{operand}" for pair in MATMULS for operand in pair]
+    casts = {name: replace(getattr(recipe, name), **off) for name in names}
+    return replace(recipe, high_precision_tail=0, **casts)
+
+
 def prepare(model, variant):
     if variant == CONTROL:
         for parameter in model.parameters():
@@ -160,6 +175,8 @@ def prepare(model, variant):
         off = CastConfig(ScalingType.DISABLED)
         fields = {f"cast_config_{operand}": off for pair in HALVES[variant] for operand in pair}
         convert(model, replace(Float8LinearConfig.from_recipe_name("blockwise"), **fields))
+    elif variant in ABLATIONS:
+        convert(model, nvfp4_without(ABLATIONS[variant]))
     elif variant in (FUSED, LEAN):
         convert(model, "rowwise", fuse=True)
     elif variant not in (BASELINE, *OPTIMIZERS):

@@ -38,7 +38,7 @@ def traffic(recipe):
         expert_step(module, x.bfloat16(), choices, weights.bfloat16(), grad.bfloat16())
     large = []
     for call in wire.of("all_to_all")[1:]:  # the first has the counts
-        if large and call.bytes < large[-1] / 16:  # the scales of the one before
+        if large and call.bytes < large[-1] / 4:  # the scales of the one before
             large[-1] += call.bytes
         else:
             large.append(call.bytes)

@@ -17,7 +17,7 @@ except ModuleNotFoundError as missing:
     )
 
 app = typer.Typer(
-    help="Train language models in float8 on many devices.",
+    help="Train language models in float8 or NVFP4 on many devices.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -87,9 +87,10 @@ def tune(
     singly: Annotated[bool, typer.Option("--singly", help="Split what servers fuse.")] = False,
     sequences: Annotated[int, typer.Option(min=1, help="How many to rank the layers on.")] = 16,
 ) -> None:
-    """Find the layers that float8 harms most, and write a recipe that leaves them out.
+    """Find the layers that the recipe harms most, and write one that leaves them out.
 
-    The budget is --share or --gap, and by default a share of 10. The ranks are those of `train`.
+    The budget is --share or --gap. By default it is a share of 10, or that of the recipe's
+    high_precision_tail, which the choice replaces. The ranks are those of `train`.
     """
     from fp8dist.launch.distributed.torchrun import split_arguments, start
     from fp8dist.launch.job.load import load_job
@@ -190,7 +191,7 @@ def report(
     ] = None,
     out: Annotated[Path, typer.Option(help="The page to write.")] = Path("report.html"),
 ) -> None:
-    """Compare runs' losses, and name the layers that float8 harms."""
+    """Compare runs' losses, and name the layers that rounding harms."""
     from fp8dist.launch.report.page import report
 
     print(report(runs, baseline, out))

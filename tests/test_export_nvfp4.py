@@ -1,11 +1,21 @@
 """Exports in NVFP4, as transformers and compressed-tensors read them."""
 
+from dataclasses import replace
+
 import peft
 import pytest
 import torch
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import parallelize_module
 
-from fp8dist import export_model, kernels, serving_weights
+from fp8dist import (
+    convert_to_float8_training,
+    export_model,
+    freeze_in_float8,
+    kernels,
+    serving_weights,
+)
+from fp8dist.config import named_recipe
 from fp8dist.export.fused import first_of_fused
 from fp8dist.kernels import Quantized
 from fp8dist.kernels.packing import Packing
@@ -13,13 +23,31 @@ from fp8dist.parallel_styles import fully_shard_float8, transformers_plan
 from tests import ranks
 from tests.architectures import load, stored, tiny
 from tests.distributed.test_frozen_nvfp4 import frozen
-from tests.helpers import assert_identical, mlp, relative_error, sampled
+from tests.helpers import assert_identical, matmuls, mlp, relative_error, sampled
 
 TOKENS = torch.arange(40, 64).view(2, 12)
 
 
 def in_nvfp4(model):
     return frozen(model, module_filter_fn=lambda _, name: name != "lm_head")
+
+
+def in_training(model, recipe="nvfp4"):
+    for layer in model.model.layers:  # for other outer scales than q's and gate's
+        for name, factor in {"self_attn.k_proj": 5, "mlp.up_proj": 0.01}.items():
+            layer.get_submodule(name).weight.data *= factor
+    return convert_to_float8_training(model, config=recipe)
+
+
+def trained_and_frozen(model):
+    return freeze_in_float8(in_training(model).requires_grad_(False))
+
+
+def forward_weights(model):
+    """The weight that each four-bit layer multiplies by, in the order of the layers."""
+    with torch.no_grad(), matmuls() as seen:
+        model(TOKENS)
+    return [kernels.dequantize(weight) for _, weight in seen]
 
 
 def values(tensors, layer):
@@ -56,6 +84,57 @@ def test_transformers_loads_the_values_that_trained(family, tmp_path):
         assert_identical(loaded.get_submodule(name).weight, model.get_submodule(name).weight * 1)
 
 
+@pytest.mark.parametrize("prepare", [in_training, trained_and_frozen])
+def test_the_recipe_is_exported_with_the_weights_of_forward(prepare, tmp_path):
+    model = prepare(tiny("llama", num_hidden_layers=2, intermediate_size=48, head_dim=12))
+    report = export_model(model, tmp_path, format="nvfp4")
+    tensors, used = stored(tmp_path), forward_weights(model)
+    assert len(report.as_trained) == 7
+    assert all(name.startswith("model.layers.0.") for name in report.as_trained)
+    assert len(report.high_precision) == 7 + 1
+    assert_identical([values(tensors, name) for name in report.as_trained], used)
+    scales = [tensors[f"{name}.weight_global_scale"].item() for name in report.as_trained]
+    assert scales[0] == scales[1] == scales[2] != scales[4] == scales[5]
+    loaded = load(tmp_path).bfloat16()
+    loaded(TOKENS)  # which decompresses it
+    assert_identical([loaded.get_submodule(n).weight.float() for n in report.as_trained], used)
+    for name in report.high_precision:
+        assert_identical(tensors[f"{name}.weight"], model.get_submodule(name).weight.bfloat16())
+
+
+@ranks.on_ranks(2)
+def test_a_weight_that_fsdp_gathers_in_bf16_is_cast_from_that():
+    for how in (fully_shard, fully_shard_float8):
+        model = in_training(tiny("llama", num_hidden_layers=2, intermediate_size=48))
+        how(model, mesh=ranks.mesh(), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+        tensors = dict(weights := serving_weights(model, format="nvfp4"))
+        exported = [values(tensors, name) for name in weights.report.as_trained]
+        assert_identical(exported, forward_weights(model))
+
+
+def test_other_formats_take_the_master_weights_of_the_recipe():
+    plain = tiny("llama", num_hidden_layers=2)
+    expected = dict(serving_weights(plain, format="compressed-tensors"))
+    model = convert_to_float8_training(plain, config="nvfp4")
+    with pytest.warns(UserWarning, match="other values than training does in 7"):
+        tensors = dict(weights := serving_weights(model, format="compressed-tensors"))
+    assert (len(weights.report.cast_afresh), weights.report.as_trained) == (7, [])
+    for key in (f"{name}.weight" for name in weights.report.cast_afresh):
+        assert_identical(tensors[key], expected[key])
+
+
+def test_a_set_whose_layers_have_other_casts_still_shares_its_global_scale():
+    recipe = named_recipe("nvfp4")
+    recipe = replace(recipe, layers={"*.0.self_attn.q_proj": named_recipe("rowwise")})
+    model = in_training(tiny("llama", num_hidden_layers=2), recipe)
+    with pytest.warns(UserWarning, match="other values than training does in 1"):
+        tensors = dict(weights := serving_weights(model, format="nvfp4"))
+    q, k, v = (f"model.layers.0.self_attn.{name}_proj" for name in "qkv")
+    assert weights.report.cast_afresh == [q]
+    assert len({tensors[f"{name}.weight_global_scale"].item() for name in (q, k, v)}) == 1
+    assert_identical([values(tensors, k), values(tensors, v)], forward_weights(model)[1:3])
+
+
 def test_other_weights_are_cast_afresh_or_left(tmp_path):
     model = tiny("llama", intermediate_size=40)
     weights = serving_weights(model, format="nvfp4")
@@ -83,11 +162,13 @@ def test_experts_that_transformers_would_misread_are_refused(tmp_path):
         export_model(tiny("mixtral"), tmp_path / "out", format="nvfp4")
 
 
-def test_the_report_tells_if_a_shared_scale_has_changed_the_values():
-    plain = tiny("llama")
-    plain.model.layers[0].mlp.up_proj.weight.data *= 1e6
-    weights = serving_weights(in_nvfp4(plain), format="nvfp4")
-    dict(weights)
+@pytest.mark.parametrize("prepare", [in_nvfp4, in_training])
+def test_the_report_tells_if_a_shared_scale_has_changed_the_values(prepare):
+    plain = tiny("llama", num_hidden_layers=2)
+    plain.model.layers[0].mlp.up_proj.weight.data *= 1e8
+    weights = serving_weights(prepare(plain), format="nvfp4")
+    with pytest.warns(UserWarning, match="gate_proj, which the export's global scale cannot hold"):
+        dict(weights)
     assert weights.report.cast_afresh == ["model.layers.0.mlp.gate_proj"]
 
 
@@ -105,10 +186,13 @@ def test_an_adapter_is_served_beside_its_base_and_not_rounded_into_it(tmp_path):
     assert_identical(stored(tmp_path / "out"), expected)
 
 
-@pytest.mark.parametrize("prepare", [in_nvfp4, torch.nn.Module.eval])
+@pytest.mark.parametrize(
+    "prepare", [in_nvfp4, in_training, trained_and_frozen, torch.nn.Module.eval]
+)
 @ranks.on_ranks(4)
 def test_shards_give_one_devices_bytes(prepare):
-    mesh, model = ranks.mesh(dp=2, tp=2), prepare(tiny("llama", intermediate_size=48))
+    mesh = ranks.mesh(dp=2, tp=2)
+    model = prepare(tiny("llama", num_hidden_layers=2, intermediate_size=48))
     expected = dict(serving_weights(model, format="nvfp4"))
     parallelize_module(model, mesh["tp"], transformers_plan(model))
     fully_shard_float8(model, mesh=mesh["dp"])

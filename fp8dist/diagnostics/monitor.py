@@ -61,7 +61,7 @@ class Numerics:
 def monitor_numerics(
     model: nn.Module, *, enabled: bool = True, group: dist.ProcessGroup | None = None
 ) -> Iterator[Numerics]:
-    """Measures every float8 cast that `model` makes inside the block, and changes none of them.
+    """Measures every cast that `model` makes inside the block, and changes none of them.
 
     Put one step's forward and backward passes in the block, on every rank.
 
@@ -98,6 +98,7 @@ class _Watch:
         self.layers = layers
         self.is_open = True
         self.tallies: dict[_Key, Tally] = {}
+        self.in_four_bits: set[_Key] = set()
         self.events: list[tuple[_Key, Tensor]] = []
         """Each cast in turn, and whether its source was finite. Asking at once stalls a GPU."""
 
@@ -113,6 +114,7 @@ class _Watch:
             if key not in self.tallies:
                 channels = spans[dim].size if spans[dim].axes else q.shape[dim]
                 self.tallies[key] = Tally(channels or 1, q.data.device)
+                self.in_four_bits |= {key} if q.outer is not None else set()
             self.events.append((key, self.tallies[key].add(source, q, spans, dim, is_padded)))
 
     def summary(self) -> "_Summary":
@@ -122,6 +124,7 @@ class _Watch:
             {name: _recipe(layer) for name, layer in self.layers.items()},
             {key: tally.channels for key, tally in self.tallies.items()},
             None if turn is None else (turn, self.events[turn][0]),
+            self.in_four_bits,
         )
 
 
@@ -132,6 +135,7 @@ class _Summary(NamedTuple):
     channels: dict[_Key, int]
     non_finite: tuple[int, _Key] | None
     """The turn and the key of the first cast whose source was not finite."""
+    in_four_bits: set[_Key]
 
 
 def _layers(model: nn.Module) -> dict[str, WeightState]:
@@ -175,8 +179,9 @@ def _conclude(
     tallies = [watch.tallies.get(key) or Tally(channels[key], device) for key in keys]
     if tallies and group is not None and group.size() > 1:
         combine(tallies, group)
+    in_four_bits = {key for summary in summaries for key in summary.in_four_bits}
     casts = [
-        tally.figures(name, recipes[name], operand)
+        tally.figures(name, recipes[name], operand, 4 if (name, operand) in in_four_bits else 8)
         for (name, operand), tally in zip(keys, tallies, strict=True)
     ]
     ranks = [0] if group is None else dist.get_process_group_ranks(group)
@@ -216,7 +221,7 @@ def _device(watch: _Watch) -> torch.device:
 def _first_non_finite(summaries: dict[int, _Summary]) -> NonFinite | None:
     # Ranks with the same layers cast in the same order, so the earliest turn is the source.
     stages: dict[tuple[str, ...], list[tuple[int, int, _Key]]] = {}
-    for rank, (recipes, _, non_finite) in summaries.items():
+    for rank, (recipes, _, non_finite, _) in summaries.items():
         if non_finite is not None:
             stages.setdefault(tuple(recipes), []).append((non_finite[0], rank, non_finite[1]))
     firsts = [NonFinite(*key, rank) for _, rank, key in map(min, stages.values())]

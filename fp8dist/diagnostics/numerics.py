@@ -11,6 +11,11 @@ FILE = "numerics.jsonl"
 
 WEAK_DB = 15.0
 """Rounding alone leaves at least 19 dB, even in e5m2. Less means underflow or clipping."""
+LOST_DB = 3.0
+"""Under this, the error holds half of a channel's power. Only that is weak in four bits, where any
+channel that is a few times smaller than the others in its block lies below `WEAK_DB`."""
+FEW_LOST = 0.1
+"""Four bits lose a few channels in half the layers of a sound model, so up to this share is none."""
 _NEARLY_ALL = 0.9
 """The harmless tail of a saturated activation can be over half of its values."""
 
@@ -33,8 +38,9 @@ class CastFigures:
     worst_channel: int
     """A feature of an input or a gradient, or a row of a weight."""
     weak_channels: int
-    """How many lie below `WEAK_DB`."""
+    """How many lie below `WEAK_DB`, or in four bits below `LOST_DB`."""
     channels: int
+    bits: int = 8
 
 
 @dataclass(frozen=True)
@@ -66,7 +72,7 @@ def to_line(step: int, casts: Iterable[CastFigures], first: NonFinite | None) ->
 
 def from_record(record: dict[str, Any]) -> tuple[list[CastFigures], NonFinite | None]:
     """Undoes `to_line`, once the line is parsed."""
-    casts = [_typed(CastFigures, row) for row in record["casts"]]
+    casts = [_typed(CastFigures, {"bits": 8, **row}) for row in record["casts"]]
     first = record["first_non_finite"]
     return casts, None if first is None else _typed(NonFinite, first)
 
@@ -78,7 +84,9 @@ def harm(cast: CastFigures) -> float:
     tokens were flushed. In a gradient, that token would outweigh the others anyway.
     """
     lost_tokens = cast.operand.startswith("input") and cast.flushed > _NEARLY_ALL
-    return max(cast.weak_channels / max(cast.channels, 1), cast.flushed if lost_tokens else 0)
+    weak = cast.weak_channels / max(cast.channels, 1)
+    is_usual = cast.bits == 4 and weak <= FEW_LOST
+    return max(0 if is_usual else weak, cast.flushed if lost_tokens else 0)
 
 
 def worst_by_layer(casts: Iterable[CastFigures]) -> dict[str, CastFigures]:

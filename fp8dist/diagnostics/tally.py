@@ -11,16 +11,19 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fp8dist import compat, kernels
-from fp8dist.diagnostics.numerics import WEAK_DB, CastFigures
+from fp8dist.diagnostics.numerics import LOST_DB, WEAK_DB, CastFigures
 from fp8dist.kernels import Operand, Quantized
 from fp8dist.kernels.cast import reference
 from fp8dist.kernels.grid import spread
+from fp8dist.kernels.packing import E2M1_MAX
 from fp8dist.scaling.dynamic import all_reduce_amax
 from fp8dist.scaling.spans import Spans
 
 _COUNTS = 5
 # A dynamic scale takes amax to the format's maximum only up to float32's rounding.
 _ROUNDING = 1 + 2.0**-20
+# A four-bit block's scale may be rounded down by half a step, and its amax with it.
+_ROUNDING_OF_E4M3 = _ROUNDING + 2.0**-4
 
 
 class Tally:
@@ -42,8 +45,7 @@ class Tally:
         """
         x = kernels.dequantize(source) if isinstance(source, Quantized) else source.float()
         values = kernels.dequantize(q)
-        top = reference.float_scale(q.scale) * (torch.finfo(q.data.dtype).max * _ROUNDING)
-        clipped = x.abs() > spread(top, x.shape, q.block, q.offset)
+        clipped = x.abs() > _limits(q)
         flushed, non_finite = (values == 0) & (x != 0), ~x.isfinite()
         counts = torch.stack([mask.count_nonzero() for mask in (x, flushed, clipped, non_finite)])
         self.sums[0] += x.any(-1).sum() * x.shape[-1] if is_padded else x.numel()
@@ -58,7 +60,7 @@ class Tally:
         self.amax = torch.maximum(self.amax, reference.amax(x.flatten(), (None,), (0,)).flatten())
         return counts[-1] == 0
 
-    def figures(self, layer: str, recipe: str, operand: str) -> CastFigures:
+    def figures(self, layer: str, recipe: str, operand: str, bits: int) -> CastFigures:
         sums = self.sums.cpu()
         seen, non_zero, flushed, clipped, non_finite = sums[:_COUNTS].tolist()
         signal, noise = sums[_COUNTS:].view(2, -1)
@@ -75,8 +77,9 @@ class Tally:
             snr_db=_decibels(signal.sum(), noise.sum()).item(),
             worst_channel_snr_db=by_channel[worst].item(),
             worst_channel=worst,
-            weak_channels=int((by_channel < WEAK_DB).sum()),
+            weak_channels=int((by_channel < (LOST_DB if bits == 4 else WEAK_DB)).sum()),
             channels=self.channels,
+            bits=bits,
         )
 
 
@@ -87,6 +90,14 @@ def combine(tallies: Sequence[Tally], group: dist.ProcessGroup) -> None:
     parts = sums.cpu().split([len(tally.sums) for tally in tallies])
     for tally, part, amax in zip(tallies, parts, amaxes.cpu().split(1), strict=True):
         tally.sums, tally.amax = part, amax
+
+
+def _limits(q: Quantized) -> Tensor:
+    """For each value, the magnitude beyond which the cast clips, and does not just round."""
+    scale = spread(reference.float_scale(q.scale), q.shape, q.block, q.offset)
+    if q.outer is None:
+        return scale * (torch.finfo(q.dtype).max * _ROUNDING)
+    return scale * q.outer * (E2M1_MAX * _ROUNDING_OF_E4M3)
 
 
 def _decibels(signal: Tensor, noise: Tensor) -> Tensor:

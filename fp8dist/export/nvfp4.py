@@ -1,5 +1,7 @@
 """compressed-tensors' `nvfp4-pack-quantized`: four-bit weights, for activations in 16 bits."""
 
+import warnings
+
 import torch
 from torch import Tensor
 
@@ -8,47 +10,68 @@ from fp8dist.export.fused import first_of_fused
 from fp8dist.export.serving import ServingPlan
 from fp8dist.export.shards import Shard
 from fp8dist.export.unwrap import PlainModel
-from fp8dist.kernels import Quantized, Target
-from fp8dist.kernels.packing import pack
+from fp8dist.kernels import Format, Quantized
+from fp8dist.kernels.cast.nvfp4.reference import outer_scale
+from fp8dist.kernels.packing import E2M1_MAX, pack
+from fp8dist.kernels.quantized import FOUR_OVER_SIX
 from fp8dist.scaling import dynamic
-from fp8dist.tensor.float8_tensor import quantized
-from fp8dist.weights import packed
-from fp8dist.weights.frozen import FrozenWeight
+from fp8dist.text import printable
+from fp8dist.weights.frozen import FrozenWeight, frozen_shard
 
 
 class SharingScales:
-    """Casts the layers that a server fuses under one outer scale, since it keeps only one."""
+    """Casts the layers that a server fuses under one outer scale, since it keeps only one.
+
+    That is the largest of their own. Those are powers of two, so the others' block scales only
+    change their exponents, and no value changes unless its scale leaves e4m3's range.
+    """
 
     def __init__(self, plain: PlainModel, plan: ServingPlan) -> None:
         self.plain, self.plan = plain, plan
         self._sets: dict[str, list[str]] = {}
         for name in plan.casts:
             self._sets.setdefault(first_of_fused(name), []).append(name)
-        self._amaxes: dict[str, Tensor | None] = {}
+        self._outers: dict[str, Tensor] = {}
 
     def cast(self, shard: Shard, name: str) -> Quantized:
         """This rank's part of the weight of a layer."""
-        if (first := first_of_fused(name)) not in self._amaxes:
-            self._amaxes[first] = self._amax(self._sets[first])
-        if (amax := self._amaxes[first]) is None:
-            assert isinstance(shard.local, FrozenWeight)
-            return quantized(shard.local).map(Tensor.clone)
-        values, report = shard.values, self.plan.report
-        q = packed.cast_shard(values, Target(self.plan.casts[name], outer_amax=amax), shard.spans)
-        if name in report.as_trained and _largest(kernels.dequantize(q) - values, shard) > 0:
-            report.as_trained.remove(name)
-            report.cast_afresh.append(name)
+        if (first := first_of_fused(name)) not in self._outers:
+            self._outers[first] = torch.stack([*map(self._own_outer, self._sets[first])])
+        outers, format = self._outers[first], self.plan.casts[name]
+        is_trained, is_own = name in self.plan.report.as_trained, outers.min() == outers.max()
+        if is_trained and is_own and isinstance(shard.local, FrozenWeight):
+            return shard.cast(format)
+        q = shard.cast(format, _amax_that_gives(outers.amax(0), format))
+        is_frozen = (
+            format == FOUR_OVER_SIX or frozen_shard(self.plain.layers[name].weight) is not None
+        )
+        if is_trained and (is_frozen or not is_own):
+            trained = shard.values if is_frozen else kernels.dequantize(shard.cast(format))
+            if _largest(kernels.dequantize(q) - trained, shard) > 0:
+                self._report_as_changed(name)
         return q
 
-    def _amax(self, names: list[str]) -> Tensor | None:
-        """`None` if these layers are frozen under one outer scale already, and keep their bytes."""
-        amaxes, outers = [], set()
-        for name in names:
-            shard = self.plain.shard(f"{name}.weight")
-            amaxes.append(_largest(shard.values, shard))
-            own = shard.local._outer if isinstance(shard.local, FrozenWeight) else None
-            outers.add(own.item() if own is not None and name in self.plan.report.as_trained else 0)
-        return None if len(outers) == 1 and 0 not in outers else torch.stack(amaxes).amax(0)
+    def _own_outer(self, name: str) -> Tensor:
+        key = f"{name}.weight"
+        shard = self.plan.as_forward_casts(key, self.plain.shard(key))
+        if name in self.plan.report.as_trained and isinstance(shard.local, FrozenWeight):
+            assert shard.local._outer is not None
+            return shard.local._outer
+        return outer_scale(_largest(shard.values, shard), self.plan.casts[name])
+
+    def _report_as_changed(self, name: str) -> None:
+        self.plan.report.as_trained.remove(name)
+        self.plan.report.cast_afresh.append(name)
+        warnings.warn(
+            f"The server will multiply by other values than training does in {printable(name)}, "
+            "which the export's global scale cannot hold. It is rounded again.",
+            stacklevel=1,
+        )
+
+
+def _amax_that_gives(outer: Tensor, format: Format) -> Tensor:
+    top = 4 if format.rule == "four_over_six" else E2M1_MAX
+    return outer * (top * torch.finfo(torch.float8_e4m3fn).max)
 
 
 def _largest(values: Tensor, shard: Shard) -> Tensor:
@@ -60,8 +83,9 @@ def _largest(values: Tensor, shard: Shard) -> Tensor:
 def stored_tensors(key: str, q: Quantized) -> dict[str, Tensor]:
     """What the format holds of a whole weight, which a gather has left unpacked."""
     assert q.outer is not None
+    scale = q.scale.repeat_interleave(q.block[0] or 1, 0)[: q.shape[0]]  # a tile's, for each row
     return {
         f"{key}_packed": pack(q.data, 1)[0],
-        f"{key}_scale": q.scale.to(torch.float8_e4m3fn),
+        f"{key}_scale": scale.to(torch.float8_e4m3fn),
         f"{key}_global_scale": q.outer.reciprocal().view(1),
     }

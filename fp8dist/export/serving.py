@@ -13,10 +13,11 @@ from fp8dist.convert import float8_kind
 from fp8dist.export.fused import first_of_fused
 from fp8dist.export.hub_keys import Conversion
 from fp8dist.export.rotary import is_reordered
+from fp8dist.export.shards import Shard
 from fp8dist.export.unwrap import PlainModel
 from fp8dist.kernels import Block, Format, Quantized
 from fp8dist.kernels.grid import grid_shape
-from fp8dist.kernels.quantized import FOUR_OVER_SIX
+from fp8dist.kernels.quantized import FOUR_OVER_SIX, NVFP4_BLOCK
 from fp8dist.layers.experts import STACKED_WEIGHTS, Float8Llama4Experts, experts_kind
 from fp8dist.names import output_head
 from fp8dist.runtime import weights_of
@@ -31,7 +32,7 @@ _BLOCKS: dict[str, list[Block]] = {
     "float32": [],
     "fp8": [(_TILE, _TILE)],
     "compressed-tensors": [_PER_CHANNEL, _PER_TENSOR],
-    "nvfp4": [FOUR_OVER_SIX.block],
+    "nvfp4": [FOUR_OVER_SIX.block, (NVFP4_BLOCK, NVFP4_BLOCK)],
 }
 """The granularities that each format holds. The first serves layers that trained with another."""
 
@@ -61,7 +62,7 @@ class ExportReport:
     def __str__(self) -> str:
         kind, kept, tile = "float8", "bytes and scales", _TILE
         if self.format == "nvfp4":
-            kind, kept, tile = "nvfp4", "values", 16
+            kind, kept, tile = "nvfp4", "values", NVFP4_BLOCK
         groups = {
             f"in {kind}, with training's {kept}": self.as_trained,
             f"in {kind}, cast afresh: training used other scales, or an adapter": self.cast_afresh,
@@ -110,6 +111,11 @@ class ServingPlan:
             return None
         block = format.block[::-1] if layer in self.transposed else format.block
         return format._replace(block=block if kind == "weight" else (1, *block))
+
+    def as_forward_casts(self, key: str, shard: Shard) -> Shard:
+        """The values of a weight from which forward makes its cast."""
+        dtype = self.rounded_first.get(key)
+        return shard if dtype is None else shard._replace(local=shard.values.to(dtype))
 
     def dtype_of(self, key: str, tensor: Tensor) -> torch.dtype:
         """What a tensor without a cast is stored as."""
@@ -189,7 +195,7 @@ def plan_serving(
         elif format == "fp8" and any(side % _TILE for side in loadable[name]):
             # transformers infers the block size from the scales, and would misread this layer.
             report.ragged.append(name)
-        elif format == "nvfp4" and plain.shapes[f"{name}.weight"].shape[1] % 16:
+        elif format == "nvfp4" and plain.shapes[f"{name}.weight"].shape[1] % NVFP4_BLOCK:
             report.ragged.append(name)
     in_bf16 = {*report.stacked, *report.high_precision, *report.ragged}
     sets_in_bf16 = set(map(first_of_fused, in_bf16))
@@ -338,7 +344,7 @@ def _all_inside(module: str) -> str:
 
 
 def _fits(cast: Format, blocks: list[Block]) -> bool:
-    if cast == FOUR_OVER_SIX:
+    if cast.outer_block is not None and cast.rule != "e4m3":  # fused layers need a power of two
         return cast.block in blocks
     # A scale from an amax history is no function of the weight.
     return cast.dtype == torch.float8_e4m3fn and cast.block in blocks and not cast.observe

@@ -15,6 +15,7 @@ from fp8dist.scaling.spans import Spans, spans_of
 from fp8dist.tensor import blocks
 from fp8dist.tensor.collectives import gather_span
 from fp8dist.tensor.float8_tensor import quantized
+from fp8dist.weights import packed
 from fp8dist.weights.amax import shard_amax
 from fp8dist.weights.frozen import FrozenWeight
 from fp8dist.weights.readable import values_of
@@ -42,13 +43,15 @@ class Shard(NamedTuple):
         values: Tensor = values_of(self.local)
         return values
 
-    def cast(self, format: Format) -> Quantized:
+    def cast(self, format: Format, outer_amax: Tensor | None = None) -> Quantized:
         """This part of the cast that one device would make, in memory of its own."""
         local = self.local
-        table = local.table if isinstance(local, FrozenWeight) else None
+        table = local.table if isinstance(local, FrozenWeight) and outer_amax is None else None
         if isinstance(local, FrozenWeight) and table and table.target.format == format:
             return quantized(local).map(Tensor.clone)  # a second cast could choose other scales
-        targets = (Target(format, dim=local.ndim - 1),)
+        targets = (Target(format, dim=local.ndim - 1, outer_amax=outer_amax),)
+        if format.rule == "four_over_six":  # which needs more of a block than its amax
+            return packed.cast_shard(self.values, targets[0], self.spans)
         ((cast,),) = dynamic.cast_together(dynamic.CastRequest(self.values, targets, self.spans))
         assert isinstance(cast, Quantized)
         return cast

@@ -27,8 +27,8 @@ def serving_weights(model: nn.Module, *, format: str) -> "ServingWeights":
 
     Args:
         model: as for `export_model`. Enabled PEFT adapters are merged into the tensors.
-        format: `compressed-tensors` for `rowwise`, `fp8` for `blockwise`, `nvfp4` for weights
-            that are frozen so, `bf16` or `float32`.
+        format: `compressed-tensors` for `rowwise`, `fp8` for `blockwise`, `nvfp4` for that recipe
+            and for weights that are frozen so, `bf16` or `float32`.
 
     Returns:
         An iterator of new tensors, with the server's `quantization_config` and a `report`.
@@ -42,8 +42,9 @@ def serving_weights(model: nn.Module, *, format: str) -> "ServingWeights":
         warnings.warn(
             f"The server will multiply by other values than training does in {len(others)} "
             f"float8 layers, such as {printable(others[0])}. Print the result's `report` for the "
-            "cause. compressed-tensors holds the recipe rowwise, and fp8 holds blockwise where a "
-            "layer's sides are multiples of 128. Neither holds a merged adapter exactly.",
+            "cause. compressed-tensors holds the recipe rowwise, fp8 holds blockwise where a "
+            "layer's sides are multiples of 128, and nvfp4 holds nvfp4. None holds a merged "
+            "adapter exactly.",
             stacklevel=2,
         )
     if unknown := weights.plan.gathered_outside:
@@ -142,10 +143,9 @@ class ServingWeights(Iterator[tuple[str, Tensor]]):
     def _round(self, shard: Shard, source: str) -> Operand:
         if (format := self.plan.cast_of(source)) is None:
             return shard.values.to(self.plan.dtype_of(source, shard.local), copy=True)
+        shard = self.plan.as_forward_casts(source, shard)
         if format.outer_block is not None:
             return self._in_nvfp4.cast(shard, source.rpartition(".")[0])
-        if (dtype := self.plan.rounded_first.get(source)) is not None:
-            shard = shard._replace(local=shard.values.to(dtype))
         return shard.cast(format)
 
 

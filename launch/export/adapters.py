@@ -54,7 +54,7 @@ def _frozen(run: Record, model: nn.Module) -> dict[Tensor, StoredTensor]:
 
 
 def export_adapter(
-    run: Record, model: nn.Module, read: Read, out: Path, tokenizer: Any
+    run: Record, model: nn.Module, read: Read, out: Path, tokenizer: Any, is_for_nvfp4: bool
 ) -> ExportReport:
     """Writes a folder that PEFT loads on top of `model.name`."""
     if not (job := run.job).lora.rank:
@@ -86,7 +86,7 @@ def export_adapter(
         high_precision=layers,
         whole=whole,
         vocabulary=size * is_resized,
-        is_for_nvfp4=job.lora.is_in_nvfp4(),
+        is_for_nvfp4=is_for_nvfp4,
     )
 
 

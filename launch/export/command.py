@@ -22,7 +22,7 @@ from fp8dist.launch.export.adapters import export_adapter, reading_base
 from fp8dist.launch.job import Exit, JobError, as_job_error, manifests, record, unpickling, warn
 from fp8dist.launch.job.errors import cause
 from fp8dist.launch.model import hub
-from fp8dist.launch.model.build import build_model, constructor
+from fp8dist.launch.model.build import build_model, constructor, rounding_to_nvfp4
 from fp8dist.text import printable
 
 
@@ -43,7 +43,8 @@ def export_run(
     chosen = _first_whole(folder, manifests.candidates(folder, within))
     for_export.check(folder, found)
     job = for_export.as_stored(found.job, folder)
-    job.lora.freeze_in_float8 = False  # adapters merge into the unrounded weights
+    # Adapters merge into the unrounded weights, unless they have learned the error of four bits.
+    job.lora.freeze_in_float8 = is_in_nvfp4 = rounding_to_nvfp4(job) is not None
     model = build_model(job, constructor(job))
     hub.load_generation_config(job, model)
     for_export.restore_key_names(model, folder / record.MODEL)
@@ -74,7 +75,7 @@ def export_run(
             if format.lower() == "adapter":
                 if found.job._base:
                     warn(f"This adapter fits only the weights in {found.job._base}. Keep them.")
-                return export_adapter(based, model, read, Path(out), tokenizer)
+                return export_adapter(based, model, read, Path(out), tokenizer, is_in_nvfp4)
             both, carried = reading_base(based, model, read), for_export.carried(found, job, model)
             return export_tensors(
                 model,

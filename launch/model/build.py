@@ -53,8 +53,22 @@ def recipe(job: Job) -> Float8LinearConfig | None:
         raise job.error("float8.recipe", str(error)) from None
 
 
-def build_model(job: Job, construct: Constructor) -> nn.Module:
-    """The converted model, with no memory behind it."""
+def rounding_to_nvfp4(job: Job) -> tuple[object, ...] | None:
+    """All that decides how the job's forward rounds weights to four bits, if it does."""
+    config, chosen = recipe(job) or HIGH_PRECISION, (job.float8.skip, job.float8.experts)
+    if job.lora.is_in_nvfp4():
+        return *chosen, config.high_precision_tail
+    recipes = {"": config} | dict(config.layers)
+    casts = {name: own and own._casts.weight for name, own in recipes.items()}
+    if any(cast and cast.format.outer_block for cast in casts.values()):
+        return *chosen, config.high_precision_tail, casts
+    return None
+
+
+def build_model(
+    job: Job, construct: Constructor, config: Float8LinearConfig | None = None
+) -> nn.Module:
+    """The converted model, with no memory behind it. `config` replaces the job's recipe."""
     try:
         with torch.device("meta"):
             model = construct()
@@ -71,7 +85,7 @@ def build_model(job: Job, construct: Constructor) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise job.error("model.factory", f"returned {type(model).__name__}, not an nn.Module.")
     replace_attention(job, model)
-    if (config := recipe(job)) is not None:
+    if (config := config or recipe(job)) is not None:
         _convert(job, model, config, fuse=job.float8.fuse)
     elif job.lora.is_in_nvfp4():  # only our layers can decode it
         _convert(job, model, HIGH_PRECISION, fuse=False)

@@ -54,6 +54,13 @@ def _outer_scales(source: StoredTensor, target: Target) -> Tensor | None:
     outers = [{p.outer.item() for p in each if isinstance(p, Nvfp4Tensor)} for each in parts]
     if target.format.outer_block is None or not any(outers):
         return None
+    if 1 not in target.format.block[-2:]:
+        warnings.warn(
+            "The recipe rounds the NVFP4 weights of model.name a second time, to square tiles, "
+            "unless it has trained them. lora.frozen_format=nvfp4 keeps them as they are.",
+            stacklevel=1,
+        )
+        return None
     is_whole = all(isinstance(part, Nvfp4Tensor) for each in parts for part in each)
     is_whole = is_whole and len(matrices) == (1 if len(source.shape) == 2 else source.shape[0])
     if is_whole and all(len(each) == 1 for each in outers) and _keeps_blocks(matrices[0], target):

@@ -59,7 +59,7 @@ def add_adapters(job: Job, model: nn.Module) -> None:
             leave_out(part[ADAPTER], "adapters stay in high precision")
     for parameter in whole:
         parameter.requires_grad_()
-    # float8 is what the recipe's casts would give anyway, whereas nvfp4 changes the model.
+    # The format float8 is the recipe's own cast, of any width, whereas nvfp4 changes the model.
     is_cast = settings.freeze_in_float8 and job.float8.recipe != "none"
     if is_cast or settings.is_in_nvfp4():
         with warnings.catch_warnings():

@@ -1,4 +1,4 @@
-"""Which layers float8 harms, and the lines of a recipe file that would spare them."""
+"""Which layers rounding harms, and the lines of a recipe file that would spare them."""
 
 import glob
 import math
@@ -6,12 +6,10 @@ from dataclasses import dataclass
 
 import yaml
 
-from fp8dist.diagnostics.numerics import CastFigures, harm, module_of, worst_by_layer
+from fp8dist.diagnostics.numerics import LOST_DB, CastFigures, harm, module_of, worst_by_layer
 from fp8dist.launch.report.runs import Results
 
 _BLOCK = 128
-_LOST_DB = 3.0
-"""Under this, the error holds half of a channel's power."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +44,8 @@ def findings(run: Results) -> list[Finding]:
 
 def _remedy(weak: list[CastFigures]) -> str:
     """The cheapest change that answers all of a layer's weak casts."""
+    if any(cast.bits == 4 for cast in weak):  # an export would round a float8 layer to four bits
+        return "none"
     recipe = weak[0].recipe
     is_coarse = recipe not in ("blockwise", "mxfp8", "custom")
     if not recipe.startswith("rowwise") and all(map(_needs_row_scales, weak)):
@@ -54,7 +54,7 @@ def _remedy(weak: list[CastFigures]) -> str:
         return "rowwise_with_gw_hp"
     # Blocks confine an outlier to its neighbours. They still lose as much, so that must be mild.
     if is_coarse and all(
-        cast.weak_channels > _BLOCK and cast.worst_channel_snr_db > _LOST_DB for cast in weak
+        cast.weak_channels > _BLOCK and cast.worst_channel_snr_db > LOST_DB for cast in weak
     ):
         return "blockwise"
     return "none"

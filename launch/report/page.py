@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jinja2
 
 from fp8dist import text
-from fp8dist.diagnostics.numerics import HEADINGS, WEAK_DB, cells
+from fp8dist.diagnostics.numerics import FEW_LOST, HEADINGS, LOST_DB, WEAK_DB, cells
 from fp8dist.launch.job import JobError
 from fp8dist.launch.job.disk import replace_text
 from fp8dist.launch.report import plots
@@ -31,6 +31,7 @@ class _Layers(NamedTuple):
     verdict: str
     worst: Table
     lines: str
+    has_four_bits: bool
 
 
 def report(folders: Sequence[Path], baseline_folder: Path | None, out: Path) -> str:
@@ -48,6 +49,8 @@ def report(folders: Sequence[Path], baseline_folder: Path | None, out: Path) -> 
         notes=notes,
         averaged=_AVERAGED_STEPS,
         weak_db=WEAK_DB,
+        lost_db=LOST_DB,
+        few_lost=FEW_LOST,
         curves=any(run.losses["loss"] for run in runs) and plots.loss_curves(runs, baseline),
         monitored=[(part, plots.heat_map(part.run)) for part in monitored],
     )
@@ -59,7 +62,7 @@ def report(folders: Sequence[Path], baseline_folder: Path | None, out: Path) -> 
         raise JobError(f"Could not write {out}: {cause}. Choose another --out.") from None
 
     paragraphs = [*map(text.table, filter(None, (summary, validation, experts))), "\n".join(notes)]
-    for run, verdict, worst, lines in monitored:
+    for run, verdict, worst, lines, _ in monitored:
         paragraphs.append(f"{run.name}: {verdict}\n{text.table(worst[: 1 + _PRINTED_LAYERS])}")
         is_short = lines.count("\n") <= _LISTED_LAYERS
         paragraphs.append(lines.strip() if is_short else "The page has the recipe's lines.")
@@ -119,7 +122,7 @@ def _notes(runs: list[Results], baseline: Results | None) -> Iterator[str]:
         if baseline is not None and (keys := differences(run, baseline)):
             yield (
                 f"{run.name}: it differs from the baseline in {', '.join(keys)}, so its gap is "
-                "not float8's alone."
+                "not the recipe's alone."
             )
         failed = {step for step, loss in run.losses["loss"].items() if math.isnan(loss)}
         if failed := failed | run.non_finite.keys():
@@ -139,4 +142,6 @@ def _layers(run: Results) -> _Layers:
     worst += [(*cells(f.cast), str(f.step), f.remedy or "-") for f in found[:_LISTED_LAYERS]]
     if not found:
         verdict = "No monitored step was finite."
-    return _Layers(run, verdict, worst, recipe_lines(run, found))
+    return _Layers(
+        run, verdict, worst, recipe_lines(run, found), any(f.cast.bits == 4 for f in found)
+    )

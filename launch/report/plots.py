@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from fp8dist.diagnostics.numerics import WEAK_DB
+from fp8dist.diagnostics.numerics import WEAK_DB, harm
 from fp8dist.launch.report.runs import Curve, Results, gap
 from fp8dist.text import printable
 
@@ -68,7 +68,9 @@ def heat_map(run: Results) -> str:
     grid = np.full((len(rows), len(steps[::stride])), np.inf)
     for column, step in enumerate(steps):
         for cast in run.casts[step]:
-            snr, at = cast.worst_channel_snr_db, (rows[cast.layer], column // stride)
+            is_usual = cast.bits == 4 and not harm(cast)  # of which some channels are always lost
+            snr = cast.snr_db if is_usual else cast.worst_channel_snr_db
+            at = rows[cast.layer], column // stride
             grid[at] = min(grid[at], -1 if math.isnan(snr) else min(max(snr, 0), _BEST_DB))
 
     figure = Figure((_WIDTH, 1.5 + _ROW_INCHES * len(rows)), layout="constrained")

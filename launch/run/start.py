@@ -20,7 +20,7 @@ from fp8dist.launch.export.command import export_run
 from fp8dist.launch.job import Job, JobError, as_job_error, record, warn
 from fp8dist.launch.job.record import Record
 from fp8dist.launch.model import fetching, hub, vocabulary, weights
-from fp8dist.launch.model.build import Constructor, check_fit
+from fp8dist.launch.model.build import Constructor, check_fit, rounding_to_nvfp4
 from fp8dist.launch.run import checkpoint
 
 # These follow the tokenizer, or say nothing about what the model computes.
@@ -114,16 +114,22 @@ def _from_a_run(
     if job.model.factory is not None and not has_same_adapters:
         raise JobError(f"with model.factory, a job must keep the lora keys of {run}.")
     is_exported = job.model.factory is None and (has_new_tokens or not has_same_adapters)
-    if is_exported and job.lora.is_in_nvfp4() and source.job.lora.is_in_nvfp4():
-        raise JobError(
+    with world.together():
+        now, then = map(rounding_to_nvfp4, (job, for_export.as_stored(source.job, run)))
+    if is_exported and source.job.lora.rank and now and then:
+        loss = (
             f"the adapters of {run} would be merged, and rounding to NVFP4 again would take most "
-            "of their change away. Keep its lora keys and tokens, or set lora.frozen_format=float8."
+            "of their change away. Keep its lora keys and tokens, or choose a float8.recipe and a "
+            "lora.frozen_format other than nvfp4."
         )
-    if job.lora.rank and not is_exported and _in_nvfp4(job) != _in_nvfp4(source.job):
+        if job.lora.rank:
+            raise JobError(loss)
+        warn(f"At the start, {loss}")  # the master weights keep it, and train on
+    if job.lora.rank and not is_exported and now != then:
         warn(
             f"This job and {run} do not round the same weights to NVFP4, so the adapters begin on "
-            "another base than they learned on. Check lora.frozen_format, float8.skip and "
-            "float8.experts."
+            "another base than they learned on. Check lora.frozen_format, float8.recipe, "
+            "float8.skip and float8.experts."
         )
 
     # The run keeps its own base, so that its source can go on training or be deleted.
@@ -166,11 +172,6 @@ def _adapters(job: Job) -> tuple[object, ...] | None:
         return None
     modules = ({*(names or ())} for names in (lora.targets, lora.train_also))
     return rank, lora.alpha or 2 * rank, lora.rslora, *modules, job.model.adapter
-
-
-def _in_nvfp4(job: Job) -> tuple[object, ...] | None:
-    """The keys that choose which frozen weights are rounded to four bits."""
-    return (job.float8.skip, job.float8.experts) if job.lora.is_in_nvfp4() else None
 
 
 def _compare(job: Job, source: Record, run: Path) -> bool:

@@ -217,14 +217,17 @@ def _scales_span_chunks(config: Float8LinearConfig) -> bool:
     """Whether a float8 head would round otherwise, or wait for other ranks, if given chunks.
 
     A power of two that differs from chunk to chunk changes no digit, and delayed and static scales
-    do not differ.
+    do not differ. The outer scale of a four-bit cast spans all tokens.
     """
     casts = config._casts
     return config.reduce_amax_over_data_parallel or any(
-        cast.format.block[0] is None
-        and cast.format.rule == "free"
-        and cast.format.static_scale is None
-        and not cast.format.observe
+        cast.format.outer_block is not None
+        or (
+            cast.format.block[0] is None
+            and cast.format.rule == "free"
+            and cast.format.static_scale is None
+            and not cast.format.observe
+        )
         for cast in (
             casts.input,
             casts.grad_output,

@@ -4,6 +4,7 @@ import dataclasses
 import glob
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import yaml
 from matplotlib.figure import Figure
@@ -15,9 +16,26 @@ from fp8dist.launch.tune.ranking import Ranking
 _WORST_SHOWN = 5
 
 
-def table(ranking: Ranking, gaps: Mapping[int, Gap], chosen: int) -> str:
-    """The worst layers, and a row for each count that was measured."""
-    lines = ["Float8 harms these most, for their work:"]
+class Row(NamedTuple):
+    """One choice of the layers that stay in high precision."""
+
+    share: float
+    layers: int
+    predicted: float
+    gap: Gap
+
+    def __str__(self) -> str:
+        share, layers, predicted, gap = self
+        return (
+            f"  {share:5.1f}%  {layers:6}      {predicted:9.5f}   {gap.kl:8.5f}"
+            f"     {gap.percent(predicted):9.2f}   {gap.percent(gap.kl):5.2f}"
+            f"   {gap.percent(gap.loss):+.2f} ± {gap.percent(gap.loss_error):.2f}"
+        )
+
+
+def table(ranking: Ranking, gaps: Mapping[int, Gap], chosen: int, tail: Row | None) -> str:
+    """The worst layers, and a row for each count that was measured, and for the recipe's tail."""
+    lines = ["The recipe harms these most, for their work:"]
     for unit in ranking.units[:_WORST_SHOWN]:
         names = ", ".join([unit.layers[0], *(name.rpartition(".")[2] for name in unit.layers[1:])])
         harm = unit.harm / (ranking.predicted[0] or 1)
@@ -28,19 +46,18 @@ def table(ranking: Ranking, gaps: Mapping[int, Gap], chosen: int) -> str:
         "  work    layers      predicted   measured     predicted   by KL   by the loss",
     ]
     for count, gap in sorted(gaps.items()):
-        predicted = ranking.predicted[count]
-        lines.append(
-            f"  {ranking.shares[count]:5.1f}%  {len(ranking.left_out(count)):6}"
-            f"      {predicted:9.5f}   {gap.kl:8.5f}"
-            f"     {gap.percent(predicted):9.2f}   {gap.percent(gap.kl):5.2f}"
-            f"   {gap.percent(gap.loss):+.2f} ± {gap.percent(gap.loss_error):.2f}"
-            + "  <- chosen"
-            * (count == chosen)
+        row = Row(
+            ranking.shares[count], len(ranking.left_out(count)), ranking.predicted[count], gap
         )
+        lines.append(str(row) + "  <- chosen" * (count == chosen))
+    if tail is not None:
+        lines += ["The choice replaces the recipe's high_precision_tail, which gives:", str(tail)]
     return "\n".join(lines)
 
 
-def plot(path: Path, ranking: Ranking, gaps: Mapping[int, Gap], chosen: int) -> None:
+def plot(
+    path: Path, ranking: Ranking, gaps: Mapping[int, Gap], chosen: int, tail: Row | None
+) -> None:
     """The gap against the share of the work in high precision."""
     figure = Figure((7, 4), layout="constrained")
     axes, percent = figure.subplots(), gaps[0].percent
@@ -54,6 +71,8 @@ def plot(path: Path, ranking: Ranking, gaps: Mapping[int, Gap], chosen: int) -> 
         fmt="x",
         label="measured, by the loss",
     )
+    if tail is not None:
+        axes.plot(tail.share, percent(tail.gap.kl), "s", label="high_precision_tail, by KL")
     axes.axvline(ranking.shares[chosen], color="black", linestyle=":", label="chosen")
     axes.set(xlabel="matmul work in high precision, %", ylabel="gap, % of the loss")
     axes.grid(alpha=0.3)
@@ -68,8 +87,9 @@ def recipe_text(config: Float8LinearConfig, left_out: Sequence[str]) -> str:
     # The first pattern that matches a layer decides.
     layers = dict.fromkeys(map(glob.escape, left_out), "none")
     layers |= {name: own for name, own in fields.pop("layers").items() if name not in layers}
-    named = next((name for name in recipe_names() if named_recipe(name) == general), None)
-    text = yaml.safe_dump(
-        {**({"extends": named} if named else fields), "layers": layers}, sort_keys=False
-    )
-    return f"# From `fp8dist tune`. The layers that float8 harms most come first.\n{text}"
+    for name in recipe_names():
+        named, tail = named_recipe(name), config.high_precision_tail
+        if dataclasses.replace(named, high_precision_tail=tail) == general:
+            fields = {"extends": name} | ({} if named == general else {"high_precision_tail": tail})
+    text = yaml.safe_dump({**fields, "layers": layers}, sort_keys=False)
+    return f"# From `fp8dist tune`. The layers that rounding harms most come first.\n{text}"

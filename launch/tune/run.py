@@ -13,13 +13,14 @@ from fp8dist.launch.job import Job, JobError
 from fp8dist.launch.job.disk import replace_text
 from fp8dist.launch.job.schema import Lora, Parallel
 from fp8dist.launch.model import fetching
-from fp8dist.launch.model.build import build_model, check_fit, constructor, recipe
+from fp8dist.launch.model.build import check_fit, constructor
 from fp8dist.launch.model.modules import blocks, experts_per_token
 from fp8dist.launch.model.parallelize import checkpoint_if_asked, compute_dtype
 from fp8dist.launch.tune import results
 from fp8dist.launch.tune.harm import Gap, HarmMeter
 from fp8dist.launch.tune.ranking import Ranking, matmul_work
 from fp8dist.launch.tune.settings import DEFAULT_SHARE, Settings
+from fp8dist.launch.tune.tail import Opened, open_tail
 
 _PLOTTED_SHARES = (0, 5, 10, 20, 30, 50)
 
@@ -31,7 +32,7 @@ def tune(settings: Settings, job: Job, world: World) -> bool:
         if world.rank == 0:
             settings.out.parent.mkdir(parents=True, exist_ok=True)
     job = _for_tuning(job, max(settings.sequences, world.size))
-    meter, batches = _load(job, world)
+    opened, meter, batches = _load(job, world)
     world.say(
         f"Ranking {len(meter.layers)} layers on {job.train.global_batch_size} sequences, "
         f"and measuring on {batches.held_out} others."
@@ -42,19 +43,25 @@ def tune(settings: Settings, job: Job, world: World) -> bool:
     top_k = experts_per_token(meter.model)
     work = {name: matmul_work(layer, top_k) for name, layer in meter.layers.items()}
     ranking = Ranking(harms, work, singly=settings.singly)
-    chosen, gaps = _choose(settings, ranking, meter, batches)
+    tail = None
+    if layers := opened.tail:
+        share = 100 * sum(work[name] for name in layers) / sum(work.values())
+        predicted = ranking.predicted[0] - sum(harms[name] for name in layers)
+        (gap,) = meter.gaps(batches.validation(), [layers])
+        tail = results.Row(share, len(layers), predicted, gap)
+    usual = DEFAULT_SHARE if tail is None else tail.share
+    chosen, gaps = _choose(settings, ranking, meter, batches, usual)
     with world.together():
         if batches.failure:
             raise batches.failure
-    world.say(results.table(ranking, gaps, chosen))
+    world.say(results.table(ranking, gaps, chosen, tail))
     if chosen == len(ranking.units):
-        raise JobError(f"No layer can be in float8 within a gap of {settings.gap}%. Raise --gap.")
+        raise JobError(f"No layer can be converted within a gap of {settings.gap}%. Raise --gap.")
     with world.together():
         if world.rank == 0:
-            config = recipe(job)
-            assert config is not None
-            results.plot(settings.plot, ranking, gaps, chosen)
-            replace_text(settings.out, results.recipe_text(config, ranking.left_out(chosen)))
+            results.plot(settings.plot, ranking, gaps, chosen, tail)
+            text = results.recipe_text(opened.config, ranking.left_out(chosen))
+            replace_text(settings.out, text)
     world.say(f"\nWrote {settings.plot}, and the recipe: train with float8.recipe={settings.out}")
     return True
 
@@ -67,12 +74,13 @@ def _for_tuning(job: Job, sequences: int) -> Job:
     return job
 
 
-def _load(job: Job, world: World) -> tuple[HarmMeter, Batches]:
+def _load(job: Job, world: World) -> tuple[Opened, HarmMeter, Batches]:
     mesh = world.mesh(job)
     fetching.fetch_config(job, world)
     with world.together():
         construct = constructor(job)
-        meter = HarmMeter(build_model(job, construct))
+        opened = open_tail(job, construct)
+        meter = HarmMeter(opened.model)
     data = world.from_rank_0(lambda: corpus.prepare(job, corpus.load_tokenizer(job)))
     with world.together():
         batches = Batches(job, data, mesh)
@@ -85,13 +93,16 @@ def _load(job: Job, world: World) -> tuple[HarmMeter, Batches]:
         fully_shard(block, mesh=mesh.fsdp, mp_policy=policy)
     fully_shard(meter.model, mesh=mesh.fsdp, mp_policy=policy)
     fetching.load_weights(job, world, meter.model, construct)
-    return meter, batches
+    return opened, meter, batches
 
 
 def _choose(
-    settings: Settings, ranking: Ranking, meter: HarmMeter, batches: Batches
+    settings: Settings, ranking: Ranking, meter: HarmMeter, batches: Batches, usual: float
 ) -> tuple[int, dict[int, Gap]]:
-    """The count of units that the budget calls for, and all that were measured on the way."""
+    """The count of units that the budget calls for, and all that were measured on the way.
+
+    Without a budget, the share is the `usual` one.
+    """
     gaps: dict[int, Gap] = {}
 
     def measure(counts: Sequence[int]) -> None:
@@ -101,7 +112,7 @@ def _choose(
 
     plotted = [ranking.count_within(share) for share in _PLOTTED_SHARES]
     if (budget := settings.gap) is None:
-        chosen = ranking.count_within(DEFAULT_SHARE if settings.share is None else settings.share)
+        chosen = ranking.count_within(usual if settings.share is None else settings.share)
         measure([*plotted, chosen])
         return chosen, gaps
 

@@ -11,8 +11,9 @@ from torch import nn
 from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from fp8dist import CastConfig, ScalingType, monitor_numerics
-from fp8dist.diagnostics.numerics import NonFinite, from_record
+from fp8dist import CastConfig, ScalingType, kernels, monitor_numerics
+from fp8dist.diagnostics.numerics import NonFinite, from_record, harm
+from fp8dist.kernels.cast.nvfp4.reference import rotate
 from fp8dist.parallel_styles import Float8ExpertParallel, fully_shard_float8
 from tests import ranks
 from tests.experts import Experts, expert_step, float8, routed
@@ -22,7 +23,6 @@ from tests.helpers import (
     Wire,
     assert_identical,
     converted,
-    elementwise,
     matmuls,
     mlp,
     step,
@@ -65,8 +65,12 @@ def test_the_figures_are_those_of_the_bytes_that_the_matmuls_read(recipe):
         found = by_key(monitored(model, x, grad))
     sources = [("input", x, operands[0][0]), ("grad_output", grad, operands[1][0])]
     sources.append(("weight", model[0].weight.detach(), operands[0][1]))
+    bits, weak_db, rounding_db = (4, 3, 19) if recipe == "nvfp4" else (8, 15, 25)
+    if recipe == "nvfp4":
+        sources.append(("grad_output_for_grad_weight", rotate(grad).float(), operands[2][0].t()))
+        sources.append(("input_for_grad_weight", rotate(x).float(), operands[2][1].t()))
     for operand, exact, q in sources:
-        cast, values = found["0", operand], q.data.float() * elementwise(q)[1]
+        cast, values = found["0", operand], kernels.dequantize(q)
         channels = decibels(exact, values, 1 if operand == "weight" else 0)
         assert cast.amax == exact.abs().max()
         assert cast.flushed == pytest.approx((values == 0).double().mean().item())
@@ -74,10 +78,25 @@ def test_the_figures_are_those_of_the_bytes_that_the_matmuls_read(recipe):
         assert cast.snr_db == pytest.approx(decibels(exact, values).item())
         assert cast.worst_channel_snr_db == pytest.approx(channels.min().item())
         assert channels[cast.worst_channel] == pytest.approx(channels.min())
-        assert (cast.weak_channels, cast.channels) == ((channels < 15).sum(), len(channels))
+        assert (cast.weak_channels, cast.channels) == ((channels < weak_db).sum(), len(channels))
+        assert cast.bits == bits
     # What a ratio over the whole tensor hides.
-    assert found["0", "input"].snr_db > 25
+    assert found["0", "input"].snr_db > rounding_db
     assert found["0", "input"].worst_channel_snr_db == 0
+
+
+def test_four_bits_are_weak_only_where_they_lose_many_channels():
+    model, x = converted(mlp(256, 64), "nvfp4"), torch.randn(64, 256)
+
+    def weak():
+        casts = monitored(model, x, torch.randn(64, 64)).casts
+        return {cast.operand: cast.weak_channels for cast in casts if harm(cast)}
+
+    assert weak() == {}
+    x[:, 0] = 1000  # which flushes the other 15 of its block
+    assert weak() == {}
+    x[:, ::64] = 1000
+    assert weak() == {"input": 4 * 15}
 
 
 def test_a_stale_or_fixed_scale_shows_as_clipping():
@@ -303,7 +322,12 @@ def test_experts_show_a_lost_row_and_count_no_padding(recipe, transposed):
     down = casts["[down_proj]", "weight"]
     assert down.channels == x.shape[1]
     assert down.amax == module.down_proj.abs().max()
-    if recipe in ("tensorwise", "delayed", "blockwise"):  # the others scale each row by itself
+    if recipe in (
+        "tensorwise",
+        "delayed",
+        "blockwise",
+        "nvfp4",
+    ):  # the others scale each row by itself
         assert (down.worst_channel, down.weak_channels) == (3, 1)
     assert casts["[gate_up_proj]", "input"].weak_channels == 0
 

@@ -46,7 +46,7 @@ class Case(NamedTuple):
 
     def pools_the_tokens_of_two_batches(self):
         parallel = {option for option in self.layout if option.endswith("=2")}
-        return parallel == {"parallel.ep=2"} and self.recipe in ("tensorwise", "delayed")
+        return parallel == {"parallel.ep=2"} and self.recipe in ("tensorwise", "delayed", "nvfp4")
 
 
 def draw(seed):

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fp8dist import convert_to_float8_training
+from fp8dist import conversion_report, convert_to_float8_training
 from fp8dist.config import load_recipe
 from fp8dist.launch.job import JobError
 from fp8dist.launch.job.load import load_job
@@ -113,6 +113,20 @@ def test_a_gap_is_met_with_the_fewest_layers(base, tmp_path):
     impossible = run_tune(1, base, tmp_path / "b.yaml", gap=1e-9)
     assert "Raise --gap" in jobs.only_error(impossible)
     assert not (tmp_path / "b.yaml").exists()
+
+
+def test_the_choice_takes_the_place_of_a_recipes_tail(base, tmp_path):
+    outcome = run_tune(1, base, out := tmp_path / "a.yaml", "float8.recipe=nvfp4", sequences=4)
+    *table, tail = rows(outcome)
+    (chosen,) = (row for row in table if row[-1])
+    assert "Ranking 14 layers" in outcome.output
+    assert tail[:2] == (50, 7)
+    assert 30 < chosen[0] <= 50
+    assert chosen[3] < tail[3] < table[0][3]
+    assert "extends: nvfp4\nhigh_precision_tail: 0.0\n" in out.read_text()
+    model = convert_to_float8_training(tiny("llama", num_hidden_layers=2), config=out)
+    kept = [layer.name for layer in conversion_report(model).layers if layer.recipe is None]
+    assert (len(kept), kept[-1]) == (chosen[1] + 1, "lm_head")
 
 
 def test_what_a_server_fuses_stays_together():
