@@ -17,6 +17,7 @@ from benchmarks.phantom.values import PlainOps, host_view, on_gpu
 _MATMULS = {
     *("mm", "addmm", "addmm_", "bmm", "_scaled_mm", "_scaled_mm_v2"),
     *("_grouped_mm", "_scaled_grouped_mm", "grouped_mm", "blockwise_mm", "emulated_bf16_mm"),
+    *("_scaled_grouped_mm_v2", "nvfp4_mm"),
 }
 _OVERWRITES_ITS_FIRST = {"copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"}
 _READS_WHAT_IT_WRITES = {"embedding", "index_select", "gather", "nll_loss_forward"}
@@ -57,6 +58,7 @@ class _Counter(PlainOps):
         if name in _MATMULS:
             a = args[name.startswith("addmm")]
             precision = "float8" if a.element_size() == 1 else "high precision"
+            # Two values in a byte, at twice the rate, count as one in float8.
             self.traffic.flops[precision] += 2 * a.numel() * out.shape[-1]
         elif "attention" in name:
             named = dict(zip((a.name for a in op._schema.arguments), args, strict=False)) | kwargs

@@ -9,8 +9,7 @@ import torch
 
 from fp8dist.config import MATMULS, Float8LinearConfig
 from fp8dist.diagnostics.peaks import peak_tflops
-from fp8dist.kernels import Quantized, Target, backend
-from fp8dist.kernels.cast import reference
+from fp8dist.kernels import Quantized, Target, backend, quantize
 from fp8dist.kernels.matmul import dense, grouped, native
 
 
@@ -42,7 +41,7 @@ def matmul_path(config: Float8LinearConfig, device: torch.device) -> str:
     """How the recipe's float8 matmuls run: native, Triton or emulated, or as in native+Triton."""
 
     def way(a: Quantized, b: Quantized, fast_accum: bool) -> str:
-        case = native.kind_of(a, b), a.data.dtype, b.data.dtype, device
+        case = native.kind_of(a, b), a.dtype, b.dtype, device
         chosen = dense.choose(*case, torch.bfloat16, fast_accum, backend.uses_triton(a.data))
         return "native" if chosen == "scaled after" else chosen
 
@@ -52,12 +51,14 @@ def matmul_path(config: Float8LinearConfig, device: torch.device) -> str:
 def grouped_path(
     config: Float8LinearConfig, device: torch.device, sizes: Sequence[int] = (2048,)
 ) -> str:
-    """The same for experts that have one of `sizes` in each dim: native, Triton or loop."""
+    """The same for experts that have one of `sizes` in each dim, which may also take a loop."""
 
     def way(a: Quantized, b: Quantized, fast_accum: bool) -> str:
         if grouped.native_kind(a, b, 1, torch.bfloat16, fast_accum, False):
             return "native"
-        return "Triton" if grouped.suits_triton(a, b, torch.bfloat16, False) else "loop"
+        if not grouped.suits_triton(a, b, torch.bfloat16, False):
+            return "loop"
+        return "emulated" if grouped.is_decoded(a, b) else "Triton"
 
     ways = (way(*x) for size in sizes for x in _matmuls(config, device, size))
     return "loop" if config.emulate else _joined(ways)
@@ -81,7 +82,7 @@ def _matmuls(
         o for o, names in zip(options, MATMULS, strict=True) if getattr(config._casts, names[0])
     ]
     for pair, option in zip(matmul_targets(config), in_float8, strict=True):
-        casts = reference.quantize(torch.empty(size, size, device="meta"), pair, (0, 0))
+        casts = quantize(torch.empty(size, size, device="meta"), pair)
         a, b = (q._replace(data=torch.empty_like(q.data, device=device)) for q in casts)
         yield a, b, option.use_fast_accum
 
@@ -91,7 +92,8 @@ def matmul_targets(config: Float8LinearConfig) -> Iterator[list[Target]]:
     for operands in MATMULS:
         if all(pair := [getattr(config._casts, name) for name in operands]):
             blocks = (t.format.block if t.dim == 1 else t.format.block[::-1] for t in pair)
-            yield [Target(t.format._replace(block=b)) for t, b in zip(pair, blocks, strict=True)]
+            formats = (t.format._replace(rotated=False) for t in pair)  # which would mix the rows
+            yield [Target(f._replace(block=b)) for f, b in zip(formats, blocks, strict=True)]
 
 
 @contextmanager

@@ -1,13 +1,13 @@
-"""What each device can do in float8."""
+"""What each device can do in float8 and in four bits."""
 
 import functools
 from typing import Literal, NamedTuple
 
 import torch
 
-Kind = Literal["tensorwise", "rowwise", "blockwise", "mx"]
+Kind = Literal["tensorwise", "rowwise", "blockwise", "mx", "nvfp4"]
 """The arrangements of scales that PyTorch's scaled matmul takes."""
-GroupedKind = Literal["bf16", "rowwise", "mx"]
+GroupedKind = Literal["bf16", "rowwise", "mx", "nvfp4"]
 """The operands that PyTorch's grouped matmuls take in one kernel."""
 Flaw = Literal["rowwise spills", "rowwise hangs", "grouped spills"]
 """What is wrong with one of PyTorch's matmuls. docs/kernels.md has the machine code's figures.
@@ -41,9 +41,15 @@ class Support(NamedTuple):
     flaws: tuple[Flaw, ...] = ()
     has_tma: bool = False
     """Whether Triton can use the Tensor Memory Accelerator, which loads whole tiles."""
+    triton_takes_nvfp4: bool = False
+    """Whether `tl.dot_scaled` builds four-bit instructions."""
+    shares_outer_scale: bool = False
+    """Whether all of PyTorch's NVFP4 matmuls in a process read their outer scale from one place."""
 
     def multiplies(self, kind: Kind | None, a: torch.dtype, b: torch.dtype) -> bool:
-        """Whether there is a native matmul for this kind of scales and these float8 dtypes."""
+        """Whether there is a native matmul for this kind of scales and these dtypes."""
+        if kind == "nvfp4":
+            return kind in self.kinds
         return (
             kind in self.kinds
             and a in self.dtypes
@@ -66,12 +72,12 @@ _BF16, _FP16, _FP32 = torch.bfloat16, torch.float16, torch.float32
 # Stands for every GPU at once, so that PyTorch checks the operands of each kind.
 _ANY_GPU = Support(
     DTYPES,
-    ("tensorwise", "rowwise", "blockwise", "mx"),
+    ("tensorwise", "rowwise", "blockwise", "mx", "nvfp4"),
     rowwise_outputs=(_BF16, _FP16),
     swizzles_mx=True,
     mx_writes_float32=True,
     bf16_outputs=(_BF16, _FP32),
-    grouped_kinds=("bf16", "rowwise", "mx"),
+    grouped_kinds=("bf16", "rowwise", "mx", "nvfp4"),
 )
 
 
@@ -108,16 +114,17 @@ def nvidia_support(
     if capability[0] == 9 and cuda >= (12, 9):
         kinds += ("blockwise",)
     if capability[0] >= 10 and cuda >= (12, 8):
-        kinds += ("mx",)
+        kinds += ("mx", "nvfp4")
     grouped: tuple[GroupedKind, ...] = ()
     flaws: tuple[Flaw, ...] = ()
-    is_old = (pytorch or _version(torch.__version__)) < (2, 12)
+    pytorch = pytorch or _version(torch.__version__)
+    is_old = pytorch < (2, 12)
     if capability == (8, 9):
         flaws = ("rowwise hangs",) if is_old else ("rowwise spills",)
     elif capability[0] == 9:
         grouped, flaws = ("bf16", "rowwise"), ("grouped spills",)
     elif capability[0] == 10:
-        grouped = ("bf16", "mx") if capability == (10, 0) and _has_mslk() else ("bf16",)
+        grouped = ("bf16", "mx", "nvfp4") if capability == (10, 0) and _has_mslk() else ("bf16",)
     return Support(
         OCP_DTYPES,
         kinds,
@@ -130,6 +137,8 @@ def nvidia_support(
         flaws=flaws,
         # For sm_120, the Triton of torch 2.11 makes each TMA load a call, and spills around it.
         has_tma=capability[0] >= 9 and not (capability[0] == 12 and is_old),
+        triton_takes_nvfp4=capability[0] == 10 or capability == (12, 0),
+        shares_outer_scale="nvfp4" in kinds and pytorch < (2, 14),
     )
 
 

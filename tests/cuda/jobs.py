@@ -1,6 +1,7 @@
 """Steps jobs on the phantom, and reads what they issued."""
 
 import contextlib
+import re
 import tempfile
 import warnings
 from pathlib import Path
@@ -56,8 +57,10 @@ def attention(issued):
 
 
 def float8_matmuls(issued):
-    """How many there are of PyTorch's own: cuBLASLt's, and CUTLASS's grouped or rowwise ones."""
-    cutlass = sum(event.is_cutlass and "float_e4m3" in event.name for event in issued)
+    """How many there are of PyTorch's own: cuBLASLt's and CUTLASS's, also in four bits."""
+    cutlass = sum(
+        event.is_cutlass and bool(re.search("float_e(4m3|2m1)", event.name)) for event in issued
+    )
     return cutlass + issued.names("cublas").count("cublasLtMatmul")
 
 

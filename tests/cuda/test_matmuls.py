@@ -21,8 +21,9 @@ from tests.kernels.test_grouped import layer_and_batch, results
 
 BF16 = {"device": "cuda", "dtype": torch.bfloat16}
 ROWWISE_FORWARD_ON_89 = "T" if torch.__version__ < "2.12" else "C"
-# A letter for each matmul: float8 by cuBLASLt (L), by CUTLASS (C) or by Triton (T), and bfloat16 by
-# cuBLAS (b), by CUTLASS (c) or, for experts, by Triton too. A dense layer computes y, dx and dW.
+# A letter for each matmul: float8 or four bits by cuBLASLt (L), by CUTLASS (C) or by Triton (T),
+# and bfloat16 by cuBLAS (b), by CUTLASS (c) or, for experts, by Triton too: t where that follows
+# the decoding of four bits. A dense layer computes y, dx and dW.
 DENSE = {
     "tensorwise": {89: "LLL", 90: "LLL", 100: "LLL", 120: "LLL"},
     "delayed": {89: "LLL", 90: "LLL", 100: "LLL", 120: "LLL"},
@@ -30,6 +31,7 @@ DENSE = {
     "rowwise_with_gw_hp": {89: f"{ROWWISE_FORWARD_ON_89}Tb", 90: "LLb", 100: "CCb", 120: "CCb"},
     "blockwise": {89: "TTT", 90: "LLL", 100: "TTT", 120: "TTT"},
     "mxfp8": {89: "bbb", 90: "bbb", 100: "LLL", 120: "LLL"},
+    "nvfp4": {89: "bbb", 90: "bbb", 100: "LLL", 120: "LLL"},
 }
 # Small experts compute y of both weights, and then dx and dW of each.
 EXPERTS = {
@@ -39,6 +41,7 @@ EXPERTS = {
     "rowwise_with_gw_hp": {89: "TTTTTT", 90: "CCTcTc", 100: "TTTcTc", 120: "TTTTTT"},
     "blockwise": {89: "TTTTTT", 90: "TTTTTT", 100: "TTTTTT", 120: "TTTTTT"},
     "mxfp8": {89: "TTTTTT", 90: "TTTTTT", 100: "CCCCCC", 120: "TTTTTT"},
+    "nvfp4": {89: "tttttt", 90: "tttttt", 100: "CCCCCC", 120: "TTTTTT"},
 }
 SPILLING_TILE = (128, 256, 64)
 
@@ -47,13 +50,13 @@ def matmuls_of(step):
     with device.recording() as issued, quiet_emulation():
         step()
     letters = ""
-    for event in issued:
+    for before, event in itertools.pairwise([None, *issued]):
         if event.is_cutlass:
             letters += "C" if "e4m3" in event.name else "c"
         elif event.kind == "cublas":
             letters += "L" if event.name == "cublasLtMatmul" else "b"
         elif event == ("triton", "matmul"):
-            letters += "T"
+            letters += "t" if before == ("triton", "decode") else "T"
     return letters
 
 
@@ -78,7 +81,7 @@ def without_casts():
     launch = Launch.__call__
 
     def launch_matmul(self, *tensors):
-        if self.kernel.fn.__name__ == "matmul":
+        if self.kernel.fn.__name__ in ("matmul", "decode"):
             launch(self, *tensors)
 
     return mock.patch.object(Launch, "__call__", launch_matmul)

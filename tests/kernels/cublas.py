@@ -8,6 +8,7 @@ import sys
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 
 from fp8dist import compat
 from fp8dist.kernels import hardware
@@ -87,6 +88,38 @@ def multiply(kind, a, b, scale_a, scale_b, bias, out_dtype):
     return (out if bias is None else out + bias).to(out_dtype)
 
 
+def check_four_bits(data, scales, levels, swizzles):
+    """Of an operand whose last dim is K."""
+    assert data.dtype == torch.float4_e2m1fn_x2
+    assert data.is_contiguous()
+    assert data.stride()[-2:] == (data.shape[-1], 1)
+    assert data.shape[-1] % 16 == data.storage_offset() % 16 == 0
+    assert levels == [F.ScalingType.BlockWise1x16, F.ScalingType.TensorWise]
+    assert swizzles == [F.SwizzleType.SWIZZLE_32_4_4, F.SwizzleType.NO_SWIZZLE]
+    blocks, outer = scales
+    assert (blocks.dtype, outer.dtype, outer.ndim) == (torch.float8_e4m3fn, torch.float32, 1)
+    assert blocks.is_contiguous()
+    assert blocks.storage_offset() % 16 == 0
+    *stack, rows, cols = data.shape
+    tiles = ceil_div(rows, 128) * ceil_div(cols, 32)
+    assert blocks.numel() == (stack[0] if stack else 1) * tiles * 512
+
+
+def e2m1_values(data):
+    """Of bytes that hold neighbours along the last dim, the earlier in their low half."""
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
+    pairs = data.view(torch.uint8).long()
+    return torch.cat([sizes, -sizes])[torch.stack([pairs % 16, pairs // 16], -1).flatten(-2)]
+
+
+def nvfp4_values(data, blocks, outer):
+    """A matrix of (rows, K), with its scales where cuBLAS's manual has them."""
+    values, blocks = e2m1_values(data), blocks.flatten().double()
+    row, block = torch.arange(len(values))[:, None], torch.arange(values.shape[1]) // 16
+    tile = row // 128 * ceil_div(len(block), 64) + block // 4
+    return values * blocks[tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + block % 4] * outer
+
+
 @contextlib.contextmanager
 def checking(gpu=ANY_GPU):
     """Checks each native matmul, and yields a list of their kinds and whether they fuse a bias.
@@ -94,7 +127,7 @@ def checking(gpu=ANY_GPU):
     Meta tensors go on to PyTorch's own checks. CPU tensors are multiplied here. Both count
     as being on `gpu`.
     """
-    calls, native = [], compat.scaled_mm
+    calls, native, native_nvfp4 = [], compat.scaled_mm, F.scaled_mm
 
     def scaled_mm(a, b, scale_a, scale_b, bias, out_dtype, fast_accum):
         kind = check_operands(a, b, scale_a, scale_b, bias, out_dtype, fast_accum, gpu)
@@ -103,8 +136,25 @@ def checking(gpu=ANY_GPU):
             return native(a, b, scale_a, scale_b, bias, out_dtype, fast_accum)
         return multiply(kind, a, b, scale_a, scale_b, bias, out_dtype)
 
+    def nvfp4_mm(*arguments):
+        a, b, scales_a, levels_a, scales_b, levels_b, swizzles_a, swizzles_b, bias, dtype = (
+            arguments
+        )
+        check_four_bits(a, scales_a, levels_a, swizzles_a)
+        check_four_bits(b.t(), scales_b, levels_b, swizzles_b)
+        assert b.shape[1] % 16 == 0
+        assert scales_a[1].shape == scales_b[1].shape == (1,)
+        assert dtype in (torch.float32, torch.bfloat16, torch.float16)
+        assert bias is None or (bias.dtype == dtype != torch.float32 and bias.stride() == (1,))
+        calls.append(("nvfp4", bias is not None))
+        if a.is_meta:
+            return native_nvfp4(*arguments)
+        out = nvfp4_values(a, *scales_a) @ nvfp4_values(b.t(), *scales_b).t()
+        return (out if bias is None else out + bias).to(dtype)
+
     with (
         mock.patch.object(compat, "scaled_mm", scaled_mm),
+        mock.patch.object(F, "scaled_mm", nvfp4_mm),
         mock.patch.object(hardware, "support", return_value=gpu),
     ):
         _forget_plans()

@@ -8,6 +8,7 @@ import itertools
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 
 from fp8dist import compat
 from tests.kernels import cublas
@@ -68,6 +69,24 @@ def multiply(kind, a, b, scale_a, scale_b, ends):
     return out
 
 
+def multiply_nvfp4(a, b, scales_a, scales_b, ends):
+    """With each group's addresses as MSLK's `set_grouped_gemm_args_kernel` finds them."""
+    (m, k), n, (x_scale, x_outer), (y_scale, y_outer) = a.shape, b.shape[-1], scales_a, scales_b
+    shape = (m, n) if b.ndim == 3 else (len(ends), m, n)
+    out = torch.full(shape, torch.nan, dtype=torch.bfloat16)
+    for group, (start, end) in enumerate(itertools.pairwise([0, *ends.tolist()])):
+        if b.ndim == 3:
+            x, y, result = a[start:end], b[group].t(), out[start:end]
+            firsts = start * ceil_div(k, 32) * 4, group * y_scale.shape[1]
+        else:
+            x, y, result = a[:, start // 2 : end // 2], b[start // 2 : end // 2].t(), out[group]
+            firsts = (ceil_div(rows, 128) * 128 * start // 16 for rows in (m, n))
+        x_first, y_first = firsts
+        x = cublas.nvfp4_values(x, x_scale.flatten()[x_first:], x_outer[group])
+        result.copy_(x @ cublas.nvfp4_values(y, y_scale.flatten()[y_first:], y_outer[group]).t())
+    return out
+
+
 @contextlib.contextmanager
 def checking(gpu=cublas.ANY_GPU):
     """`cublas.checking` for the grouped matmuls. Yields a list of their kinds."""
@@ -80,6 +99,16 @@ def checking(gpu=cublas.ANY_GPU):
             return native_scaled(a, b, scale_a, scale_b, ends, fast_accum)
         return multiply(kinds[-1], a, b, scale_a, scale_b, ends)
 
+    def nvfp4(a, b, scales_a, levels_a, scales_b, levels_b, swizzles_a, swizzles_b, offs):
+        check_operands(a, b, offs)
+        cublas.check_four_bits(a, scales_a, levels_a, swizzles_a)
+        cublas.check_four_bits(b.mT, scales_b, levels_b, swizzles_b)
+        assert scales_a[1].shape == scales_b[1].shape == offs.shape
+        assert scales_a[0].ndim == scales_b[0].ndim == 2
+        assert b.shape[-1] % 16 == 0
+        kinds.append("nvfp4")
+        return multiply_nvfp4(a, b, scales_a, scales_b, offs)
+
     def plain(a, b, ends):
         check_operands(a, b, ends)
         assert a.dtype == b.dtype == torch.bfloat16
@@ -90,5 +119,6 @@ def checking(gpu=cublas.ANY_GPU):
         cublas.checking(gpu),
         mock.patch.object(compat, "scaled_grouped_mm", scaled),
         mock.patch.object(compat, "grouped_mm", plain),
+        mock.patch.object(F, "scaled_grouped_mm", nvfp4),
     ):
         yield kinds

@@ -9,7 +9,8 @@ import torch
 
 from fp8dist import Float8Linear, convert_to_float8_training, kernels
 from fp8dist.config import recipe_names
-from fp8dist.kernels import Rows, hardware
+from fp8dist.kernels import Rows, copy, hardware
+from fp8dist.kernels.quantized import NVFP4
 from tests.helpers import sampled
 from tests.kernels import cublas
 from tests.kernels.cases import target
@@ -31,6 +32,8 @@ GPUS = {
     "sm_120": (r"mma\.sync\S+\.e\dm\d\.e4m3", 99 * 1024),
     "gfx942": (r"v_mfma_f32_\w+_(fp8|bf8)_(fp8|bf8)", 64 * 1024),
 }
+
+IN_BF16_ON_HOPPER = ("rowwise_with_gw_hp", "mxfp8", "nvfp4")
 
 
 def support_of(gpu):
@@ -75,7 +78,7 @@ def assert_on_tensor_cores(kernel, gpu, *, or_bf16=False):
 def test_hopper_multiplies_with_wgmma_and_no_spills(recipe):
     layer, batch = layer_and_batch(recipe, "meta", sizes=(256, 256))
     for kernel in matmuls_built("sm_90", lambda: results(layer, batch)):
-        assert_on_tensor_cores(kernel, "sm_90", or_bf16=recipe in ("rowwise_with_gw_hp", "mxfp8"))
+        assert_on_tensor_cores(kernel, "sm_90", or_bf16=recipe in IN_BF16_ON_HOPPER)
         if recipe in ("blockwise", "tensorwise"):
             assert builds.programs_on_an_sm(kernel) == 2  # one scales while the other multiplies
             assert not builds.matmul_loop(kernel)["LDG"]  # the scales are loaded steps ahead
@@ -97,6 +100,41 @@ def test_other_gpus_multiply_in_float8(gpu, recipe):
     with mock.patch.object(kernels, "grouped_mm", in_its_dtypes):
         for kernel in matmuls_built(gpu, lambda: results(layer, batch), support):
             assert_on_tensor_cores(kernel, gpu)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "sizes"),
+    sampled(
+        [(gpu, sizes) for gpu in ("sm_100", "sm_120") for sizes in [(256, 256), (288, 150)]],
+        ("sm_120", (256, 256)),
+    ),
+    ids=str,
+)
+def test_blackwell_multiplies_four_bits_with_their_block_scales(gpu, sizes):
+    layer, batch = layer_and_batch("nvfp4", "meta", sizes=sizes)
+    for kernel in matmuls_built(gpu, lambda: results(layer, batch), support_of(gpu)):
+        instructions = set(re.findall(r"\bmma\.\S+", kernel.asm["ptx"]))
+        assert instructions
+        assert all(
+            re.search(r"mxf4nvf4.block_scale.(scale_vec::4X|block16)", x) for x in instructions
+        )
+        loop = builds.matmul_loop(kernel)
+        assert loop["UTCOMMA" if gpu == "sm_100" else "OMMA"]
+        assert not {"LDL", "STL", "LDG", "FMUL"} & set(loop)  # no spills, and all is loaded ahead
+        assert bool(loop["UTMALDG"]) == support_of(gpu).has_tma
+        assert kernel.metadata.shared <= GPUS[gpu][1]
+
+
+@pytest.mark.parametrize("gpu", sampled(["sm_100", "sm_120"], "sm_100"))
+def test_a_gathered_four_bit_weight_is_transposed_with_vectors(gpu):
+    square = kernels.Target(NVFP4._replace(block=(16, 16)))
+    (weight,) = kernels.quantize(torch.empty(1024, 4096, **META), [square])
+    with builds.building_for(gpu) as built:
+        copy.repack(weight.t(), 4096, 1024)
+    (kernel,) = built
+    assert builds.resources(kernel)["STACK"] == 0
+    assert "ld.global.v4.b32" in kernel.asm["ptx"]
+    assert "st.global.b8" not in kernel.asm["ptx"]
 
 
 def dense_step(tokens, recipe="blockwise"):
@@ -202,3 +240,27 @@ def test_launches_do_not_grow_with_the_experts(recipe):
     assert "copy" not in few
     # Only results are moved. A cast reads its rows where they are, unless the recipe has none.
     assert few["take_rows"] == (6 if recipe == "rowwise_with_gw_hp" else 2)
+
+
+def test_a_new_token_count_builds_no_kernel_for_four_bit_tensor_cores(monkeypatch):
+    asked = set()
+
+    def note(*, key, fn, **_):
+        if fn.name.endswith(("matmul", "repack")):
+            asked.add((fn.name, key))
+        return True
+
+    def builds_for(tokens):
+        asked.clear()
+        dense_step(tokens, "nvfp4")
+        results(*layer_and_batch("nvfp4", "meta", sizes=(256, 128), tokens=tokens))
+        return set(asked)
+
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", note)
+    with (
+        builds.building_for("sm_120", cache="of no other test"),
+        cublas.checking(support_of("sm_120")),
+    ):
+        first = builds_for(512) | builds_for(525)  # whose bytes along the tokens need padding
+        for tokens in (17, 40, 896, 4093):
+            assert builds_for(tokens) <= first, tokens

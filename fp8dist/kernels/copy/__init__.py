@@ -6,7 +6,7 @@ from torch import Tensor
 from fp8dist import compat
 from fp8dist.kernels import backend, padding
 from fp8dist.kernels.copy import reference
-from fp8dist.kernels.quantized import Operand
+from fp8dist.kernels.quantized import Operand, Quantized
 from fp8dist.kernels.rows import Rows
 
 
@@ -51,3 +51,29 @@ def row_major(data: Tensor) -> Tensor:
 
         return launch_copy(data, data.shape[-2], data.shape[-1], 0)
     return data.contiguous()
+
+
+def repack(q: Quantized, rows: int, cols: int) -> tuple[Tensor, Tensor]:
+    """The bytes and block scales of a four-bit matrix or stack, as Blackwell's matmuls read them.
+
+    The values are packed along the last dim, whose blocks are 16 long. They start at its offset,
+    among zeros that fill `rows` by `cols`, a multiple of 32. Each row has scales of its own, which
+    are swizzled matrix by matrix. What the cast has written so is not copied.
+    """
+    data = scales = None
+    if q.packing == (q.ndim - 1, 0) and q.offset[-1] == 0 and not compat.is_tracing():
+        data, scales = _as_it_is(q.data, rows, cols // 2), q.swizzled_scale()
+    if data is not None and scales is not None:
+        return data, scales
+    if backend.uses_triton(q.data):
+        from fp8dist.kernels.copy.kernels import launch_repack
+
+        return launch_repack(q, rows, cols, data)
+    return reference.packed(q, rows, cols) if data is None else data, reference.swizzled(q, cols)
+
+
+def _as_it_is(data: Tensor, rows: int, cols: int) -> Tensor | None:
+    if data.ndim == 2:
+        return padding.view_padded(data, rows, cols)
+    fits = data.shape[1:] == (rows, cols) and data.stride() == (rows * cols, cols, 1)
+    return data if fits and data.storage_offset() % padding.ALIGNMENT == 0 else None

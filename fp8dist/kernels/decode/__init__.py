@@ -1,6 +1,6 @@
 """The values of a cast in a matmul's dtype. Its reference is `cast.reference.dequantize`.
 
-A weight that is frozen in four bits is decoded for each matmul, so that has a kernel of its own.
+Without four-bit tensor cores, NVFP4 is decoded for each matmul, so that has a kernel of its own.
 """
 
 import torch
@@ -15,7 +15,7 @@ from fp8dist.kernels.quantized import Quantized
 
 def decode(q: Quantized, dtype: torch.dtype) -> Tensor:
     """Computes in float32, and rounds once."""
-    if q.packing is None or q.outer is None or compat.is_exporting():
+    if q.packing is None or compat.is_exporting():
         return compat.as_dtype(dequantize(q), dtype)
     if not compat.is_intercepted(q.data):
         return _decode(q, dtype)
@@ -48,7 +48,7 @@ def _empty(data: Tensor, packing: Packing, dtype: torch.dtype) -> Tensor:
 def _op(
     data: Tensor,
     scale: Tensor,
-    outer: Tensor,
+    outer: Tensor | None,
     block: list[int],
     offset: list[int],
     packing: list[int],

@@ -26,8 +26,8 @@ def launch_decode(q: Quantized, out: Tensor) -> bool:
     if out.stride(-1) != 1:
         q, out = q.t(), out.mT
     assert q.packing is not None
-    assert q.outer is not None
-    strides = q.data.stride(), q.scale.stride(), q.outer.stride(0) * (len(q.outer) > 1)
+    outer = (0,) * q.ndim if q.outer is None else q.outer.expand(out.shape).stride()
+    strides = q.data.stride(), q.scale.stride(), outer
     launch = _plan(out.shape, *strides, q.block, q.offset, q.packing.dim - q.ndim)
     if launch is not None:
         launch(q.data, q.scale.view(torch.uint8), q.outer, out)
@@ -36,11 +36,12 @@ def launch_decode(q: Quantized, out: Tensor) -> bool:
 
 @functools.lru_cache(MAX_PLANS)
 def _plan(
-    shape: Pair, data: Pair, scale: Pair, outer: int, block: Block, offset: Pair, packed: int
+    shape: Pair, data: Pair, scale: Pair, outer: Pair, block: Block, offset: Pair, packed: int
 ) -> Launch | None:
     """`data`, `scale` and `outer` are strides. `packed` counts from the last dim."""
     if len(shape) == 2:
         shape, data, scale, block = (1, *shape), (0, *data), (0, *scale), (1, *block)
+        outer = (0, *outer)
     count, rows, cols = shape
     if block[0] != 1 or packed < -2 or any(n is None or n & (n - 1) or n > _ROWS for n in block):
         return None
@@ -53,11 +54,13 @@ def _plan(
         decode,
         count * programs,
         Varying(programs),
-        (data[0], Varying(scale[0]), Varying(outer), rows * cols),
+        (data[0], Varying(scale[0]), Varying(outer[0]), rows * cols),
         Matrix(*halved, *data[1:]),
         Matrix(rows, cols, cols, 1),
         scale[1:],
         tuple(map(Varying, offset[-2:])),
+        outer[1] * (rows > 1),
+        outer[2] * (cols > 1),
         *extents,
         *runs,
         packed == -1,
@@ -71,6 +74,7 @@ def _plan(
 @triton.jit
 def decode(
     data, scales, outers, out, programs, steps, packed, x, scale_strides, offset,
+    OUTER_DOWN: tl.constexpr, OUTER_ACROSS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
     RUN_ROWS: tl.constexpr, RUN_COLS: tl.constexpr,
     PACKS_COLS: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
@@ -96,8 +100,14 @@ def decode(
     scale = _e4m3(tl.load(scales, (down < x.rows) & (across < x.cols), other=0).to(tl.uint16))
 
     runs = tl.reshape(values, (ROWS // RUN_ROWS, RUN_ROWS, COLS // RUN_COLS, RUN_COLS))
-    exact = tl.reshape(runs.to(tl.float32) * (scale * 16384.0)[:, None, :, None], (ROWS, COLS))
-    result = exact * tl.load(outers + matrix * steps[2])
+    result = tl.reshape(runs.to(tl.float32) * (scale * 16384.0)[:, None, :, None], (ROWS, COLS))
+    if outers is not None:  # among an expert's tokens, each has its own
+        outers += matrix * steps[2]
+        if OUTER_DOWN != 0:
+            outers += tl.minimum(top + tl.arange(0, ROWS), x.rows - 1)[:, None] * OUTER_DOWN
+        if OUTER_ACROSS != 0:
+            outers += tl.minimum(left + tl.arange(0, COLS), x.cols - 1)[None, :] * OUTER_ACROSS
+        result *= tl.load(outers)
     writes, inside = element_pointers(out + matrix * steps[3], x, top, left, ROWS, COLS)
     tl.store(writes, result.to(out.dtype.element_ty), inside)
 # fmt: on

@@ -34,7 +34,6 @@ def scaled_mm(
     """
     if bias is not None and bias.dtype != out_dtype:
         bias = bias.to(out_dtype)
-    emulate = emulate or a.outer is not None or b.outer is not None
     if not emulate and not compat.is_tracing():
         out = direct.scaled_mm(a, b, dims, out_dtype, bias, fast_accum)
         if out is not None:
@@ -60,8 +59,10 @@ def _on_an_accelerator(
     has_triton: bool,
 ) -> Tensor:
     kind, device = native.kind_of(a, b), a.data.device
-    case = kind, a.data.dtype, b.data.dtype, device, out_dtype
+    case = kind, a.dtype, b.dtype, device, out_dtype
     way = choose(*case, fast_accum, has_triton)
+    if way == "native" and kind == "nvfp4" and has_triton and compat.is_intercepted(a.data):
+        return _nvfp4_op(a, b, out_dtype, bias)
     if kind is not None and way in ("native", "scaled after"):
         return native.scaled_mm(a, b, kind, out_dtype, bias, fast_accum and way == "native")
     if way == "Triton":
@@ -83,7 +84,7 @@ def choose(
     fast_accum: bool,
     has_triton: bool,
 ) -> Literal["native", "Triton", "scaled after", "emulated"]:
-    """How `device` multiplies float8 dtypes `a` and `b` with this kind of scales."""
+    """How `device` multiplies dtypes `a` and `b` with this kind of scales."""
     support = hardware.support(device)
     writes = kind != "mx" or out_dtype.itemsize == 2 or support.mx_writes_float32
     if writes and support.multiplies(kind, a, b) and not support.avoids(kind, fast_accum):
@@ -118,7 +119,13 @@ def _padded(q: Quantized, before: int, cols: int) -> Quantized:
     return Quantized(data, q.scale, (q.block[0], 128 if is_split else None), (q.offset[0], 0))
 
 
+def _in_nvfp4(a: Quantized, b: Quantized, out_dtype: torch.dtype, bias: Tensor | None) -> Tensor:
+    return native.scaled_mm(a, b, "nvfp4", out_dtype, bias, fast_accum=False)
+
+
 _triton_op = as_one_op("blockwise_mm", _by_triton)
+# Written inline, backward's repacked weight could be made in forward, and outlive FSDP's gather.
+_nvfp4_op = as_one_op("nvfp4_mm", _in_nvfp4)
 
 
 @compat.constant_result

@@ -7,6 +7,7 @@ from torch import Tensor
 from fp8dist import compat
 from fp8dist.kernels import hardware
 from fp8dist.kernels.cast import reference
+from fp8dist.kernels.decode import decode
 from fp8dist.kernels.grid import spread
 from fp8dist.kernels.matmul.custom_ops import as_one_op
 from fp8dist.kernels.quantized import Quantized
@@ -30,6 +31,17 @@ def can_use_bf16(out_dtype: torch.dtype, device: torch.device) -> bool:
     return out_dtype in outputs or torch.float32 in outputs
 
 
+def under_outer_scales(q: Quantized, data: Tensor | None = None) -> Quantized:
+    """Four-bit `q` with only its outer scales, over `data` that accounts for the others.
+
+    By default that is each value times its block's scale, which is exact in bfloat16.
+    """
+    assert q.outer is not None
+    data = decode(q._replace(outer=None), torch.bfloat16) if data is None else data
+    block = tuple([None if size == 1 else 1 for size in q.outer.shape])
+    return Quantized(data, q.outer, block, (0,) * q.ndim)
+
+
 def _in_float32(a: Quantized, b: Quantized, out_dtype: torch.dtype, bias: Tensor | None) -> Tensor:
     x, y = reference.dequantize(a), reference.dequantize(b)
     if not compat.is_exporting() and _rounds_float32(x):
@@ -47,6 +59,7 @@ def _rounds_float32(x: Tensor) -> bool:
 def _in_bfloat16(a: Quantized, b: Quantized, out_dtype: torch.dtype, bias: Tensor | None) -> Tensor:
     """Every float8 value is a bfloat16 value, and stays one when scaled by a power of two."""
     writes_float32 = torch.float32 in hardware.support(a.data.device).bf16_outputs
+    a, b = (q if q.outer is None else under_outer_scales(q) for q in (a, b))
     # A scale that spans K can wait until after the sum, which is exact whatever its value.
     waits = [writes_float32 and q.scale.shape[1] == 1 for q in (a, b)]
     x = a.data.bfloat16() if waits[0] else _decode(a)
@@ -54,10 +67,12 @@ def _in_bfloat16(a: Quantized, b: Quantized, out_dtype: torch.dtype, bias: Tenso
     if out_dtype == torch.bfloat16 and not any(waits):
         return F.linear(x, y, bias)
     product = torch.mm(x, y.t(), out_dtype=torch.float32)
-    if waits[0]:
-        product.mul_(_row_scales(a))
     # The last pass over the product scales it, adds the bias and rounds.
     scale = _row_scales(b).t() if waits[1] else product.new_ones(1)
+    if waits[0] and a.block[0] is None:
+        scale = scale * _row_scales(a)
+    elif waits[0]:
+        product.mul_(_row_scales(a))
     out = torch.empty_like(product, dtype=out_dtype)
     if bias is None:
         return torch.mul(product, scale, out=out)

@@ -13,10 +13,10 @@ from torch import Tensor
 from fp8dist import compat
 from fp8dist.kernels import backend, copy, hardware
 from fp8dist.kernels.hardware import GroupedKind
-from fp8dist.kernels.matmul import dense, emulation, native_grouped
+from fp8dist.kernels.matmul import dense, emulation, native, native_grouped
 from fp8dist.kernels.matmul.custom_ops import as_one_op
 from fp8dist.kernels.quantized import Operand, Quantized, data_of
-from fp8dist.kernels.rows import Groups
+from fp8dist.kernels.rows import TILE, Groups
 
 _LEAST_STEP = 32
 """The shortest run along K that tensor cores multiply in float8."""
@@ -34,7 +34,7 @@ def grouped_mm(
     scales_span_groups: bool = False,
     clears: bool = True,
 ) -> Tensor:
-    """Multiplies group by group. Both operands are float8, or both have `out_dtype`.
+    """Multiplies group by group. Both operands are quantized, or both have `out_dtype`.
 
     `dims` names the dim of each matrix that is contracted:
 
@@ -50,7 +50,6 @@ def grouped_mm(
     """
     a, b = a if dims[0] == 1 else _turned(a), b if dims[1] == 1 else _turned(b)
     x = data_of(a)
-    emulate = emulate or (isinstance(a, Quantized) and a.outer is not None)
     flags = fast_accum, emulate, scales_span_groups, clears
     if not compat.is_intercepted(x):
         return _multiply(a, b, out_dtype, groups.ends, groups.owners, *flags)
@@ -86,8 +85,7 @@ def _multiply(
             return out
         if suits_triton(a, b, out_dtype, scales_span_groups):
             return _by_triton(a, b, groups, out_dtype, fast_accum, scales_span_groups)
-        if dense.is_accelerator(x.device):
-            _warn_once(x.device, _LOOPS)
+        _warn_once(x.device, _LOOPS)
     out = x.new_zeros(shape, dtype=out_dtype)
     if not x.is_meta:
         compat.refuse_capture("This grouped matmul waits for the experts' sizes", "Run it eagerly.")
@@ -120,6 +118,16 @@ def suits_triton(a: Operand, b: Operand, out_dtype: torch.dtype, scales_span_gro
     return has_cores and out_dtype != torch.float64 and all(n % _LEAST_STEP == 0 for n in extents)
 
 
+def is_decoded(a: Operand, b: Operand) -> bool:
+    """Whether the Triton matmul gets these quantized operands in bfloat16."""
+    if isinstance(a, Tensor) or isinstance(b, Tensor):
+        return False
+    support = hardware.support(a.device)
+    if a.outer is not None or b.outer is not None:
+        return not (support.triton_takes_nvfp4 and native.are_nvfp4(a, b))
+    return dense.is_accelerator(a.device) and not support.multiplies("tensorwise", a.dtype, b.dtype)
+
+
 def _by_triton(
     a: Operand,
     b: Operand,
@@ -128,18 +136,42 @@ def _by_triton(
     fast_accum: bool,
     scales_span_groups: bool,
 ) -> Tensor:
-    a, b, device = _row_major(a), _row_major(b), data_of(a).device
-    if isinstance(a, Quantized) and isinstance(b, Quantized) and dense.is_accelerator(device):
-        if not hardware.support(device).multiplies("tensorwise", a.data.dtype, b.data.dtype):
-            _warn_once(device, _IN_BF16)
-            a, b = (q._replace(data=q.data.bfloat16()) for q in (a, b))  # which is exact
-        elif not scales_span_groups and min(_extents_along_k(a, b), default=128) < 128:
-            _warn_once(device, _SHORT_STEPS)
     from fp8dist.kernels.matmul.launchers import multiply
 
+    a, b, device, blocks = _row_major(a), _row_major(b), a.device, None
+    if isinstance(a, Quantized) and isinstance(b, Quantized):
+        extents = _extents_along_k(a, b)
+        if is_decoded(a, b):
+            _warn_once(device, _IN_BF16)
+            a, b = _in_bfloat16(a), _in_bfloat16(b)
+        elif a.outer is not None:
+            (x, of_a), (y, of_b) = (native.repacked(q, q.shape[-2]) for q in (a, b))
+            a, b, blocks = _under_outer_scales(a, x), _under_outer_scales(b, y), (of_a, of_b)
+        elif not scales_span_groups and min(extents, default=128) < 128:
+            _warn_once(device, _SHORT_STEPS)
+        scales_span_groups |= not extents  # as outer scales do
     return multiply(
-        a, b, out_dtype, groups, fast_accum=fast_accum, scales_span_groups=scales_span_groups
+        a,
+        b,
+        out_dtype,
+        groups,
+        blocks=blocks,
+        fast_accum=fast_accum,
+        scales_span_groups=scales_span_groups,
     )
+
+
+def _in_bfloat16(q: Quantized) -> Quantized:
+    """The same values, exactly."""
+    return q._replace(data=q.data.bfloat16()) if q.outer is None else _under_outer_scales(q)
+
+
+def _under_outer_scales(q: Quantized, data: Tensor | None = None) -> Quantized:
+    q = emulation.under_outer_scales(q, data)
+    if q.block[-1] is None:
+        return q
+    # Along K, a tile's first token stands for it. That is no padding, unless all are.
+    return q._replace(scale=q.scale[:, ::TILE], block=(None, TILE))
 
 
 def _loop(a: Operand, b: Operand, ends: list[int], out: Tensor) -> None:
@@ -153,7 +185,7 @@ def _loop(a: Operand, b: Operand, ends: list[int], out: Tensor) -> None:
 
 _LOOPS = (
     "loops over the experts, with several launches for each, waits for the device to learn their "
-    "sizes, and multiplies float8 operands in float32: expect it to take many times as long. The "
+    "sizes, and multiplies cast operands in float32: expect it to take many times as long. The "
     "fast way needs Triton, bfloat16 tensor cores, and blocks that are multiples of 32 long"
 )
 _IN_BF16 = "takes a bfloat16 matmul's time, plus the time to cast and decode its operands"
@@ -161,7 +193,7 @@ _SHORT_STEPS = "scales its sums after every short block, outside the tensor core
 
 
 def _warn_once(device: torch.device, cost: str) -> None:
-    if backend.is_first_warning(device, cost):
+    if dense.is_accelerator(device) and backend.is_first_warning(device, cost):
         warnings.warn(
             f"On {device}, this recipe's grouped matmul will not be faster than 16-bit training. "
             f"It {cost}. `fp8dist doctor` lists the recipes that are native here.",
@@ -181,12 +213,16 @@ def _turned(x: Operand) -> Operand:
 
 
 def _row_major(x: Operand) -> Operand:
-    """Tensor cores read float8 only along K, but wider dtypes either way."""
-    return x._replace(data=copy.row_major(x.data)) if isinstance(x, Quantized) else x
+    """Tensor cores read float8 only along K, and wider dtypes either way. Not for four bits."""
+    if isinstance(x, Tensor) or x.outer is not None:
+        return x
+    return x._replace(data=copy.row_major(x.data))
 
 
 def _extents_along_k(a: Operand, b: Operand) -> list[int]:
-    return [n for q in (a, b) if isinstance(q, Quantized) and (n := q.block[-1])]
+    """Of the blocks whose scales the Triton matmul applies outside the tensor cores."""
+    float8 = [q for q in (a, b) if isinstance(q, Quantized) and q.outer is None]
+    return [n for q in float8 if (n := q.block[-1])]
 
 
 def _product(a: Operand, b: Operand, out_dtype: torch.dtype) -> Tensor:

@@ -2,7 +2,8 @@
 """The Triton matmul, where PyTorch has no sound kernel: dense, or grouped along rows or K.
 
 The programs take turns at the tiles of `a @ b.T`. A scale that changes along K multiplies each
-step's partial product, in float32. Any other scale multiplies the finished sum.
+step's partial product, in float32. Any other scale multiplies the finished sum. In four
+bits, the tensor cores apply the scales of the blocks, and the others are the outer ones.
 """
 
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from fp8dist.kernels import rows
 from fp8dist.kernels.tiles.ops import Grid, Matrix, element_pointers, float_scale, tile_corner
 
 TILE = tl.constexpr(rows.TILE)
+E2M1 = tl.constexpr("e2m1")
 BAND = tl.constexpr(8)
 """Programs go down this many tiles before they go across, so that they share reads in the cache."""
 
@@ -44,6 +46,8 @@ class Method(NamedTuple):
     HALVES: tl.constexpr
     STEP: tl.constexpr
     """How many columns of the operands are multiplied at a time."""
+    PACKING: tl.constexpr
+    """How many of them share an element of the data."""
     RAGGED: tl.constexpr
     """Whether K may leave a remainder."""
     FAST_ACCUM: tl.constexpr
@@ -58,31 +62,38 @@ class Method(NamedTuple):
 # The formatter would give each argument a line of its own.
 # fmt: off
 @triton.jit
-def matmul(a, a_scale, b, b_scale, result, bias, owners, ends, left, right, out, count, tiles, how):
+def matmul(
+    a, a_scale, b, b_scale, result, bias, owners, ends, a_blocks, b_blocks,
+    left, right, out, count, tiles, how,
+):
     """`result = a @ b.T + bias`.
 
     With `owners`, `b` is a stack of `count`, of which each tile of rows takes its owner's.
     With `ends`, K is cut into groups there, and `result` is a stack of their products.
+    With `a_blocks` and `b_blocks`, the data has four bits, and those are its swizzled scales.
     """
     if how.PERSISTENT:
         for index in range(tl.program_id(0), tiles, tl.num_programs(0)):
             _tile(
-                a, a_scale, b, b_scale, result, bias, owners, ends, left, right, out,
-                count, tl.cast(index, tl.int32), how,
+                a, a_scale, b, b_scale, result, bias, owners, ends, a_blocks, b_blocks,
+                left, right, out, count, tl.cast(index, tl.int32), how,
             )
     else:
         _tile(
-            a, a_scale, b, b_scale, result, bias, owners, ends, left, right, out,
-            count, tl.program_id(0), how,
+            a, a_scale, b, b_scale, result, bias, owners, ends, a_blocks, b_blocks,
+            left, right, out, count, tl.program_id(0), how,
         )
 
 
 @triton.jit
-def _tile(a, a_scale, b, b_scale, result, bias, owners, ends, left, right, out, count, index, how):
+def _tile(
+    a, a_scale, b, b_scale, result, bias, owners, ends, a_blocks, b_blocks,
+    left, right, out, count, index, how,
+):
     """Finds where a tile lies and what it sums over, and writes it."""
     HEIGHT: tl.constexpr = 2 * how.ROWS if how.HALVES else how.ROWS
     down, across = tl.cdiv(out.rows, HEIGHT), tl.cdiv(out.cols, how.COLS)
-    start, stop = 0, left.data.cols
+    start, stop = 0, left.data.cols * how.PACKING
     if ends is not None:
         group, index = index // (down * across), index % (down * across)
         start = tl.multiple_of(tl.load(ends + group - 1, group > 0, other=0), TILE)
@@ -98,7 +109,7 @@ def _tile(a, a_scale, b, b_scale, result, bias, owners, ends, left, right, out, 
         is_owned = owner < count
     if is_owned:
         _multiply(
-            a, a_scale, b, b_scale, result, bias, left, right, out,
+            a, a_scale, b, b_scale, result, bias, a_blocks, b_blocks, left, right, out,
             owner, top, side, start, stop, how,
         )
     else:
@@ -107,7 +118,8 @@ def _tile(a, a_scale, b, b_scale, result, bias, owners, ends, left, right, out, 
 
 @triton.jit
 def _multiply(
-    a, a_scale, b, b_scale, result, bias, left, right, out, owner, top, side, start, stop, how
+    a, a_scale, b, b_scale, result, bias, a_blocks, b_blocks, left, right, out,
+    owner, top, side, start, stop, how,
 ):
     if owner is not None:
         if not how.TMA:
@@ -123,7 +135,12 @@ def _multiply(
             across = _scales(b_scale, right.scale, right, side, at, how.COLS)
         x = _load(a, None, left.data, top, at, stop, how.ROWS, how)
         y = _load(b, owner, right.data, side, at, stop, how.COLS, how).T
-        upper = _add(upper, x, y, a_scale, across, left, right, top, at, how)
+        if a_blocks is None:
+            upper = _add(upper, x, y, a_scale, across, left, right, top, at, how)
+        else:
+            x_scales = _block_scales(a_blocks, None, left.data, top, at, how)
+            y_scales = _block_scales(b_blocks, owner, right.data, side, at, how)
+            upper = tl.dot_scaled(x, x_scales, E2M1, y, y_scales, E2M1, upper)
         if how.HALVES:
             upper = _settled(upper)
             x = _load(a, None, left.data, middle, at, stop, how.ROWS, how)
@@ -151,9 +168,11 @@ def _clear_tile(result, out, top, side, ROWS: tl.constexpr, COLS: tl.constexpr):
 @triton.jit
 def _load(source, owner, matrix, top, at, stop, ROWS: tl.constexpr, how):
     """One step of some rows, with zeros outside the matrix. No step crosses the end of a group."""
+    WIDTH: tl.constexpr = how.STEP // how.PACKING
+    at, stop = at // how.PACKING, stop // how.PACKING
     if not how.TMA:
         row = (top + tl.arange(0, ROWS))[:, None]
-        col = tl.arange(0, how.STEP)[None, :]
+        col = tl.arange(0, WIDTH)[None, :]
         inside = row < matrix.rows
         if how.RAGGED:
             inside = inside & (col < stop - at)
@@ -162,8 +181,21 @@ def _load(source, owner, matrix, top, at, stop, ROWS: tl.constexpr, how):
     elif owner is None:
         values = source.load([top.to(tl.int32), at])
     else:
-        values = source.load([owner.to(tl.int32), top.to(tl.int32), at]).reshape(ROWS, how.STEP)
+        values = source.load([owner.to(tl.int32), top.to(tl.int32), at]).reshape(ROWS, WIDTH)
     return values
+
+
+@triton.jit
+def _block_scales(swizzled, owner, matrix, top, at, how):
+    """Those of one step of 128 rows, from tiles of 512 that each cover 64 columns, or 32 bytes."""
+    TILES: tl.constexpr = how.STEP // 64
+    across, band = tl.cdiv(matrix.cols, 32), top // 128
+    if owner is not None:
+        band += owner * tl.cdiv(matrix.rows, 128)
+    tile = at // 64 + tl.arange(0, TILES)[:, None]
+    pointers = swizzled + band * across * 512 + (tile * 512 + tl.arange(0, 512)[None, :])
+    scales = tl.load(pointers, tile < across, other=0.0) if how.RAGGED else tl.load(pointers)
+    return scales.reshape(TILES, 32, 4, 4).permute(2, 1, 0, 3).reshape(128, 4 * TILES)
 
 
 @triton.jit

@@ -60,10 +60,14 @@ def multiply(
     groups: Groups | None = None,
     *,
     bias: Tensor | None = None,
+    blocks: tuple[Tensor, Tensor] | None = None,
     fast_accum: bool = False,
     scales_span_groups: bool = False,
 ) -> Tensor:
-    """`a @ b.mT + bias`. `groups` lie along the rows of `a` if `b` is a stack, else along K."""
+    """`a @ b.mT + bias`. `groups` lie along the rows of `a` if `b` is a stack, else along K.
+
+    With `blocks`, those and the operands' data come from `copy.repack`, under the outer scales.
+    """
     if isinstance(b, Quantized) and b.block[-2] == 1 and b.scale.stride(-2) != 1:
         # A thread needs 32 of these for a step. Unless they are neighbours, their addresses spill.
         b = b._replace(scale=b.scale.mT.contiguous().mT)
@@ -84,12 +88,14 @@ def multiply(
         and _suits_tma(y.shape, y.stride(), size)
     ):
         settings = POINTERS
-    step = _STEP_BYTES // size
+    step = _STEP_BYTES // size  # in four bits half as many bytes, since no step may span groups
+    if blocks is not None:
+        settings = settings._replace(tile=(128, 128), halves=False)  # as scales are swizzled
     fast_accum |= support.sums_in_float32  # where it loses nothing
     fast_accum |= size > 1  # which is how wider dtypes are always summed
-    flags = fast_accum, scales_span_groups
+    flags = fast_accum, scales_span_groups, blocks is not None
     launch = _plan(left, right, out.shape, count, step, *flags, settings, x.device)
-    launch(x, x_scale, y, y_scale, out, bias, owners, ends)
+    launch(x, x_scale, y, y_scale, out, bias, owners, ends, *blocks or (None, None))
     return out
 
 
@@ -118,6 +124,7 @@ def _plan(
     step: int,
     fast_accum: bool,
     scales_span_groups: bool,
+    four_bits: bool,
     settings: Settings,
     device: torch.device,
 ) -> Launch:
@@ -132,12 +139,14 @@ def _plan(
     rows //= 2 if halves else 1
     # Dense rowwise operands are not padded to whole steps. One build serves all counts of tokens.
     is_rowwise = len(shape) == len(b[0]) == 2 and not scales_steps
+    width = step // 2 if four_bits else step
     how = kernels.Method(
         ROWS=tl.constexpr(rows),
         COLS=tl.constexpr(cols),
         HALVES=tl.constexpr(halves),
         STEP=tl.constexpr(step),
-        RAGGED=tl.constexpr(is_rowwise or a[0][1] % step != 0),
+        PACKING=tl.constexpr(step // width),
+        RAGGED=tl.constexpr(is_rowwise or a[0][1] % width != 0),
         FAST_ACCUM=tl.constexpr(fast_accum),
         TMA=tl.constexpr(settings.tma),
         PERSISTENT=tl.constexpr(bool(settings.programs)),
@@ -146,7 +155,7 @@ def _plan(
     out = matrix(shape[-2:], (shape[-1], 1))
     fixed = left, right, out, Varying(count), Varying(tiles), how
     # A stack keeps its third dim, so that a box past an expert's last row gets zeros.
-    boxes = {0: [rows, step], 2: [1, cols, step][-len(b[0]) :]} if settings.tma else None
+    boxes = {0: [rows, width], 2: [1, cols, width][-len(b[0]) :]} if settings.tma else None
     return Launch(
         kernels.matmul, programs, *fixed, warps=settings.warps, stages=settings.stages, boxes=boxes
     )

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from fp8dist import compat
-from fp8dist.kernels import backend, hardware
+from fp8dist.kernels import backend, copy, hardware
 from fp8dist.kernels.cast.reference import float_scale
-from fp8dist.kernels.grid import ceil_div, round_up, spread
+from fp8dist.kernels.copy.reference import swizzle
+from fp8dist.kernels.grid import ceil_div, spread
 from fp8dist.kernels.hardware import E4M3_DTYPES, GroupedKind
-from fp8dist.kernels.matmul import native
+from fp8dist.kernels.matmul import native, two_levels
 from fp8dist.kernels.padding import ALIGNMENT, pad
 from fp8dist.kernels.quantized import Operand, Quantized, data_of
 from fp8dist.kernels.rows import TILE, Groups
@@ -30,17 +31,21 @@ def kind_of(
     """The native kernel of this device that takes the operands and `count` groups, if any."""
     x, y = data_of(a), data_of(b)
     support = hardware.support(x.device)
-    is_aligned = all(size % ALIGNMENT == 0 for size in (*x.shape, y.shape[-2]))
+    is_aligned = all(size % ALIGNMENT == 0 for size in (*a.shape, b.shape[-2]))
     if out_dtype != torch.bfloat16 or count > _MAX_GROUPS or not is_aligned:
         return None
     kind: GroupedKind | None = None
     if isinstance(a, Tensor) or isinstance(b, Tensor):
         kind = "bf16" if _has_aligned_lines(x) and _has_aligned_lines(y) else None
+    elif a.outer is not None or b.outer is not None:
+        kind = "nvfp4" if native.are_nvfp4(a, b) else None
     elif x.dtype == y.dtype and x.dtype in E4M3_DTYPES and x.dtype in support.dtypes:
         if scales_span_groups or a.block[-1] is b.block[-1] is None:
             kind = "rowwise"
         elif all(q.block[-2:] == (1, 32) and q.scale.dtype == torch.uint8 for q in (a, b)):
-            kind = "mx" if x.shape[1] % 128 == 0 and y.shape[-2] % 32 == 0 else None
+            kind = "mx"
+    if kind in ("mx", "nvfp4") and (a.shape[1] % 128 or b.shape[-2] % 32):
+        return None
     return kind if kind in support.grouped_kinds else None
 
 
@@ -68,6 +73,9 @@ def grouped_mm(
     """`a @ b.mT` in bfloat16, group by group."""
     along_k = b.ndim == 2
     if isinstance(a, Quantized) and isinstance(b, Quantized):
+        if kind == "nvfp4":
+            (x, scales_a), (y, scales_b) = (_in_four_bits(q, groups, along_k) for q in (a, b))
+            return two_levels.grouped_mm(x, y.mT, scales_a, scales_b, groups.ends)
         scales = _mx_scales if kind == "mx" else _row_scales
         scale_a, scale_b = scales(a, groups, along_k), scales(b, groups, along_k)
         x, y, fast_accum = _dense(a.data), _dense(b.data), fast_accum and kind == "rowwise"
@@ -113,17 +121,29 @@ def _row_scales(q: Quantized, groups: Groups, along_k: bool) -> Tensor:
 
 
 def _mx_scales(q: Quantized, groups: Groups, along_k: bool) -> Tensor:
-    """Each group's scales, swizzled as a matrix of their own, one group after the other."""
-    rows, blocks = round_up(q.shape[-2], 128), q.shape[-1] // 32
-    if q.ndim == 3:
-        scale = pad(q.scale, 1, 0, rows - q.scale.shape[1])
-        return native.swizzle(scale.flatten(0, 1)).view(len(scale), -1)
     swizzled = q.swizzled_scale()
-    if swizzled is None:
-        swizzled = native.swizzle(q.scale[:, :blocks])
+    if q.ndim == 3:
+        swizzled = swizzle(pad(q.scale, 1, 0, -q.scale.shape[1] % 128).flatten(0, 1))
+    elif swizzled is None:
+        swizzled = swizzle(q.scale[:, : q.shape[1] // 32])
+    return _for_each_group(swizzled, q, groups, along_k)
+
+
+def _in_four_bits(q: Quantized, groups: Groups, along_k: bool) -> tuple[Tensor, list[Tensor]]:
+    """The bytes, and both levels of scales."""
+    assert q.outer is not None
+    (data, swizzled), outer = copy.repack(q, *q.shape[-2:]), q.outer.reshape(-1)
+    if q.ndim == 2 and len(outer) > 1:  # a tile's first row is no padding, unless all are
+        outer = outer.index_select(0, groups.ends - TILE)
+    return data, [_for_each_group(swizzled, q, groups, along_k), outer.expand(len(groups.ends))]
+
+
+def _for_each_group(swizzled: Tensor, q: Quantized, groups: Groups, along_k: bool) -> Tensor:
+    """Each group's scales, swizzled as a matrix of their own, one group after the other."""
+    down = ceil_div(q.shape[-2], 128)
     if along_k:
-        swizzled = _group_by_group(swizzled, groups, ceil_div(rows, 128))
-    return swizzled.view(rows, blocks)
+        swizzled = _group_by_group(swizzled, groups, down)
+    return swizzled.view(q.shape[0] if q.ndim == 3 else down * 128, -1)
 
 
 def _group_by_group(swizzled: Tensor, groups: Groups, down: int) -> Tensor:
