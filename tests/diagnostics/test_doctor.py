@@ -115,11 +115,17 @@ def test_the_file_for_a_bug_report(monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("capability", "dense", "grouped"),
     [
-        ((8, 0), "emulated emulated emulated emulated", "Triton Triton Triton Triton"),
-        ((8, 9), "native native+Triton Triton emulated", "Triton Triton Triton Triton"),
-        ((9, 0), "native native native emulated", "native+Triton native Triton Triton"),
-        ((10, 0), "native native Triton native", "Triton Triton Triton native"),
-        ((12, 0), "native native Triton native", "Triton Triton Triton Triton"),
+        ((8, 0), "emulated " * 5, "emulated " * 5),
+        ((8, 9), "native native+Triton Triton emulated emulated", "Triton " * 4 + "emulated"),
+        (
+            (9, 0),
+            "native native native emulated emulated",
+            "native+Triton native Triton Triton emulated",
+        ),
+        ((10, 0), "native native Triton native native", "Triton Triton Triton native native"),
+        ((10, 3), "native native Triton native native", "Triton " * 5),
+        ((12, 0), "native native Triton native native", "Triton " * 5),
+        ((12, 1), "native native Triton native native", "Triton " * 4 + "emulated"),
     ],
 )
 def test_how_each_gpu_multiplies(monkeypatch, capability, dense, grouped):
@@ -127,7 +133,7 @@ def test_how_each_gpu_multiplies(monkeypatch, capability, dense, grouped):
     support = hardware.nvidia_support(capability, (13, 0), (2, 12))
     monkeypatch.setattr(hardware, "support", lambda _: support)
     monkeypatch.setenv("FP8DIST_BACKEND", "triton")
-    configs = [named_recipe(name) for name in ("tensorwise", "rowwise", "blockwise", "mxfp8")]
+    configs = [*map(named_recipe, ("tensorwise", "rowwise", "blockwise", "mxfp8", "nvfp4"))]
     for path, expected in [(matmul_path, dense), (grouped_path, grouped)]:
         assert [path(config, torch.device("cpu")) for config in configs] == expected.split()
 
