@@ -132,6 +132,7 @@ def test_how_each_gpu_multiplies(monkeypatch, capability, dense, grouped):
     monkeypatch.setattr(hardware, "_has_mslk", lambda: True)
     support = hardware.nvidia_support(capability, (13, 0), (2, 12))
     monkeypatch.setattr(hardware, "support", lambda _: support)
+    monkeypatch.setattr("fp8dist.kernels.matmul.dense.is_accelerator", lambda _: True)
     monkeypatch.setenv("FP8DIST_BACKEND", "triton")
     configs = [*map(named_recipe, ("tensorwise", "rowwise", "blockwise", "mxfp8", "nvfp4"))]
     for path, expected in [(matmul_path, dense), (grouped_path, grouped)]:
