@@ -16,7 +16,8 @@ from fp8dist.parallel_styles.plain import as_dtensor
 from fp8dist.runtime import checks, state_of, weights_of
 from fp8dist.runtime.model import ensure_state
 from fp8dist.scaling.spans import mesh_axis
-from fp8dist.tensor.casts import can_gather_both, cast_and_redistribute, is_float8
+from fp8dist.tensor.cast_and_gather import can_gather_both
+from fp8dist.tensor.casts import cast_and_redistribute, is_float8
 from fp8dist.text import suggest
 
 

@@ -29,7 +29,8 @@ from fp8dist.scaling.cache import KnownCasts
 from fp8dist.scaling.dynamic import CastRequest, cast_together
 from fp8dist.scaling.spans import Span
 from fp8dist.tensor import blocks, collectives
-from fp8dist.tensor.casts import as_matrix, can_gather_both, start_cast_and_gather
+from fp8dist.tensor.blocks import as_matrix
+from fp8dist.tensor.cast_and_gather import can_gather_both, start_cast_and_gather
 
 
 def of_operands(
@@ -81,10 +82,9 @@ def _requests(
     if travels and not spec.tokens.axes:
         others = [CastRequest(cast, (None,)) for (cast,) in cast_together(*others)]
     rows, *brought = gathering() if gathering else [arriving() if arriving else as_matrix(g)]
-    if brought:
-        assert second is not None and isinstance(brought[0], Quantized)  # noqa: PT018
-        both, known = (None, second._replace(probes=())), KnownCasts({second[:2]: brought[0]})
-        return [CastRequest(rows, both, known=known), *others]
+    if brought and second is not None:  # both casts have been made, and shown to the monitor
+        made = KnownCasts({second[:2]: cast for cast in brought if isinstance(cast, Quantized)})
+        return [CastRequest(rows, (None, second._replace(probes=())), known=made), *others]
     plan = schedule(spec.weight, spec.casts, "grad_output", rows, grouped=routing is not None)
     for_dw = plan.later[0] if plan.later else plan.saved
     targets = (None if weight is None else plan.first, None if x is None else for_dw)

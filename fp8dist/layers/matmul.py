@@ -12,10 +12,10 @@ from fp8dist.layers import compiling, gradients, pending, shared_expert
 from fp8dist.layers.modes import Later, refuse_double_backward, saving_first, without_autocast
 from fp8dist.layers.operands import (
     Saved,
+    brought_along,
     observed_amax,
     schedule,
     warn_if_cast_otherwise,
-    warn_of_rounding_twice,
 )
 from fp8dist.layers.products import Observed, of_tokens, product, record, to_experts, weight_spans
 from fp8dist.layers.routing import Order
@@ -24,8 +24,8 @@ from fp8dist.scaling.cache import KnownCasts
 from fp8dist.scaling.dynamic import CastRequest, cast_together
 from fp8dist.scaling.spans import Span
 from fp8dist.tensor import collectives
-from fp8dist.tensor.cast_twice import second_cast
-from fp8dist.tensor.casts import as_matrix, is_float8
+from fp8dist.tensor.blocks import as_matrix
+from fp8dist.tensor.casts import is_float8
 from fp8dist.tensor.float8_tensor import unwrap
 
 
@@ -141,10 +141,7 @@ def _cast_for_forward(
     )
     saved_x = Saved(xs[-1], x_plan.later) if spec.needs_dw else Saved()
     if saved_x.later and isinstance(x_in, Quantized) and x_in.outer is not None:
-        if (second := second_cast(x, casts.input_for_grad_weight)) is None:
-            warn_of_rounding_twice(spec.weight)
-        else:
-            saved_x = Saved(second)
+        saved_x = brought_along(x, saved_x, spec.weight)
     is_delayed = len(spec.weight.histories) > 0
     return _ForwardCasts(
         x=xs[0] if isinstance(x_in, Quantized) else compiling.written_once(xs[0]),

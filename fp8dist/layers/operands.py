@@ -13,6 +13,7 @@ from fp8dist.kernels import Block, Operand, Quantized, Rows, Target
 from fp8dist.kernels.quantized import from_parts
 from fp8dist.kernels.rows import TILE
 from fp8dist.scaling.cache import KnownCasts
+from fp8dist.tensor.cast_twice import second_cast
 from fp8dist.weights import WeightState
 
 
@@ -113,9 +114,13 @@ def warn_if_cast_otherwise(q: Quantized, target: Target | None, name: str, of: W
     _warn(name, _describe(q.dtype, q.block, q.scale.dtype == torch.uint8), wanted)
 
 
-def warn_of_rounding_twice(of: WeightState) -> None:
+def brought_along(x: Tensor, saved: Saved, of: WeightState) -> Saved:
+    """For an input in four bits: the second cast that it has brought, or else `saved`."""
+    if (second := second_cast(x, saved.later[-1])) is not None:
+        return Saved(second)
     if torch.compiler.is_compiling() or of.is_first_warning("second cast"):
         _warn_twice()
+    return saved
 
 
 @compat.constant_result

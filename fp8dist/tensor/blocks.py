@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fp8dist import compat
-from fp8dist.kernels import Quantized, padding
+from fp8dist.kernels import Operand, Quantized, padding
 from fp8dist.kernels.grid import count_blocks, grid_shape
 from fp8dist.kernels.packing import Packing, pack, unpack
 
@@ -32,6 +32,15 @@ def to_matrix(q: Quantized) -> Quantized:
     scale = q.scale.reshape(shape[0] if outer else 1, q.scale.shape[-1])
     block, offset = (outer, q.block[-1]), (0, q.offset[-1])
     return q._replace(data=q.data.reshape(shape), scale=scale, block=block, offset=offset)
+
+
+def as_matrix(operand: Operand) -> Operand:
+    """`to_matrix`, also for high precision."""
+    if isinstance(operand, Quantized):
+        return to_matrix(operand)
+    if operand.ndim == 2:
+        return operand
+    return operand.reshape(math.prod(operand.shape[:-1]), operand.shape[-1] if operand.ndim else 1)
 
 
 def from_matrix(q: Quantized, shape: Sequence[int]) -> Quantized:

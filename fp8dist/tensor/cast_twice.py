@@ -68,9 +68,9 @@ def wrap_both(first: Quantized, second: Quantized, rotated: bool, dtype: torch.d
     return CastTwice(rotated, *second.parts, dtype, *first.fields)
 
 
-def second_cast(x: Tensor, wanted: Target | None) -> Quantized | None:
+def second_cast(x: Tensor, wanted: Target) -> Quantized | None:
     """The one that a local tensor has brought along, if it can serve as `wanted`."""
-    if not isinstance(x, CastTwice) or wanted is None:
+    if not isinstance(x, CastTwice):
         return None
     if wanted.format.dtype != E2M1 or wanted.format.rotated != x._rotated:
         return None

@@ -1,8 +1,7 @@
 """The differentiable casts, for plain tensors and DTensors."""
 
 import math
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,13 +10,14 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from fp8dist import compat
 from fp8dist.config import CastConfig, ScalingType, cast_format
-from fp8dist.kernels import Operand, Quantized, Target
+from fp8dist.kernels import Quantized, Target
 from fp8dist.kernels.packing import E2M1
-from fp8dist.kernels.quantized import NVFP4_BLOCK, Position
 from fp8dist.scaling.cache import KnownCasts
 from fp8dist.scaling.dynamic import CastRequest, cast_together
 from fp8dist.scaling.spans import UNSPLIT, MeshAxis, Span, Spans, matrix_spans, mesh_axis, spans_of
-from fp8dist.tensor import blocks, collectives
+from fp8dist.tensor import blocks
+from fp8dist.tensor.blocks import as_matrix
+from fp8dist.tensor.cast_and_gather import start_cast_and_gather
 from fp8dist.tensor.cast_twice import wrap_both
 from fp8dist.tensor.float8_tensor import Float8Tensor, wrap
 
@@ -83,15 +83,6 @@ def summed(tensor: Tensor) -> Tensor:
     return tensor.redistribute(placements=_without_partial(tensor.placements))
 
 
-def as_matrix(operand: Operand) -> Operand:
-    """Flattens all dims but the last into rows."""
-    if isinstance(operand, Quantized):
-        return blocks.to_matrix(operand)
-    if operand.ndim == 2:
-        return operand
-    return operand.reshape(math.prod(operand.shape[:-1]), operand.shape[-1] if operand.ndim else 1)
-
-
 def cast_local(
     local: Tensor, target: Target, spans: Spans, known: KnownCasts | None = None
 ) -> Quantized:
@@ -99,60 +90,6 @@ def cast_local(
     ((q,),) = cast_together(CastRequest(as_matrix(local), (target,), spans, known))
     assert isinstance(q, Quantized)
     return blocks.from_matrix(q._replace(data=q.data.contiguous()), local.shape)
-
-
-def start_cast_and_gather(
-    local: Tensor,
-    targets: tuple[Target, ...],
-    spans: Spans,
-    dim: int,
-    whole: Span,
-    known: KnownCasts | None = None,
-) -> Callable[[], list[Quantized]]:
-    """Casts a shard, and starts to gather its `dim`, which is `whole`. Returns what waits for it.
-
-    The first cast has the rank of `local`. A second, if `can_gather_both`, is a matrix.
-    """
-    assert whole.size is not None
-    (axis,), is_tokens = whole.axes, dim != local.ndim - 1
-    if targets[0].format.stochastic or targets[-1].format.stochastic:
-        position = Position(_rows_among_all(local, dim, whole) if is_tokens else None)
-        targets = tuple([target._replace(position=position) for target in targets])
-    casts: list[Any] = cast_together(CastRequest(as_matrix(local), targets, spans, known))[0]
-    first = blocks.from_matrix(casts[0]._replace(data=casts[0].data.contiguous()), local.shape)
-    arriving = [collectives.start_gather(first, dim, whole.size, axis)]
-    if len(casts) > 1 and is_tokens:
-        arriving.append(collectives.start_gather_rows(casts[1], math.prod(local.shape[:dim]), axis))
-    elif len(casts) > 1:
-        arriving.append(collectives.start_gather(casts[1], 1, whole.size, axis))
-    return lambda: [finish() for finish in arriving]
-
-
-def can_gather_both(shape: Sequence[int], dim: int, ranks: int) -> bool:
-    """Whether the shards of `dim` hold whole four-bit blocks. If not, it warns of the cost."""
-    run = shape[dim] // ranks * math.prod(shape[dim + 1 : -1])
-    if math.prod(shape) == 0:
-        return False
-    return (shape[dim] % ranks == 0 and run % NVFP4_BLOCK == 0) or _warn_of_cut_blocks(ranks)
-
-
-@compat.constant_result  # so that it warns while compiling, without a graph break
-def _warn_of_cut_blocks(ranks: int) -> bool:
-    warnings.warn(
-        f"Tensor parallelism cuts NVFP4's blocks of {NVFP4_BLOCK} tokens, so it gathers in high "
-        f"precision. The results are the same. For a four-bit gather, pad the sequence to a "
-        f"multiple of {NVFP4_BLOCK * ranks}.",
-        stacklevel=1,
-    )
-    return False
-
-
-def _rows_among_all(local: Tensor, dim: int, whole: Span) -> Tensor:
-    """Where each of a shard's flattened tokens lies among those of the whole tensor."""
-    assert whole.size is not None
-    shape = [*local.shape[:dim], whole.size, *local.shape[dim + 1 : -1]]
-    rows = torch.arange(math.prod(shape), dtype=torch.int32, device=local.device)
-    return rows.view(shape).narrow(dim, *whole.bounds()).flatten()
 
 
 def _without_partial(placements: Sequence[Placement]) -> list[Placement]:

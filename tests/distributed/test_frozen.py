@@ -25,7 +25,16 @@ from fp8dist.weights.frozen import frozen_shard
 from tests import ranks
 from tests.architectures import stored, tiny
 from tests.experts import Experts
-from tests.helpers import RECIPES, SwiGLU, Wire, converted, mlp, sampled, tensor_parallel
+from tests.helpers import (
+    EIGHT_BITS,
+    RECIPES,
+    SwiGLU,
+    Wire,
+    converted,
+    mlp,
+    sampled,
+    tensor_parallel,
+)
 
 
 def pair(recipe, model=None):
@@ -250,7 +259,7 @@ def test_sharded_as_it_is_or_loaded_into_shards(recipe, dp, tp, sizes):
         assert_equal(whole_state(model), rounded)
 
 
-@pytest.mark.parametrize("recipe", sampled(RECIPES, "rowwise", "mxfp8"))
+@pytest.mark.parametrize("recipe", sampled(EIGHT_BITS, "rowwise", "mxfp8"))
 @ranks.on_ranks(2)
 def test_half_of_bf16_in_memory_and_on_the_wire(recipe):
     _, model = pair(recipe, lambda: SwiGLU(256, 512, bias=False))

@@ -7,7 +7,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import (
+    DTensor,
+    Partial,
+    Replicate,
+    Shard,
+    distribute_module,
+    distribute_tensor,
+)
 from torch.distributed.tensor.parallel import parallelize_module
 from transformers.pytorch_utils import Conv1D
 
@@ -156,6 +163,26 @@ def test_the_gradients_noise_is_one_devices_on_any_shards(trains):
         y.backward(shards[1])
     assert len(gathered(wire)) == 1 + trains
     assert_same_but_for_summation(full(shards[0].grad), step(single, x, g)[1])
+
+
+@pytest.mark.parametrize("how", ["context", "replicated"])
+@on_ranks(2)
+def test_regrouped_tokens_keep_the_output_and_draw_other_noise(how):
+    plain, mesh, rank = nn.Linear(64, 48, bias=False), ranks.mesh(), dist.get_rank()
+    x, g = torch.randn(2, 40, 64), torch.randn(2, 40, 48)
+    x[1, -1, 0] = 30  # on one rank, and in the outer scale of both
+    expected, exact = step(converted(plain, "nvfp4"), x, g), step(plain, x, g)
+    shards = [distribute_tensor(each, mesh, [Shard(1)]) for each in (x, g)]
+    if how == "replicated":
+        actual = [*map(full, step(distribute_module(converted(plain, "nvfp4"), mesh), *shards))]
+    else:
+        convert_to_float8_training(plain, config="nvfp4", context_parallel_group=dist.group.WORLD)
+        y, dx, dw = step(plain, x.chunk(2, 1)[rank], g.chunk(2, 1)[rank])
+        actual = [full(DTensor.from_local(each, mesh, [Shard(1)])) for each in (y, dx)]
+        actual.append(full(DTensor.from_local(dw, mesh, [Partial()])))
+    assert_same_but_for_summation(actual[0], expected[0])
+    for ours, one_devices, true in zip(actual[1:], expected[1:], exact[1:], strict=True):
+        assert relative_error(ours, true) == pytest.approx(relative_error(one_devices, true), 0.15)
 
 
 @on_ranks(2)

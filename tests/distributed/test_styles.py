@@ -55,7 +55,8 @@ def test_every_input_and_output_layout(recipe, shape):
     layouts = [Replicate(), *map(Shard, range(x.ndim))]
     for style in (Float8ColwiseParallel, Float8RowwiseParallel):
         for given, wanted in zip(layouts, layouts[::-1], strict=True):
-            changes = {"requantize_for_backward": style is Float8ColwiseParallel}
+            requantizes = style is Float8ColwiseParallel and recipe != "nvfp4"
+            changes = {"requantize_for_backward": requantizes}
             layer = converted(plain, recipe, **changes)
             options = {"input_layouts": given, "output_layouts": wanted, "use_local_output": False}
             parallelize_module(layer, ranks.mesh(), style(**options))
