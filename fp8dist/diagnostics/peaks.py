@@ -15,8 +15,6 @@ _PEAKS = {
     "MI300X|MI325X": 1307,
     "MI355X": 2500,
 }
-NVFP4_SPEEDUP = {"B200": 4, "GB200": 4}
-"""Their figure for dense NVFP4, over that for bf16."""
 
 
 def peak_tflops(name: str) -> float | None:

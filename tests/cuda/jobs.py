@@ -45,8 +45,8 @@ def _step(job, overrides, folder, world):
 
     with mock.patch("torch.nn.functional.scaled_dot_product_attention", without_a_mask):
         take_steps(job, overrides, folder, [Values(), recorded()])
-    # Mixtures have breaks, at their routers.
-    assert not torch._dynamo.utils.counters["graph_break"] or "experts" in " ".join(overrides)
+    has_experts = job == "tiny_moe" or "experts" in " ".join(overrides)  # whose routers have breaks
+    assert not torch._dynamo.utils.counters["graph_break"] or has_experts
     return found[0]
 
 

@@ -19,8 +19,7 @@ def scaled_mm(
     """`a @ b.T + bias`. `in_bf16` needs a device for which `can_use_bf16` holds."""
     if compat.is_exporting():
         return _in_float32(a, b, out_dtype, bias)
-    # A dispatch mode, such as a plan's, could not tell four bits from the ops that decode them.
-    if compat.is_tracing() or (a.outer is not None and compat.is_intercepted(a.data)):
+    if compat.is_tracing():
         return (_bfloat16_op if in_bf16 else _float32_op)(a, b, out_dtype, bias)
     return (_in_bfloat16 if in_bf16 else _in_float32)(a, b, out_dtype, bias)
 
