@@ -7,6 +7,8 @@ It runs the real layer and launchers on meta tensors, so it needs Triton but no 
 
 import argparse
 import contextlib
+import dataclasses
+import math
 from collections import Counter
 from unittest import mock
 
@@ -58,7 +60,7 @@ def recording():
     class Recorder(PlainOps):
         def run(self, op, args, kwargs):
             out = op(*args, **kwargs)
-            if op._opname not in ("mm", "_scaled_mm"):
+            if op._opname not in ("mm", "_scaled_mm", "_scaled_mm_v2"):
                 read = () if op._opname == "new_zeros" else args
                 launches.append((str(op.overloadpacket), size_of(read, out)))
             return out
@@ -91,7 +93,8 @@ def measure_block(recipe, tokens=8192):
             block = Block().bfloat16()
             x = torch.empty(tokens, 4096, dtype=torch.bfloat16, requires_grad=True)
         if converted:
-            convert_to_float8_training(block, config=recipe)
+            config = dataclasses.replace(named_recipe(recipe), high_precision_tail=0)
+            convert_to_float8_training(block, config=config)
 
         def step(block=block, x=x):
             torch.autograd.grad(block(x), [x, *block.parameters()], x)
@@ -111,20 +114,21 @@ def second_step(model, step):
 
 
 def least(recipe, tokens, ins, outs):
-    """The launches and bytes that no kernels could do without, not counting scales.
+    """The launches and bytes that no kernels could do without, not counting float8's scales.
 
-    Each bf16 tensor is read once and each float8 copy is written once. A dynamic scale that spans
-    all rows needs a second pass, which reads float8 where the recipe requantizes.
+    Each bf16 tensor is read once and each copy is written once. A dynamic scale that spans all
+    rows needs a second pass, which reads float8 where the recipe requantizes.
     """
     config, launches, moved = named_recipe(recipe), 0, 0
     elements = {"input": tokens * ins, "weight": outs * ins, "grad_output": tokens * outs}
     for tensor, second in SECOND_CASTS.items():
         casts = (getattr(config._casts, name) for name in (tensor, second))
         formats = [cast.format for cast in casts if cast is not None]
-        twice = any(format.block[0] is None and not format.observe for format in formats)
+        twice = any((f.outer_block or f.block)[0] is None and not f.observe for f in formats)
+        written = sum(0.5 + 1 / math.prod(f.block) if f.outer_block else 1 for f in formats)
         from_bytes = config.requantize_for_backward and tensor != "grad_output"
         launches += 1 + twice
-        moved += elements[tensor] * (2 + len(formats) + twice * (1 if from_bytes else 2))
+        moved += elements[tensor] * (2 + written + twice * (1 if from_bytes else 2))
     return launches, moved
 
 

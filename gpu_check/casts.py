@@ -10,12 +10,12 @@ import torch
 
 from benchmarks.kernels import recording
 from fp8dist import kernels
-from fp8dist.config import named_recipe
+from fp8dist.config import SECOND_CASTS, named_recipe
 from fp8dist.diagnostics.bench import time_in_turns
 from fp8dist.diagnostics.device import device_name, find_device
 from gpu_check.turns import building, timing
 
-RECIPES = ("tensorwise", "delayed", "rowwise", "blockwise", "mxfp8")
+RECIPES = ("tensorwise", "delayed", "rowwise", "blockwise", "mxfp8", "nvfp4")
 
 
 def cases(recipe, x):
@@ -30,6 +30,10 @@ def cases(recipe, x):
     if config.requantize_for_backward:
         (kept,) = kernels.quantize(x, [first])
         yield "requantize", functools.partial(kernels.quantize, kept, [second])
+    if first.format.outer_block is not None:  # its gradients and weights have casts of their own
+        for name in ("grad_output", "weight"):
+            pair = [getattr(config._casts, each) for each in (name, SECOND_CASTS[name])]
+            yield f"{name} both ways", functools.partial(kernels.quantize, x, pair)
 
 
 def measure(recipe, shape, device):

@@ -13,9 +13,11 @@ from fp8dist.diagnostics.compare import compare_bits, compare_values, moved_to, 
 from fp8dist.diagnostics.device import matmul_targets
 from fp8dist.kernels import Operand, Quantized, Rows, Target, adamw, copy, hardware, reduce
 from fp8dist.kernels.cast import reference
+from fp8dist.kernels.cast.nvfp4 import reference as nvfp4
 from fp8dist.kernels.grid import block_offset, spread
 from fp8dist.kernels.padding import pad
-from fp8dist.kernels.quantized import FOUR_OVER_SIX
+from fp8dist.kernels.quantized import FOUR_OVER_SIX, NVFP4_BLOCK, Position
+from fp8dist.kernels.rows import TILE
 from fp8dist.layers.routing import Route, find_route
 from fp8dist.scaling.dynamic import CastRequest, cast_together
 from fp8dist.weights import frozen
@@ -42,30 +44,63 @@ def _check_casts(config: Float8LinearConfig, device: torch.device) -> None:
         x = sample_matrix(rows, cols).to(torch.float32 if at else torch.bfloat16)
         poisoned = x.index_put((torch.tensor(1), torch.tensor(2)), x.new_tensor(torch.inf))
         for pair in _tensor_targets(config):
-            (first,) = reference.quantize(x, pair[:1], (at, at))
+            start = (0 if pair[-1].format.rotated else at, at)  # or the kernels would decline
             cases: list[tuple[Operand, list[Target]]]
-            cases = [(x, pair), (x, pair[:1]), (poisoned, pair), (first, pair[-1:])]
+            cases = [(x, pair), (x, pair[:1]), (poisoned, pair)]
+            cases.append((_reference_cast(x, pair[0], start), pair[-1:]))
             if pair[0].format.observe:
                 cases.append((poisoned, [t._replace(amax=torch.ones(1, 1)) for t in pair]))
+            if pair[0].format.outer_block is not None:
+                cases.append((x, [_as_for_experts(target, x) for target in pair]))
             for source, targets in cases:
-                moved = [
-                    t._replace(amax=None if t.amax is None else t.amax.to(device)) for t in targets
-                ]
-                actual = kernels.quantize(moved_to(source, device), moved, (at, at))
-                expected = reference.quantize(source, targets, (at, at))
-                for q, wanted in zip(actual, expected, strict=True):
-                    compare_bits("scales", q.scale, wanted.scale)
-                    compare_bits("bytes", q.data, wanted.data)
-                    if q.amax is not None and wanted.amax is not None:
-                        compare_bits("recorded amaxes", q.amax, wanted.amax)
-            _check_round_trip(x, kernels.quantize(x.to(device), pair[:1], (at, at))[0])
+                moved = [_moved_target(target, device) for target in targets]
+                actual = kernels.quantize(moved_to(source, device), moved, start)
+                for q, target in zip(actual, targets, strict=True):
+                    _compare_casts(q, _reference_cast(source, target, start))
+            _check_round_trip(x, kernels.quantize(x.to(device), pair[:1], start)[0])
+
+
+def _reference_cast(x: Operand, target: Target, start: tuple[int, ...]) -> Quantized:
+    if target.format.outer_block is None:
+        return reference.quantize(x, [target], start)[0]
+    return nvfp4.cast(reference.dequantize(x) if isinstance(x, Quantized) else x, target, start)
+
+
+def _compare_casts(q: Quantized, wanted: Quantized, of: str = "") -> None:
+    names = ("bytes", "scales", "outer scales")[: len(wanted.parts)]
+    for what, actual, expected in reversed([*zip(names, q.parts, wanted.parts, strict=True)]):
+        compare_bits(what + of, actual, expected)
+    if q.amax is not None and wanted.amax is not None:
+        compare_bits("recorded amaxes", q.amax, wanted.amax)
+
+
+def _moved_target(target: Target, device: torch.device) -> Target:
+    amax, outer_amax, rows = (
+        None if x is None else x.to(device)
+        for x in (target.amax, target.outer_amax, target.position.rows)
+    )
+    position = target.position._replace(rows=rows)
+    return target._replace(amax=amax, outer_amax=outer_amax, position=position)
+
+
+def _as_for_experts(target: Target, x: Tensor) -> Target:
+    """A four-bit cast of tokens gets an outer amax and a position for each row."""
+    if target.format.block == (NVFP4_BLOCK, NVFP4_BLOCK):
+        return target._replace(outer_amax=torch.ones(1, 1))
+    rows = torch.arange(target.format.shape_of_cast(x.shape)[0], dtype=torch.int32)
+    outer_amax = 100.0 + 77 * (rows[: len(x), None] // 64)
+    return target._replace(outer_amax=outer_amax, position=Position(rows % 64, 4096))
 
 
 def _check_round_trip(x: Tensor, q: Quantized) -> None:
     """Needs no reference, so it also means something where the reference is what runs."""
-    q, info = moved_to(q, "cpu"), torch.finfo(q.data.dtype)
+    q = moved_to(q, "cpu")
     scale = spread(reference.float_scale(q.scale), x.shape, q.block, q.offset)
-    bound = info.eps * torch.maximum(x.float().abs(), info.tiny * scale)
+    if q.outer is None:
+        info = torch.finfo(q.data.dtype)
+        bound = info.eps * torch.maximum(x.float().abs(), info.tiny * scale)
+    else:  # e2m1's step is half of a value at most, or else a half
+        bound = 0.501 * torch.maximum(x.float().abs(), scale * q.outer)
     compare_values("cast values", reference.dequantize(q), x.float(), bound)
 
 
@@ -77,6 +112,11 @@ def _check_amax(config: Float8LinearConfig, device: torch.device) -> None:
         found = kernels.amax_many([(w.to(device), block, offset) for w, offset in some])
         for amax, (w, offset) in zip(found, some, strict=True):
             compare_bits("amaxes", amax, reference.amax(w, block, offset))
+    if any(pair[-1].format.rotated for pair in _tensor_targets(config)):
+        x = sample_matrix(3 * TILE, 200).bfloat16()
+        both = [reference.amax(each, (TILE, None), (0, 0)) for each in (x, nvfp4.rotate(x))]
+        actual = kernels.amax_with_rotated(x.to(device), (TILE, None))
+        compare_bits("amaxes of experts' tokens", actual, torch.stack(both))
 
 
 def _check_matmuls(config: Float8LinearConfig, device: torch.device) -> None:
@@ -85,7 +125,9 @@ def _check_matmuls(config: Float8LinearConfig, device: torch.device) -> None:
         for index, (left, right) in enumerate(matmul_targets(config)):
             (a,) = kernels.quantize(sample_matrix(m, k).to(device), [left], (at, at))
             (b,) = kernels.quantize(sample_matrix(n, k).to(device), [right], (at, at))
-            if index:  # as in backward, where a kept operand may have to be transposed
+            if index and b.packing and b.block[0] == b.block[1]:  # gathered, it is packed across K
+                b = kernels.quantize(sample_matrix(k, n).to(device), [right], (at, at))[0].t()
+            elif index:  # as in backward, where a kept operand may have to be transposed
                 b = b._replace(data=b.data.t().contiguous().t())
             x, y = _values(a), _values(b)
             bias = sample_matrix(1, n)[0].bfloat16()
@@ -142,22 +184,16 @@ def _cast_tokens(x: Tensor, target: Target | None, route: Route) -> Operand:
     compare_bits("gathered rows", kernels.take_rows(*rows), expected)
     if target is None:
         return kernels.gathered(rows)
-    (q,), (wanted,) = (
-        kernels.quantize(rows, [target]),
-        reference.quantize(expected, [target], (0, 0)),
-    )
-    compare_bits("bytes of tokens", q.data, wanted.data)
+    (q,) = kernels.quantize(rows, [target])
+    _compare_casts(q, _reference_cast(expected, target, (0, 0)), " of tokens")
     return cast_together(CastRequest(rows, (target,), groups=route.token_groups(())))[0][0]
 
 
 def _cast_stack(x: Tensor, target: Target | None, device: torch.device) -> Operand:
     if target is None:
         return x.to(device, torch.bfloat16)
-    targets = [target.for_stack()]
-    (q,) = kernels.quantize(x.to(device), targets, (0, 0, 0))
-    (wanted,) = reference.quantize(x, targets, (0, 0, 0))
-    compare_bits("scales of a stack", q.scale, wanted.scale)
-    compare_bits("bytes of a stack", q.data, wanted.data)
+    (q,) = kernels.quantize(x.to(device), [target.for_stack()], (0, 0, 0))
+    _compare_casts(q, _reference_cast(x, target.for_stack(), (0, 0, 0)), " of a stack")
     return q
 
 
@@ -187,10 +223,8 @@ def check_nvfp4(device: torch.device) -> None:
             targets = [frozen.stored_as(FOUR_OVER_SIX, x.ndim, transposed=transposed)]
             start = (0, at, at)[-x.ndim :]
             (q,) = kernels.quantize(x.to(device), targets, start)
-            (wanted,) = reference.quantize(x, targets, start)
-            names = ("bytes", "scales", "outer scales")
-            for what, actual, expected in zip(names, q.parts, wanted.parts, strict=True):
-                compare_bits(what, actual, expected)
+            wanted = _reference_cast(x, targets[0], start)
+            _compare_casts(q, wanted)
             values = reference.dequantize(wanted)
             scale = spread(wanted.scale.float(), x.shape, q.block, q.offset) * wanted.parts[2]
             compare_values("cast values", values, x, 1.001 * scale)  # half the gap from 4 to 6

@@ -153,9 +153,10 @@ def _check_casts(result: producers.Result, values: Tensor | None) -> None:
 
 
 def _wanted(targets: Sequence[Target | None], device: torch.device) -> producers.Wanted:
-    """Delayed casts get a history."""
+    """Delayed casts get a history. Four-bit ones are left out, since no producer makes them."""
     history = torch.ones(1, 1, device=device)
-    casts = [t._replace(amax=history) if t.format.observe else t for t in targets if t is not None]
+    casts = [t for t in targets if t is not None and t.format.outer_block is None]
+    casts = [t._replace(amax=history) if t.format.observe else t for t in casts]
     return producers.Wanted(tuple(casts))
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from fp8dist.kernels.grid import Block, contiguous_strides
+from fp8dist.kernels.grid import Block, contiguous_strides, round_up
 from fp8dist.kernels.hardware import DTYPES
 from fp8dist.kernels.packing import E2M1, Packing
 
@@ -21,11 +21,13 @@ _MAX_BITS: dict[torch.dtype, int] = {
 
 
 class Swizzled(NamedTuple):
-    """A second copy of MX scales, in the order that Blackwell's matmul reads."""
+    """A second copy of MX or NVFP4 scales, in the order that Blackwell's matmul reads."""
 
     source: Tensor
     """The scales that it is a copy of. A `Quantized` with any others must not use it."""
     tiles: Tensor
+    dim: int = 1
+    """The dim of a matrix that it contracts. Only four-bit casts, with square blocks, track it."""
 
 
 class Quantized(NamedTuple):
@@ -112,11 +114,15 @@ class Quantized(NamedTuple):
     def t(self) -> "Quantized":
         """The transpose of a matrix, or of each in a stack, as a view."""
         data, scale, block, offset, straddles, amax, outer, packing, swizzled = self
-        if len(block) == 3 or packing is not None:
-            return self.permute((0, 2, 1) if len(block) == 3 else (1, 0))
+        if swizzled is not None and outer is not None:
+            swizzled = Swizzled(swizzled.source, swizzled.tiles, 1 - swizzled.dim)
+        if len(block) == 3:
+            return self.permute((0, 2, 1))._replace(swizzled=swizzled)
+        packing = None if packing is None else Packing(1 - packing.dim, packing.spare)
+        outer = None if outer is None else outer.t()
         scale = scale if block == (None, None) else scale.t()
         return Quantized(
-            data.t(), scale, block[::-1], offset[::-1], straddles, amax, outer, None, swizzled
+            data.t(), scale, block[::-1], offset[::-1], straddles, amax, outer, packing, swizzled
         )
 
     def permute(self, dims: Sequence[int]) -> "Quantized":
@@ -127,10 +133,13 @@ class Quantized(NamedTuple):
         return self.map(lambda part: part.permute(*dims), block, offset, self.straddles, packing)
 
     def swizzled_scale(self) -> Tensor | None:
-        """The scales for an MX matmul along the blocks, if the cast has written them."""
-        if self.swizzled is None:
+        """The scales for a matmul along the last dim, if the cast has written them.
+
+        Square blocks have a row of them for each row of the data.
+        """
+        if self.swizzled is None or self.swizzled.dim != 1:
             return None
-        source, tiles = self.swizzled
+        source, tiles, _ = self.swizzled
         scale = self.scale
         if source is scale:
             return tiles
@@ -172,6 +181,11 @@ class Format(NamedTuple):
     def outer_block(self) -> Block | None:
         """What shares a scale of the second level, if there is one: each matrix."""
         return (*self.block[:-2], None, None) if self.dtype == E2M1 else None
+
+    def shape_of_cast(self, source: Sequence[int]) -> torch.Size:
+        """A rotation pads the rows to whole blocks."""
+        rows = round_up(source[0], NVFP4_BLOCK) if self.rotated else source[0]
+        return torch.Size([rows, *source[1:]])
 
     def exponent_addend(self) -> int:
         """Added to the bits of amax, this leaves `ceil(log2(amax / MAX)) + margin` as the exponent.

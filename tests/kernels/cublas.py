@@ -164,5 +164,6 @@ def checking(gpu=ANY_GPU):
 
 def _forget_plans():
     """They depend on what the device supports."""
-    if plans := sys.modules.get("fp8dist.kernels.cast.plans"):
-        plans.quantize.cache_clear()
+    for name in ("fp8dist.kernels.cast.plans", "fp8dist.kernels.cast.nvfp4.plans"):
+        if plans := sys.modules.get(name):
+            plans.quantize.cache_clear()

@@ -53,7 +53,7 @@ def only_exact_kernels():
 def train_interpreted(recipe, folder):
     from tests.kernels.test_triton import launches
 
-    runs = {}
+    runs, cast = {}, "quantize_nvfp4" if recipe == "nvfp4" else "quantize"
     for name in ("triton", "all triton", "reference"):
         backend = name.split()[-1]
         chosen = only_exact_kernels() if name == "triton" else contextlib.nullcontext()
@@ -61,7 +61,7 @@ def train_interpreted(recipe, folder):
         with chosen, mock.patch.dict(os.environ, FP8DIST_BACKEND=backend), cublas.checking():
             with launches() as names:
                 runs[name] = train(recipe, folder / name, *SMALL)
-            assert ({"quantize", "rotate"} <= set(names)) == (backend == "triton")
+            assert ({cast, "rotate"} <= set(names)) == (backend == "triton")
             assert ({"loss_gradient", "rms_norm", "gated"} <= set(names)) == (name == "all triton")
     return runs
 

@@ -10,6 +10,7 @@ from torch import nn
 from fp8dist import convert_to_float8_training, sync_float8_amax_and_scale_history
 from fp8dist.config import recipe_names
 from fp8dist.kernels.matmul import direct, native
+from tests.helpers import EIGHT_BITS
 from tests.kernels import cublas, interpreter
 from tests.kernels.cases import assert_same
 from tests.kernels.interpreter import on_triton
@@ -49,6 +50,7 @@ def test_every_matmul_is_native_and_has_legal_operands(recipe, dtype, sizes):
         ("rowwise_with_gw_hp", ["rowwise"] * 2),
         ("blockwise", ["128x128", "128x128", "1x128"]),
         ("mxfp8", ["mx"] * 3),
+        ("nvfp4", ["nvfp4"] * 3),
     ],
 )
 def test_each_recipe_gets_its_own_kernel_with_the_bias_fused(recipe, kinds):
@@ -59,9 +61,10 @@ def test_each_recipe_gets_its_own_kernel_with_the_bias_fused(recipe, kinds):
 
 @pytest.mark.parametrize(
     "recipe",
-    [pytest.param(r, marks=[pytest.mark.exhaustive] * (r == "blockwise")) for r in recipe_names()],
+    [pytest.param(r, marks=[pytest.mark.exhaustive] * (r == "blockwise")) for r in EIGHT_BITS],
 )
 def test_aligned_casts_reach_the_matmul_as_they_are(recipe):
+    """Four-bit ones have only one way there, which `test_nvfp4_casts.py` follows."""
     pytest.importorskip("triton", reason="Triton exists only for Linux")
     interpreter.run(both_ways_to_the_matmul, recipe=recipe)
 

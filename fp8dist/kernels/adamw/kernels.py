@@ -15,14 +15,13 @@ from torch import Tensor
 
 from fp8dist.kernels.adamw.reference import Coefficients, Moments, ShardBounds
 from fp8dist.kernels.grid import ceil_div
-from fp8dist.kernels.noise import MIXERS
 from fp8dist.kernels.tiles.launch import Launch, Varying
 from fp8dist.kernels.tiles.mx import BLOCK, decode, row_scales
+from fp8dist.kernels.tiles.noise import mix
 from fp8dist.kernels.tiles.ops import power_of_2
 
 _BLOCKS_IN_TILE = tl.constexpr(64)
 _WARPS = 4
-_FIRST_MIXER, _SECOND_MIXER = map(tl.constexpr, MIXERS)
 
 
 class _Layout(NamedTuple):
@@ -169,7 +168,4 @@ def _noise(row, column, layout, key):
     matrix = row // layout.rows + layout.first_matrix
     global_row = matrix * layout.global_rows + row % layout.rows + layout.first_row
     index = global_row[:, None] * layout.global_columns + column + layout.first_column
-    x = (index ^ key).to(tl.uint32, bitcast=True)
-    x = (x ^ (x >> 16)) * _FIRST_MIXER
-    x = (x ^ (x >> 15)) * _SECOND_MIXER
-    return x ^ (x >> 16)
+    return mix((index ^ key).to(tl.uint32, bitcast=True))

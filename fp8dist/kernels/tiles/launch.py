@@ -5,6 +5,7 @@ A `Launch` holds the arguments that never change, so only the tensors are left t
 for each shape, in a bounded cache. Importing this module imports Triton.
 """
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -36,6 +37,7 @@ class Launch:
     `stages` is the depth of Triton's pipelines, and `registers` the most that a thread may take on
     NVIDIA. `boxes` has the shape of one TMA load for each tensor, by position, that the kernel gets
     as a descriptor. Those are made on the host and passed by value, so they need no allocator.
+    A kernel that `sees_bytes` gets float8 tensors as uint8, and so builds for GPUs without float8.
     """
 
     def __init__(
@@ -48,14 +50,15 @@ class Launch:
         stages: int | None = None,
         registers: int | None = None,
         boxes: Mapping[int, list[int]] | None = None,
+        sees_bytes: bool = False,
     ) -> None:
         self.kernel, self.programs, self.warps = kernel, programs, warps
         self.boxes = boxes or {}
+        self._for_triton = functools.partial(_for_triton, sees_bytes)
         self._options: dict[str, int] = {} if fuses_multiply_add else {"enable_fp_fusion": False}
         if stages:
             self._options["num_stages"] = stages
-        if registers:
-            self._options["maxnreg"] = registers
+        self._registers = registers
         self.fixed = _replace_varying(fixed, int)
         # Triton sees an integer that is as wide as the real one, and that it assumes nothing about.
         self._stand_ins = _replace_varying(fixed, lambda n: 3 if abs(n) < 2**31 else 2**31 + 3)
@@ -74,19 +77,23 @@ class Launch:
             key += tuple([x.untyped_storage().nbytes() < 2**31 for x in tensors if x is not None])
         run = self._runners.get(key)
         if run is None:
-            run = self._runners[key] = _runner(self.build(*tensors), self.programs, device)
+            kernel = self.build(*tensors)
+            run = self._runners[key] = _runner(kernel, self.programs, device, self._for_triton)
         run(*(self._described(tensors) if self.boxes else tensors), *self.fixed)
 
     def build(self, *tensors: Tensor | None) -> Any:
         """The compiled kernel for tensors like these, from Triton's own cache if it is there."""
         if not isinstance(self.kernel, triton.JITFunction):
             return self.kernel  # the interpreter has nothing to build
+        options = self._options
+        if self._registers and triton.runtime.driver.active.get_current_target().backend == "cuda":
+            options = options | {"maxnreg": self._registers}
         return self.kernel.warmup(
-            *map(_for_triton, self._described(tensors)),
+            *map(self._for_triton, self._described(tensors)),
             *self._stand_ins,
             grid=(1,),
             num_warps=self.warps,
-            **self._options,
+            **options,
         )
 
     def _described(self, tensors: tuple[Tensor | None, ...]) -> list[object]:
@@ -96,11 +103,13 @@ class Launch:
         return arguments
 
 
-def _runner(kernel: Any, programs: int, device: int) -> Callable[..., None]:
+def _runner(
+    kernel: Any, programs: int, device: int, for_triton: Callable[[object], object]
+) -> Callable[..., None]:
     """`kernel[grid]`, less what it prepares for Triton's profiler while none is listening."""
     usual: Callable[..., None] = kernel[programs, 1, 1]
     if not isinstance(kernel, triton.compiler.CompiledKernel):
-        return lambda *arguments: usual(*map(_for_triton, arguments))
+        return lambda *arguments: usual(*map(for_triton, arguments))
     launcher, function, metadata = kernel.run, kernel.function, kernel.packed_metadata
     current_stream, runtime = triton.runtime.driver.active.get_current_stream, knobs.runtime
 
@@ -114,10 +123,11 @@ def _runner(kernel: Any, programs: int, device: int) -> Callable[..., None]:
     return run
 
 
-def _for_triton(x: object) -> object:
-    """Triton has no e8m0, so kernels see its bytes."""
-    is_e8m0 = isinstance(x, Tensor) and x.dtype == torch.float8_e8m0fnu
-    return x.view(torch.uint8) if is_e8m0 else x  # type: ignore[attr-defined]
+def _for_triton(sees_bytes: bool, x: object) -> object:
+    """Triton has no e8m0, so all kernels see its bytes."""
+    if not isinstance(x, Tensor) or x.itemsize > 1:
+        return x
+    return x.view(torch.uint8) if sees_bytes or x.dtype == torch.float8_e8m0fnu else x
 
 
 def _replace_varying(value: Any, replace: Callable[[int], int]) -> Any:

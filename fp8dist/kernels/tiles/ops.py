@@ -3,7 +3,7 @@
 
 A program loads one tile and views it as (blocks down, block rows, blocks across, block columns).
 A block that spans a whole dim is as long as the tile there. Tiles start `shift` before the matrix,
-on the grid of the global tensor's blocks. All positions are int64.
+on the grid of the global tensor's blocks. Positions are widened to int64 for a stride.
 
 Magnitudes are compared as int32 bits, which order like the floats and let NaN win. Triton's
 float `max` would drop it.
@@ -66,16 +66,16 @@ class Output(NamedTuple):
 def write_cast(values, data, scales, amaxes, swizzled, out, x, top, left):
     ROWS: tl.constexpr = values.shape[0]
     COLS: tl.constexpr = values.shape[1]
-    scale_pointers, inside = _blocks(scales, out.scale, x, top, left, ROWS, COLS)
+    scale_pointers, inside = block_pointers(scales, out.scale, x, top, left, ROWS, COLS)
     if out.RULE == STATIC:
         multiplier = tl.full(scale_pointers.shape, out.constant, tl.float32)
         scale = tl.div_rn(1.0, multiplier)
     else:
         if amaxes is not None:
-            amax_pointers, _ = _blocks(amaxes, out.amax, x, top, left, ROWS, COLS)
+            amax_pointers, _ = block_pointers(amaxes, out.amax, x, top, left, ROWS, COLS)
             found = tl.load(amax_pointers, inside, other=0.0)
         else:
-            found = _block_amax(values, out.scale, ROWS, COLS).to(tl.float32, bitcast=True)
+            found = block_amax(values, out.scale, ROWS, COLS).to(tl.float32, bitcast=True)
         multiplier, scale = scales_of(found, out.constant, out.RULE)
     # Of the tiles that share a block, the first writes its scale.
     first = ((out.scale.ROWS != 0) | (top <= 0)) & ((out.scale.COLS != 0) | (left <= 0))
@@ -83,7 +83,7 @@ def write_cast(values, data, scales, amaxes, swizzled, out, x, top, left):
     if swizzled is not None:
         tl.store(swizzled + _swizzle(scale, out.scale, x, top, left), scale)
 
-    scaled = values * _spread(multiplier, ROWS, COLS)
+    scaled = values * spread(multiplier, ROWS, COLS)
     scaled = tl.clamp(scaled, -out.MAX, out.MAX, propagate_nan=tl.PropagateNan.ALL)
     if out.INF_TO_NAN:
         scaled = tl.where(tl.abs(values) < float("inf"), scaled, float("nan"))
@@ -93,7 +93,7 @@ def write_cast(values, data, scales, amaxes, swizzled, out, x, top, left):
 
 @triton.jit
 def _swizzle(scale, grid, x, top, left):
-    """Where `native.swizzle` puts a tile's scales, for the matmul along which their blocks run."""
+    """Where `swizzle` puts a tile's scales, for the matmul along which their blocks run."""
     down = top // grid.ROWS + tl.arange(0, scale.shape[0])[:, None]
     across = left // grid.COLS + tl.arange(0, scale.shape[1])[None, :]
     if grid.ROWS == 1:
@@ -155,10 +155,10 @@ def load_values(
     else:
         raw = tl.load(pointers.to(tl.pointer_type(tl.uint8)), inside, other=0)
         values = raw.to(pointers.dtype.element_ty, bitcast=True).to(tl.float32)
-        scale_pointers, present = _blocks(source_scale, x_grid, x, top, left, ROWS, COLS)
+        scale_pointers, present = block_pointers(source_scale, x_grid, x, top, left, ROWS, COLS)
         scale = float_scale(tl.load(scale_pointers, present, other=0))
         # A NaN scale must not turn the padding into NaN.
-        values = tl.where(inside, values * _spread(scale, ROWS, COLS), 0.0)
+        values = tl.where(inside, values * spread(scale, ROWS, COLS), 0.0)
     return values
 
 
@@ -171,8 +171,8 @@ def float_scale(scale):
 
 @triton.jit
 def raise_amaxes(values, found, grid, x, top, left, ROWS: tl.constexpr, COLS: tl.constexpr):
-    pointers, inside = _blocks(as_bits(found), grid, x, top, left, ROWS, COLS)
-    tl.atomic_max(pointers, _block_amax(values, grid, ROWS, COLS), inside, sem="relaxed")
+    pointers, inside = block_pointers(as_bits(found), grid, x, top, left, ROWS, COLS)
+    tl.atomic_max(pointers, block_amax(values, grid, ROWS, COLS), inside, sem="relaxed")
 
 
 @triton.jit
@@ -186,7 +186,7 @@ def clear_spare(buffer, length):
 
 
 @triton.jit
-def _block_amax(values, grid, ROWS: tl.constexpr, COLS: tl.constexpr):
+def block_amax(values, grid, ROWS: tl.constexpr, COLS: tl.constexpr):
     """The bits of the amax of each block's part of the tile."""
     R: tl.constexpr = ROWS if grid.ROWS == 0 else grid.ROWS
     C: tl.constexpr = COLS if grid.COLS == 0 else grid.COLS
@@ -195,7 +195,7 @@ def _block_amax(values, grid, ROWS: tl.constexpr, COLS: tl.constexpr):
 
 
 @triton.jit
-def _spread(per_block, ROWS: tl.constexpr, COLS: tl.constexpr):
+def spread(per_block, ROWS: tl.constexpr, COLS: tl.constexpr):
     """Repeats one value per block over the tile."""
     DOWN: tl.constexpr = per_block.shape[0]
     ACROSS: tl.constexpr = per_block.shape[1]
@@ -216,6 +216,7 @@ def element_pointers(pointer, matrix, top, left, ROWS: tl.constexpr, COLS: tl.co
     row = (top + tl.arange(0, ROWS))[:, None]
     col = (left + tl.arange(0, COLS))[None, :]
     inside = (row >= 0) & (row < matrix.rows) & (col >= 0) & (col < matrix.cols)
+    row, col = row.to(tl.int64), col.to(tl.int64)
     return pointer + row * matrix.row_stride + col * matrix.col_stride, inside
 
 
@@ -232,10 +233,11 @@ def indexed_pointers(
 
 
 @triton.jit
-def _blocks(pointer, grid, x, top, left, ROWS: tl.constexpr, COLS: tl.constexpr):
+def block_pointers(pointer, grid, x, top, left, ROWS: tl.constexpr, COLS: tl.constexpr):
     """Pointers to the entries of `grid` for a tile's blocks, and which blocks `x` touches."""
     row, row_inside = _block_indices(top, x.rows, grid.ROWS, ROWS)
     col, col_inside = _block_indices(left, x.cols, grid.COLS, COLS)
+    row, col = row.to(tl.int64), col.to(tl.int64)
     at = grid.start + row[:, None] * grid.row_stride + col[None, :] * grid.col_stride
     return pointer + at, row_inside[:, None] & col_inside[None, :]
 

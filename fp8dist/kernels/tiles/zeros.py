@@ -21,16 +21,17 @@ def capacity(size: int) -> int:
 
 
 def launch_with(
-    launch: Callable[..., None], length: int, x: Tensor, *others: Tensor | None
+    launch: Callable[..., None], length: int, x: Tensor, *others: Tensor | None, keep: bool = True
 ) -> Tensor:
     """Calls `launch(x, *others, zeros, spare)`, which must clear `spare`, and returns `zeros`.
 
-    Both are float32 columns of `length`, which is a `capacity`.
+    Both are float32 columns of `length`, which is a `capacity`. An op in a compiled graph must not
+    `keep` the spare: with Inductor's CUDA graphs, even its warm-up allocates from their pool.
     """
     device, key = x.device, None
     on_gpu = x.is_cuda
     # Each replay of a CUDA graph must clear its own buffer, and may run on any stream.
-    if not (on_gpu and torch.cuda.is_current_stream_capturing()):
+    if keep and not (on_gpu and torch.cuda.is_current_stream_capturing()):
         stream = compat.raw_stream(device.index) if on_gpu else 0
         # Autograd refuses to save a tensor that was made in inference mode.
         key = (device, stream, length, torch.is_inference_mode_enabled())

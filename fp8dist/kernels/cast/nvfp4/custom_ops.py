@@ -6,9 +6,9 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from fp8dist.kernels.grid import Block, block_offset, grid_shape, round_up
+from fp8dist.kernels.grid import Block, block_offset, grid_shape
 from fp8dist.kernels.packing import E2M1, Packing
-from fp8dist.kernels.quantized import NVFP4_BLOCK, Format, Position, Quantized, ScaleRule, Target
+from fp8dist.kernels.quantized import Format, Position, Quantized, ScaleRule, Target
 from fp8dist.kernels.rows import Rows
 
 Quantize = Callable[[Tensor | Rows, Sequence[Target], tuple[int, ...]], list[Quantized]]
@@ -48,7 +48,7 @@ def for_quantize(quantize: Quantize) -> Quantize:
         parts, casts = op(source.detach(), index, *_split(targets), [*start]), []
         for at, (format, dim, *_) in enumerate(targets):
             data, scale, outer = parts[3 * at : 3 * at + 3]
-            packing = Packing(dim, _cast_shape(_shape(source, index), format)[dim] % 2)
+            packing = Packing(dim, format.shape_of_cast(_shape(source, index))[dim] % 2)
             offset = block_offset(start, format.block)
             casts.append(Quantized(data, scale, format.block, offset, outer=outer, packing=packing))
         return casts
@@ -106,17 +106,13 @@ def _shape(x: Tensor, index: Tensor | None) -> Sequence[int]:
     return x.shape if index is None else (index.shape[0], x.shape[1])
 
 
-def _cast_shape(shape: Sequence[int], format: Format) -> torch.Size:
-    return torch.Size([round_up(shape[0], NVFP4_BLOCK) if format.rotated else shape[0], *shape[1:]])
-
-
 def _empty(
     source: Sequence[int], target: Target, start: Sequence[int], device: torch.device
 ) -> list[Tensor]:
     """The parts of a cast. Its bytes and block scales are contiguous along the packed dim."""
     format, dim = target.format, target.dim
     assert format.outer_block is not None
-    shape = _cast_shape(source, format)
+    shape = format.shape_of_cast(source)
     order = [*(other for other in range(len(shape)) if other != dim), dim]
     grid = grid_shape(shape, format.block, block_offset((*start,), format.block))
     outer = grid_shape(shape, format.outer_block, (0,) * len(shape))
