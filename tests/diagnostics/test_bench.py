@@ -5,6 +5,7 @@ from typer.testing import CliRunner
 from fp8dist.diagnostics import bench
 from fp8dist.launch.cli import app
 from fp8dist.launch.job import JobError
+from tests.kernels import cublas
 
 
 def run(*arguments):
@@ -18,6 +19,14 @@ def test_each_shape_and_recipe_gets_a_row():
     assert rows == ["16x32", "delayed", "mxfp8", "30x7", "delayed", "mxfp8"]
     assert result.output.count("no gain: emulated") == 4
     assert "bf16" not in result.output  # a CPU is no place to beat it
+
+
+def test_nvfp4_times_its_own_matmuls():
+    with cublas.checking() as calls:
+        result = run("30x7", "--recipe", "nvfp4")
+    assert result.exit_code == 0, result.output
+    assert {kind for kind, _ in calls} == {"nvfp4"}
+    assert "emulated" not in result.output
 
 
 @pytest.mark.parametrize(

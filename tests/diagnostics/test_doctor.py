@@ -5,10 +5,12 @@ from typer.testing import CliRunner
 from fp8dist import kernels
 from fp8dist.config import named_recipe, recipe_names
 from fp8dist.diagnostics import doctor, environment, kernel_checks
+from fp8dist.diagnostics.compare import Mismatch
 from fp8dist.diagnostics.device import grouped_path, matmul_path
 from fp8dist.kernels import adamw, hardware, producers, reduce
 from fp8dist.launch.cli import app
 from fp8dist.launch.job import JobError
+from tests.kernels import cublas, grouped_blas
 from tests.kernels.interpreter import on_triton
 
 
@@ -65,6 +67,22 @@ def test_a_fault_is_named_and_fails_the_command(monkeypatch, function, damage, f
     result = run("--device", "cpu")
     assert result.exit_code == 1
     assert finding in result.output
+
+
+@pytest.mark.parametrize("name", ["matmuls", "experts"])
+@pytest.mark.filterwarnings("ignore:.*will not be faster")
+def test_it_would_notice_if_a_gpu_read_four_bit_scales_in_another_order(monkeypatch, name):
+    check = kernel_checks.recipe_checks(named_recipe("nvfp4"), torch.device("cpu"))[name]
+    on_a_gpu = kernel_checks._accumulation_error(torch.device("cuda"))
+    monkeypatch.setattr(kernel_checks, "_accumulation_error", lambda _: on_a_gpu)
+    read = cublas.nvfp4_values
+    with grouped_blas.checking():
+        check()
+        monkeypatch.setattr(
+            cublas, "nvfp4_values", lambda x, blocks, outer: read(x, blocks.double().roll(1), outer)
+        )
+        with pytest.raises(Mismatch, match="outputs are wrong"):
+            check()
 
 
 @pytest.mark.usefixtures("one_recipe")

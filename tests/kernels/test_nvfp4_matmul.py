@@ -39,6 +39,7 @@ from tests.kernels.test_triton import launches
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*will not be faster")
 RTX_5090 = hardware.nvidia_support((12, 0), (13, 0), (2, 14))
+B200 = RTX_5090._replace(grouped_kinds=("nvfp4",))
 FORMS = ["along K", "across K", "unpacked"]
 
 
@@ -68,6 +69,7 @@ def operands(sizes, start=(0, 0, 0), form="along K", device="cpu"):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_values(form):
+    # Aligned sizes into bfloat16, as the first case has them, go the short way.
     cases = zip(PROBLEMS, itertools.cycle(OUT_DTYPES))
     for ((sizes, start), out_dtype), with_bias in itertools.product(cases, [False, True]):
         a, b = operands(sizes, start, form)
@@ -117,6 +119,24 @@ def test_triton_repacks_like_the_reference_in_one_launch(device, form):
         )
         assert torch.equal(data.cpu(), copy.reference.packed(q, rows, cols))
         assert_same(scales, copy.reference.swizzled(q, cols))
+
+
+@on_triton
+@pytest.mark.parametrize("tokens", [64, 40])
+def test_what_the_triton_casts_write_is_read_in_place_and_in_its_direction(device, tokens):
+    x, w, g = (matrix(*shape, device=device) for shape in [(tokens, 96), (160, 96), (tokens, 160)])
+    along_tokens = Target(NVFP4._replace(block=(16, 1), rotated=True), 0)
+    with interpreting_as(RTX_5090, device):
+        (x, x_for_dw), (g, g_for_dw) = (
+            kernels.quantize(each, [Target(NVFP4), along_tokens]) for each in (x, g)
+        )
+        (w,) = kernels.quantize(w, [Target(NVFP4._replace(block=(16, 16)))])
+        for a, b, dims in [(x, w, (1, 1)), (g, w, (1, 0)), (g_for_dw, x_for_dw, (0, 0))]:
+            with launches() as names:
+                out = kernels.scaled_mm(a, b, torch.bfloat16, dims=dims)
+            assert out.is_cuda or names == ["repack"] * (dims == (1, 0))
+            a, b = (q if dim else q.t() for q, dim in zip((a, b), dims, strict=True))
+            assert_product(out, a, b, accumulation=2**-8 if out.is_cuda else 2**-20)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -219,20 +239,21 @@ def test_the_loop_and_the_native_grouped_kernel(dims, form):
     assert kinds == ["nvfp4"]
 
 
-@pytest.mark.parametrize("transposed", [False, True])
-def test_each_matmul_of_an_expert_layer_is_native_and_gives_the_loops_values(transposed):
-    """One at a time: in four bits, a sum that rounds otherwise moves a later cast too far."""
+def beside_the_loop():
+    """Checks each matmul alone: in four bits, a sum that rounds otherwise moves later casts far."""
     grouped_mm = kernels.grouped_mm
 
-    def beside_the_loop(*arguments, **options):
+    def checked(*arguments, **options):
         out = grouped_mm(*arguments, **options | {"clears": True})
         assert relative_error(out, grouped_mm(*arguments, **options | {"emulate": True})) < 1e-3
         return out
 
-    with (
-        grouped_blas.checking() as kinds,
-        mock.patch.object(kernels, "grouped_mm", beside_the_loop),
-    ):
+    return mock.patch.object(kernels, "grouped_mm", side_effect=checked)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_each_matmul_of_an_expert_layer_is_native_and_gives_the_loops_values(transposed):
+    with grouped_blas.checking() as kinds, beside_the_loop():
         results(*layer_and_batch("nvfp4", "cpu", count=5, tokens=300, transposed=transposed))
     assert kinds == ["nvfp4"] * 6
     results(*layer_and_batch("nvfp4", "meta", transposed=transposed))
@@ -294,6 +315,16 @@ def test_triton_decodes_tokens_under_their_experts_outer_scales(device):
             with launches() as names:
                 assert_same(decode(each, torch.float32), reference.dequantize(each))
             assert names == ["decode"]
+
+
+@pytest.mark.exhaustive
+@on_triton
+@pytest.mark.parametrize("gpu", [B200, RTX_5090], ids=["B200", "RTX 5090"])
+def test_an_expert_layer_gives_its_triton_casts_to_each_kernel(device, gpu):
+    checking = grouped_blas.checking(gpu) if device == "cpu" else contextlib.nullcontext()
+    with interpreting_as(gpu, device), checking, beside_the_loop() as calls:
+        results(*layer_and_batch("nvfp4", device))
+    assert calls.call_count == 6
 
 
 @pytest.mark.gpu

@@ -46,7 +46,8 @@ def launch_repack(q: Quantized, rows: int, cols: int, data: Tensor | None) -> tu
     scales = scale.new_empty(length)
     if data is None:
         data = source.new_empty((*source.shape[:-2], rows, cols // 2), dtype=torch.uint8)
-    launch(source.view(torch.uint8), scale.view(torch.uint8), data, scales.view(torch.uint8))
+    source = source.view(torch.uint8) if q.packing is None else source
+    launch(source, scale.view(torch.uint8), data, scales.view(torch.uint8))
     return data, scales
 
 

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from fp8dist import compat
-from fp8dist.kernels import hardware
+from fp8dist.kernels import copy, hardware
 from fp8dist.kernels.grid import Block
 from fp8dist.kernels.hardware import E4M3_DTYPES, Kind, Support
+from fp8dist.kernels.matmul import two_levels
 from fp8dist.kernels.padding import ALIGNMENT
-from fp8dist.kernels.quantized import Quantized
+from fp8dist.kernels.quantized import NVFP4_BLOCK, Quantized
 
 
 class _Layout(NamedTuple):
@@ -57,8 +58,12 @@ def scaled_mm(
     support = hardware.support(a.data.device)
     if out_dtype != torch.bfloat16 or not support.kinds:
         return None
+    if bias is not None and (bias.storage_offset() or bias.stride() != (1,)):
+        return None
+    if a.outer is not None or b.outer is not None:
+        return _in_four_bits(a, b, dims, bias) if "nvfp4" in support.kinds else None
     kind = _kind(_layout(a), _layout(b), dims, fast_accum, support)
-    if kind is None or (bias is not None and (bias.storage_offset() or bias.stride() != (1,))):
+    if kind is None:
         return None
     # The kernel contracts dim 1 of its first operand with dim 0 of its second.
     turns_a, turns_b = dims[0] == 0, dims[1] == 1
@@ -77,6 +82,37 @@ def scaled_mm(
         return None
     fast_accum = fast_accum and kind in ("tensorwise", "rowwise")
     return compat.scaled_mm(x, y, scale_a, scale_b, bias, out_dtype, fast_accum)
+
+
+def _in_four_bits(
+    a: Quantized, b: Quantized, dims: tuple[int, int], bias: Tensor | None
+) -> Tensor | None:
+    """A gathered weight is never as the matmul wants it, so this still repacks."""
+    if a.outer is None or b.outer is None or a.outer.numel() != 1 or b.outer.numel() != 1:
+        return None
+    sizes = _four_bit_sizes((a.data.shape, *a.grid), (b.data.shape, *b.grid), dims)
+    if sizes is None:
+        return None
+    m, n, k = sizes
+    x, scale_a = copy.repack(a if dims[0] == 1 else a.t(), m, k)
+    y, scale_b = copy.repack(b if dims[1] == 1 else b.t(), n, k)
+    scales_a, scales_b = [scale_a, a.outer.view(1)], [scale_b, b.outer.view(1)]
+    return two_levels.scaled_mm(x, y.t(), scales_a, scales_b, bias, torch.bfloat16)
+
+
+@functools.lru_cache(1024)
+def _four_bit_sizes(
+    left: tuple[Any, ...], right: tuple[Any, ...], dims: tuple[int, int]
+) -> tuple[int, int, int] | None:
+    """M, N and K, if no operand needs padding."""
+    sizes = []
+    for (shape, block, offset, _, packing), dim in zip((left, right), dims, strict=True):
+        if packing is None or block[dim] != NVFP4_BLOCK or offset[dim]:
+            return None
+        sizes.append(packing.shape_of_values(shape)[:: 1 if dim == 1 else -1])
+    (m, k), (n, k_of_b) = sizes
+    fits = k == k_of_b and 0 not in (m, n, k) and n % ALIGNMENT == k % (2 * ALIGNMENT) == 0
+    return (m, n, k) if fits else None
 
 
 def _layout(q: Quantized) -> tuple[Any, ...]:
