@@ -44,10 +44,11 @@ def launch_repack(q: Quantized, rows: int, cols: int, data: Tensor | None) -> tu
     layout = source.shape, source.stride(), q.packing, scale.stride(), q.block, q.offset
     launch, length = _plan_repack(*layout, rows, cols, writes)
     scales = scale.new_empty(length)
+    copied: tuple[Tensor | None, ...] = None, None
     if data is None:
         data = source.new_empty((*source.shape[:-2], rows, cols // 2), dtype=torch.uint8)
-    source = source.view(torch.uint8) if q.packing is None else source
-    launch(source, scale.view(torch.uint8), data, scales.view(torch.uint8))
+        copied = source.view(torch.uint8), data
+    launch(scale.view(torch.uint8), scales.view(torch.uint8), *copied)
     return data, scales
 
 
@@ -74,7 +75,7 @@ def _plan_repack(
         count * programs,
         Varying(programs),
         steps if len(shape) == 3 else None,
-        matrix(shape[-2:], strides[-2:]),
+        matrix(shape[-2:], strides[-2:]) if writes else None,
         matrix((rows, cols // 2), (cols // 2, 1)),
         tuple(map(Varying, values[-2:])),
         tuple(map(Varying, scale_strides[-2:])),
@@ -82,7 +83,6 @@ def _plan_repack(
         offset[-1],
         block[-2],
         0 if packing is None else packing.dim - len(shape),
-        writes,
         width,
         warps=4,
     )
@@ -125,20 +125,22 @@ def copy(source, target, x, out, before, stack, ROWS: tl.constexpr, COLS: tl.con
 # fmt: off
 @triton.jit
 def repack(
-    source, scales, target, swizzled, programs, steps, x, out, shape, scale_strides, shift, before,
-    BLOCK_ROWS: tl.constexpr, PACKED: tl.constexpr, WRITES: tl.constexpr, COLS: tl.constexpr,
+    scales, swizzled, source, target, programs, steps, x, out, shape, scale_strides, shift, before,
+    BLOCK_ROWS: tl.constexpr, PACKED: tl.constexpr, COLS: tl.constexpr,
 ):
     """128 rows of `copy.repack`. `x` and `out` describe bytes, and `shape` the source's values.
 
     `PACKED` is the source's packed dim, counted from the end, or 0. `steps` lead along a stack.
+    Without a `source` and a `target`, it only swizzles.
     """
     program = tl.program_id(0)
     if steps is not None:
         matrix, program = (program // programs).to(tl.int64), program % programs
-        source, scales = source + matrix * steps[0], scales + matrix * steps[1]
-        target, swizzled = target + matrix * steps[2], swizzled + matrix * steps[3]
+        scales, swizzled = scales + matrix * steps[1], swizzled + matrix * steps[3]
+        if target is not None:
+            source, target = source + matrix * steps[0], target + matrix * steps[2]
     top, left = tile_corner(program, 2 * out.cols, (0, 0), 128, COLS)
-    if WRITES:
+    if target is not None:
         codes = _codes(source, x, top, left - before, PACKED, COLS)
         row, col = top + tl.arange(0, 128)[:, None], left - before + tl.arange(0, COLS)[None, :]
         codes = tl.where((row < shape[0]) & (col < shape[1]), codes, 0)  # a spare half may be set
