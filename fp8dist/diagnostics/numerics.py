@@ -15,7 +15,7 @@ LOST_DB = 3.0
 """Under this, the error holds half of a channel's power. Only that is weak in four bits, where any
 channel that is a few times smaller than the others in its block lies below `WEAK_DB`."""
 FEW_LOST = 0.1
-"""Four bits lose a few channels in half the layers of a sound model, so up to this share is none."""
+"""Four bits lose a few channels in most layers of a sound model, so this share is no harm."""
 _NEARLY_ALL = 0.9
 """The harmless tail of a saturated activation can be over half of its values."""
 
