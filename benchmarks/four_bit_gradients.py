@@ -37,10 +37,10 @@ def operands():
 
 
 def figures(exact, first, second):
-    """In percent: the error, the part of it that two draws share, and the share that is lost."""
+    """In percent: the error, and the part of it that two draws of the noise share."""
     power, a, b = exact.square().sum(), first - exact, second - exact
     error, bias = (a * a).sum() / power, (a * b).sum().clamp_min(0) / power
-    return [100 * x.item() for x in (error.sqrt(), bias.sqrt(), -(a * exact).sum() / power)]
+    return 100 * error.sqrt().item(), 100 * bias.sqrt().item()
 
 
 def measure(layer, x, grad, recipe):
@@ -57,8 +57,8 @@ def measure(layer, x, grad, recipe):
 def main():
     layers = operands()
     print(f"The mean over {len(layers)} layers, in percent, with its standard error.\n")
-    kinds = [f"`{name}`: {kind}" for name in ("dx", "dW") for kind in ("error", "bias", "lost")]
-    print(f"| run | {' | '.join(kinds)} |\n|{'---|' * 7}")
+    kinds = [f"`{name}`: {kind}" for name in ("dx", "dW") for kind in ("error", "bias")]
+    print(f"| run | {' | '.join(kinds)} |\n|{'---|' * 5}")
     for name, off in ABLATIONS.items():
         columns = zip(*(measure(*each, nvfp4_without(off)) for each in layers), strict=True)
         cells = (f"{mean(c):.2f} ± {stdev(c) / len(c) ** 0.5:.2f}" for c in columns)

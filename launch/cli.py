@@ -128,7 +128,7 @@ def plan(
     if gpu is not None and gpu.lower() not in GPUS:
         raise JobError(f"--gpu: there is no preset '{gpu}'. Choose from {', '.join(GPUS)}.")
     preset = GPUS[gpu.lower()] if gpu else Gpu()
-    given = Gpu(memory_gib, tflops, network_gb_per_s, node_gb_per_s)
+    given = Gpu(memory_gib, tflops, network_gb_per_s, node_gb_per_s, preset.nvfp4_speedup)
     device = Gpu(*(flag or default for flag, default in zip(given, preset, strict=True)))
     if search and not all(device):
         raise JobError(

@@ -15,7 +15,7 @@ from fp8dist.launch.job.layout import Layout
 from fp8dist.launch.plan.dry_pipeline import in_flight
 from fp8dist.launch.plan.dry_step import Figures, micro_batches, peak
 from fp8dist.launch.plan.overlap import Collective
-from fp8dist.launch.plan.timing import collectives, groups, purpose
+from fp8dist.launch.plan.timing import collectives, groups, plain_flops, purpose
 
 _DOUBT = 0.99
 """A few small tensors, such as rotary tables, shrink faster than the rest."""
@@ -60,14 +60,18 @@ class Candidate:
 def at_least(new: Candidate, stepped: Sequence[Candidate], routing: tuple[float, float]) -> Figures:
     """Figures that a dry step of `new` would reach or exceed. `routing` is as `_rows` takes it."""
     least: Figures = Counter()
+    flops: Figures = Counter()
     for old in stepped:
         if old.figures is not None and new.builds_on(old):
             # Where experts get less padding, a token may cost that much less.
             thrift = min(1, _rows(new, *routing) / _rows(old, *routing))
-            least |= _work(old.figures, old, new, thrift) | _memory(old.figures, old, new, thrift)
+            # Not the most of each precision, of which a pipeline's stages have other shares.
+            flops = max(flops, _flops(old.figures, old, new, thrift), key=plain_flops)
+            least |= _collectives(old.figures, old, new) | _memory(old.figures, old, new, thrift)
             if new.holds_all_of(old):
                 least |= Counter({("peak", "of another"): int(_DOUBT * peak(old.figures))})
 
+    least |= flops
     forward = least["memory", "blocks"] * sum(new.in_flight) / len(new.in_flight)
     for collective, _, _ in collectives(least) if new.syncs_once else ():
         # A rank then keeps all that FSDP gathers in a step, and all that it will reduce.
@@ -79,12 +83,18 @@ def at_least(new: Candidate, stepped: Sequence[Candidate], routing: tuple[float,
     return least
 
 
-def _work(figures: Figures, old: Candidate, new: Candidate, thrift: float) -> Figures:
-    """The flops and the traffic of `old`, at the scale of `new`."""
+def _flops(figures: Figures, old: Candidate, new: Candidate, thrift: float) -> Figures:
+    """Those of `old`, at the scale of `new`."""
     least: Figures = Counter()
-    for precision in ("float8", "high precision"):
+    for precision in ("nvfp4", "float8", "high precision"):
         flops = figures["flops", precision] - (1 - thrift) * figures["expert flops", precision]
         least["flops", precision] = int(flops * _tokens_by_layers(new) / _tokens_by_layers(old))
+    return least
+
+
+def _collectives(figures: Figures, old: Candidate, new: Candidate) -> Figures:
+    """The traffic of `old`, at the scale of `new`."""
+    least: Figures = Counter()
     for collective, _, _ in collectives(figures):
         use = purpose(collective, old.layout)
         ranks = groups(new.layout).get(use, ())
@@ -104,9 +114,13 @@ def _memory(figures: Figures, old: Candidate, new: Candidate, thrift: float) -> 
     """What `old` stores, and what its blocks keep of a micro-batch, at the scale of `new`."""
     replicas = new.layout.dp_replicate / old.layout.dp_replicate
     times = dict.fromkeys(("parameters", "gradients", "optimizer"), replicas)
+    least = Counter({("memory", k): int(figures["memory", k] * n) for k, n in times.items()})
     if new.checkpoints == old.checkpoints:
-        times["blocks"] = thrift * (new.tokens / new.layout.pp) / (old.tokens / old.layout.pp)
-    return Counter({("memory", k): int(figures["memory", k] * n) for k, n in times.items()})
+        # A first stage may get only the blocks that keep least, as before a high-precision tail.
+        kept = figures["memory", "blocks" if new.layout.pp == 1 else "blocks, as the least"]
+        share = (new.tokens / new.layout.pp) / (old.tokens / old.layout.pp)
+        least["memory", "blocks"] = int(kept * thrift * share)
+    return least
 
 
 def _traffic(c: Candidate, use: str, kind: str) -> float:

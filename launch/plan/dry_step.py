@@ -80,6 +80,7 @@ def dry_step(trainer: Trainer, expert_load: float) -> Figures:
         "activations": probe.activations + further,
         "head and loss": probe.loss,
         "blocks": sum(probe.blocks[1:]),  # the first also leaves buffers that the others reuse
+        "blocks, as the least": min(probe.blocks[1:], default=0) * len(probe.blocks[1:]),
     }
     figures: Figures = probe.counts.copy()
     figures.update({("memory", kind): size for kind, size in memory.items()})

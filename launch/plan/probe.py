@@ -5,6 +5,7 @@ import math
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fp8dist import Float8Tensor, compat, kernels
+from fp8dist.kernels import Quantized
 from fp8dist.launch.plan.overlap import Call, Collective, Overlap
 from fp8dist.layers.pending import Pending
 from fp8dist.tensor.float8_tensor import quantized
@@ -95,10 +97,10 @@ class Probe(compat.DispatchMode):
         elif op is compat.WAIT_OP:
             self.overlap.wait(args[0])
         elif flops := _flops(op, args):
-            self._count_flops(flops, "float8" if kernel == "matmul" else "high precision")
+            self._count_flops(flops, _precision(_left_operand()))
         elif "grouped_mm" in op.overloadpacket.__name__:  # with the padding of each expert's rows
-            precision = "float8" if args[0].element_size() == 1 else "high precision"
-            flops = 2 * args[0].numel() * result.shape[-1]
+            precision = _precision(left := _left_operand())
+            flops = 2 * math.prod((left or args[0]).shape) * result.shape[-1]
             self._count_flops(flops, precision)
             self.counts["expert flops", precision] += flops * self.weight
         elif kernel == "cast":
@@ -115,7 +117,10 @@ class Probe(compat.DispatchMode):
 
     def _count_flops(self, flops: int, precision: str) -> None:
         self.counts["flops", precision] += flops * self.weight
-        self.overlap.work(flops // 2 if precision == "float8" else flops)
+        if precision == "nvfp4":
+            self.overlap.work(0, nvfp4_flops=flops)
+        else:
+            self.overlap.work(flops // 2 if precision == "float8" else flops)
 
     def _count_collective(
         self, kind: str, inputs: list[Tensor], group: dist.ProcessGroup, result: Any
@@ -155,14 +160,30 @@ def _total(storages: Iterable[torch.UntypedStorage]) -> int:
     return sum(storage.nbytes() for storage in storages)
 
 
+def _frames(package: str) -> list[FrameType]:
+    """The calls that have led to the op, in modules whose names begin so, from the innermost."""
+    frame, found = inspect.currentframe(), []
+    while frame is not None:
+        if frame.f_globals.get("__name__", "").startswith(package):
+            found.append(frame)
+        frame = frame.f_back
+    return found
+
+
 def _caller(package: str) -> str | None:
     """If the op comes from modules whose names begin so, the next part of the innermost's name."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if (module := frame.f_globals.get("__name__", "")).startswith(package):
-            return str(module.removeprefix(package).partition(".")[0])
-        frame = frame.f_back
-    return None
+    names = (frame.f_globals["__name__"].removeprefix(package) for frame in _frames(package))
+    return next((name.partition(".")[0] for name in names), None)
+
+
+def _left_operand() -> Quantized | None:
+    """Of the scaled matmul that the op belongs to. The op itself sees decoded values, or bytes."""
+    values = (value for frame in _frames(f"{_KERNELS}matmul") for value in frame.f_locals.values())
+    return next((value for value in values if isinstance(value, Quantized)), None)
+
+
+def _precision(operand: Quantized | None) -> str:
+    return "high precision" if operand is None else "float8" if operand.outer is None else "nvfp4"
 
 
 def _flops(op: Any, args: Sequence[Any]) -> int:

@@ -21,7 +21,7 @@ _NO_FORECAST = (
 
 
 def describe(plan: Plan, gpu: Gpu) -> str:
-    """The whole plan, with float8 beside the same job without it."""
+    """The whole plan, beside the same job in high precision."""
     conversion, padding = plan.layers()
     job, both = plan.job, (plan.figures, plan.baseline)
     titles = ["this job", "bf16" if job.train.dtype == "bfloat16" else job.train.dtype]

@@ -40,11 +40,12 @@ def estimate(job: Job, layout: Layout, figures: Figures, gpu: Gpu, ranks_per_nod
         seconds = max(between, within)
         spared = seconds * hidden(job, layout, figures, collective)[1] / (sent or 1)
         if purpose(collective, layout) in ("tp", "cp", "ep"):
-            beside = figures["flops beside", collective] / flops_per_second
+            in_nvfp4 = figures["nvfp4 flops beside", collective] / gpu.nvfp4_speedup
+            beside = (figures["flops beside", collective] + in_nvfp4) / flops_per_second
             within_layers += seconds - min(spared, beside)
         elif collective.kind != "send":  # which the bubble stands for
             around_layers += seconds - spared
-    matmuls = plain_flops(figures) / flops_per_second
+    matmuls = plain_flops(figures, gpu.nvfp4_speedup) / flops_per_second
     idle = (layout.pp - 1) / (count * job.parallel.stages_per_rank())
     bubble = idle * (matmuls + within_layers)
     return Estimate(matmuls, network, node_links, within_layers + around_layers, bubble)
@@ -59,9 +60,10 @@ def hidden(job: Job, layout: Layout, figures: Figures, collective: Collective) -
     return figures["hidden calls", collective], collective.sent(figures["hidden bytes", collective])
 
 
-def plain_flops(figures: Figures) -> float:
+def plain_flops(figures: Figures, nvfp4_speedup: float = 1) -> float:
     """The flops in high precision that would take as long as the step's."""
-    return figures["flops", "high precision"] + figures["flops", "float8"] / 2
+    speedups = {"high precision": 1, "float8": 2, "nvfp4": nvfp4_speedup}
+    return sum(figures["flops", precision] / speedup for precision, speedup in speedups.items())
 
 
 def collectives(figures: Figures) -> Iterator[tuple[Collective, int, float]]:

@@ -21,7 +21,7 @@ from fp8dist.launch.model.build import build_model, constructor
 from fp8dist.launch.plan import dry_step
 from fp8dist.launch.plan.dry_pipeline import in_flight
 from fp8dist.launch.plan.dry_step import peak
-from fp8dist.launch.plan.gpus import Gpu
+from fp8dist.launch.plan.gpus import GPUS, Gpu
 from fp8dist.launch.plan.overlap import Collective
 from fp8dist.launch.plan.planner import Plan
 from fp8dist.launch.plan.probe import Probe, local_bytes
@@ -107,8 +107,14 @@ def watching_second_step(path):
             "train.global_batch_size=8 train.micro_batch_size=1 data.sequence_length=16 "
             "model.config.num_hidden_layers=1",
         ),
+        slow(TINY, "float8.recipe=nvfp4 parallel.tp=2 train.global_batch_size=4"),
     ],
-    ids=["llama with tp", "hsdp with float8 reduction and accumulation", "cp, syncing once"],
+    ids=[
+        "llama with tp",
+        "hsdp with float8 reduction and accumulation",
+        "cp, syncing once",
+        "nvfp4",
+    ],
 )
 def test_a_plan_equals_a_real_run_on_four_ranks(apart, tmp_path, job, overrides):
     overrides = overrides.split()
@@ -118,10 +124,8 @@ def test_a_plan_equals_a_real_run_on_four_ranks(apart, tmp_path, job, overrides)
     counts, calls, memory = pickle.loads((tmp_path / "seen").read_bytes())
     figures = apart(planned, job, 4, *overrides)
 
-    assert (
-        select(figures, "calls", "bytes", "flops", "hidden calls", "hidden bytes", "flops beside")
-        == counts
-    )
+    hidden = ("hidden calls", "hidden bytes", "flops beside", "nvfp4 flops beside")
+    assert select(figures, "calls", "bytes", "flops", *hidden) == counts
     by_kind = Counter()
     for (unit, route), value in select(figures, "calls", "bytes").items():
         by_kind[unit, route.kind] += value
@@ -216,6 +220,27 @@ def test_extrapolation_equals_stepping_every_layer(apart):
     short = apart(planned, TOY, 2, *overrides)
     full = apart(planned, TOY, 2, *overrides, every_layer=True)
     assert short == full
+
+
+@pytest.mark.exhaustive
+def test_extrapolation_follows_a_high_precision_tail(apart, tmp_path):
+    (recipe := tmp_path / "recipe.yaml").write_text("extends: nvfp4\nhigh_precision_tail: 0.5")
+    overrides = ("model.config.depth=11", f"float8.recipe={recipe}")
+    assert apart(planned, TOY, 2, *overrides) == apart(
+        planned, TOY, 2, *overrides, every_layer=True
+    )
+
+
+@pytest.mark.parametrize("job", [TINY, slow("tiny_moe")])
+def test_four_bits_have_the_flops_of_eight_at_their_own_speed(apart, tmp_path, job):
+    (recipe := tmp_path / "recipe.yaml").write_text("extends: nvfp4\nhigh_precision_tail: 0")
+    keys = ("model.config.num_hidden_layers=1", "float8.fuse=false")
+    four, eight = (apart(planned, job, 2, *keys, f"float8.recipe={r}") for r in (recipe, "mxfp8"))
+    flops, rest = eight["flops", "float8"], eight["flops", "high precision"]
+    assert select(four, "flops") == {("flops", "nvfp4"): flops, ("flops", "high precision"): rest}
+    for name, speedup in {"b200": 4, "h100": 1}.items():
+        time = estimate(load_job(job), Layout(dp_shard=2), four, GPUS[name], 2).matmuls
+        assert time * GPUS[name].tflops * 1e12 == pytest.approx(rest + flops / speedup)
 
 
 def test_the_report_on_a_thousand_ranks(apart):

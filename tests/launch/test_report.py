@@ -5,6 +5,7 @@ import copy
 import json
 import math
 import shutil
+from dataclasses import replace
 from html.parser import HTMLParser
 from unittest import mock
 
@@ -15,6 +16,7 @@ from torch import nn
 from typer.testing import CliRunner
 
 from fp8dist import convert_to_float8_training, monitor_numerics, sync_float8_amax_and_scale_history
+from fp8dist.config import named_recipe
 from fp8dist.launch.cli import app
 from fp8dist.launch.job import JobError
 from fp8dist.launch.job.load import load_job
@@ -300,6 +302,24 @@ def test_the_advice_for_an_outlier_token_lowers_the_error(tmp_path, recipe, reme
     *advice, before, after = follow_advice(tmp_path, recipe, error)
     assert advice == ["0", remedy]
     assert after < before / 5
+
+
+def test_in_four_bits_only_a_layer_that_loses_many_channels_gets_advice(tmp_path):
+    model = nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 64))
+    with torch.no_grad():
+        model[0].bias[:] = torch.where(
+            torch.arange(256) % 16 == 0, 1000, 20
+        )  # the small are flushed
+    x = torch.randn(64, 256)
+    x[:, 0] = 100  # one outlier, as any real model has
+    recipe = replace(named_recipe("nvfp4"), high_precision_tail=0)
+    with monitor_numerics(convert_to_float8_training(model, config=recipe)) as found:
+        step(model, x, torch.randn(64, 64))
+    found.save(tmp_path / "run", 1)
+    (run,), _ = load_runs([tmp_path / "run"], None)
+    assert {f.cast.layer: f.remedy for f in findings(run)} == {"0": None, "2": "none"}
+    assert "1 of 2 layers had a weak cast" in report([tmp_path / "run"], None, tmp_path / "a.html")
+    assert "In four bits, a channel is weak under 3 dB" in (tmp_path / "a.html").read_text()
 
 
 def test_a_sound_run_gets_no_advice_and_a_jobs_advice_is_a_whole_file(runs, tmp_path):

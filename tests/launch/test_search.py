@@ -107,8 +107,9 @@ TWO_LAYERS = "model.config.num_hidden_layers=2 train.global_batch_size=4"
         slow(TINY, 2, TWO_LAYERS),
         slow(TINY, 2, "LORA train.global_batch_size=4 parallel.sync_once=false"),
         slow("tiny_moe", 2, f"{TWO_LAYERS} parallel.sync_once=false parallel.pp=1 parallel.cp=1"),
+        slow(TINY, 2, f"model.config.num_hidden_layers=4 {FEW} float8.recipe=nvfp4"),
     ],
-    ids=["a few layouts", "float8 state", "dense", "lora", "mixture"],
+    ids=["a few layouts", "float8 state", "dense", "lora", "mixture", "a high-precision tail"],
 )
 def test_the_search_finds_the_best_of_all_dry_steps(apart, tmp_path, path, world_size, overrides):
     overrides = overrides.replace("LORA", " ".join(lora_overrides(tmp_path, layers=2))).split()
