@@ -23,6 +23,7 @@ import torch.nn.functional as F
 from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
+from benchmarks.recipes import for_all_layers
 from fp8dist import (
     CastConfig,
     Float8AdamW,
@@ -152,10 +153,10 @@ def convert(model, recipe, **options):
 
 def nvfp4_without(fields):
     """The recipe for all blocks, with these fields off in each of its casts."""
-    recipe, off = Float8LinearConfig.from_recipe_name("nvfp4"), dict.fromkeys(fields, False)
+    recipe, off = for_all_layers("nvfp4"), dict.fromkeys(fields, False)
     names = [f"cast_config_{operand}" for pair in MATMULS for operand in pair]
     casts = {name: replace(getattr(recipe, name), **off) for name in names}
-    return replace(recipe, high_precision_tail=0, **casts)
+    return replace(recipe, **casts)
 
 
 def prepare(model, variant):

@@ -11,6 +11,7 @@ import warnings
 import torch.distributed as dist
 from torch.distributed.tensor.parallel import parallelize_module
 
+from benchmarks.recipes import for_all_layers
 from fp8dist import conversion_report, convert_to_float8_training
 from fp8dist.config import recipe_names
 from fp8dist.parallel_styles import Float8ExpertParallel, fully_shard_float8
@@ -29,7 +30,10 @@ def traffic(recipe):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "No layer was converted")
         convert_to_float8_training(
-            module, config=recipe, experts=True, module_filter_fn=lambda *_: recipe is not None
+            module,
+            config=recipe and for_all_layers(recipe),
+            experts=True,
+            module_filter_fn=lambda *_: recipe is not None,
         )
     parallelize_module(module, mesh["ep"], Float8ExpertParallel())
     fully_shard_float8(module, mesh=mesh["shard"], reshard_after_forward=True)

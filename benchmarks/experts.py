@@ -15,6 +15,7 @@ from torch import nn
 
 from benchmarks.phantom import device, process
 from benchmarks.phantom.values import Values
+from benchmarks.recipes import for_all_layers
 from fp8dist import convert_to_float8_training
 from fp8dist.config import recipe_names
 
@@ -72,7 +73,7 @@ def count_launches(recipe, sizes):
         layer = Layer(sizes)
         x = torch.empty(sizes.tokens, sizes.width, dtype=torch.bfloat16, requires_grad=True)
     if recipe is not None:
-        convert_to_float8_training(layer, config=recipe, experts=True)
+        convert_to_float8_training(layer, config=for_all_layers(recipe), experts=True)
     for _ in range(2):  # a first amax has no cleared buffer yet
         with device.recording() as issued:
             torch.autograd.grad(layer(x), [x, *layer.parameters()], x)

@@ -16,6 +16,7 @@ from torch import nn
 
 from benchmarks.phantom import device, process
 from benchmarks.phantom.job import fill_histories
+from benchmarks.recipes import for_all_layers
 from fp8dist import convert_to_float8_training
 from fp8dist.config import recipe_names
 
@@ -28,7 +29,7 @@ def stepper(recipe: str | None, tokens: int) -> Callable[[], float]:
     options = {"device": "cuda", "dtype": torch.bfloat16}
     model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False, **options) for _ in range(LAYERS)))
     if recipe is not None:
-        fill_histories(convert_to_float8_training(model, config=recipe))
+        fill_histories(convert_to_float8_training(model, config=for_all_layers(recipe)))
     x = torch.empty(tokens, WIDTH, **options)
 
     def step() -> float:

@@ -18,6 +18,7 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import fp8dist
 from benchmarks.kernels import second_step
+from benchmarks.recipes import for_all_layers
 from fp8dist.config import recipe_names
 
 TOKENS, WIDTH, HIDDEN, HEAD = 8192, 4096, 14336, 128  # those of Llama 3 8B
@@ -45,7 +46,7 @@ def measure(model: nn.Module, run: Run) -> tuple[int, int]:
 
 
 def converted(model: nn.Module, recipe: str, *, fuse: bool) -> nn.Module:
-    return fp8dist.convert_to_float8_training(model, config=recipe, fuse=fuse)
+    return fp8dist.convert_to_float8_training(model, config=for_all_layers(recipe), fuse=fuse)
 
 
 def report_kept(title: str, build: Callable[[], nn.Module], run: Run) -> None:

@@ -15,6 +15,7 @@ import torchao.float8
 from torch.distributed.fsdp import fully_shard
 
 import fp8dist
+from benchmarks.recipes import for_all_layers
 from benchmarks.slow_link import WIDTH, blocks, multiply_in_float32, shard
 from benchmarks.swiglu import (
     OUR_STYLES,
@@ -116,7 +117,9 @@ def rows(mesh):
             yield "  with its manual call", figures, block, None
 
     for recipe in recipe_names():
-        convert = functools.partial(fp8dist.convert_to_float8_training, config=recipe)
+        convert = functools.partial(
+            fp8dist.convert_to_float8_training, config=for_all_layers(recipe)
+        )
         reduced = fsdp(convert, mesh, reduce="float8")[2]
         yield recipe, fsdp(convert, mesh), tensor_parallel(convert, mesh, OUR_STYLES), reduced
 
@@ -136,7 +139,8 @@ def main():
         print("\nAll-to-all of a Float8Tensor, as a share of bf16's bytes")
         plain = all_to_all(mesh, None)
         for granularity in fp8dist.ScalingGranularity:
-            print(f"{granularity.name:<28}{all_to_all(mesh, granularity) / plain:7.3f}")
+            if not granularity.name.startswith("NVFP4"):  # only layers cast to that
+                print(f"{granularity.name:<28}{all_to_all(mesh, granularity) / plain:7.3f}")
 
 
 if __name__ == "__main__":

@@ -5,13 +5,19 @@ import functools
 import pytest
 import torch
 
-from fp8dist import convert_to_float8_training, export_model
+from fp8dist import (
+    convert_from_float8_training,
+    convert_to_float8_training,
+    export_model,
+    freeze_in_float8,
+)
 from fp8dist.launch.export.command import export_run
 from fp8dist.launch.model.hub import byte_tokenizer
 from tests.architectures import save_with_draft_layer, tiny
 from tests.launch import jobs
 from tests.launch.test_models import SMOLLM2
 from tests.servers import servers
+from tests.test_export_nvfp4 import in_training
 
 pytestmark = pytest.mark.server
 EACH = pytest.mark.parametrize("server", servers.installed(), ids=lambda each: each.__name__)
@@ -99,6 +105,18 @@ def test_compressed_tensors(server, recipe, tmp_path):
     )
     export_model(model, tmp_path, format="compressed-tensors", tokenizer=tokenizer())
     assert error(tiny("llama", **SIZES), server, tmp_path) < FLOAT8
+
+
+@pytest.mark.skipif(
+    servers.vllm not in servers.installed() or not torch.cuda.is_available(),
+    reason="vLLM has kernels for this format only on GPUs",
+)
+def test_nvfp4_in_vllm(tmp_path):
+    """Against the rounded weights under 16-bit activations, with q, k and v of different sizes."""
+    model = in_training(tiny("llama", **SIZES))
+    export_model(model, tmp_path, format="nvfp4", tokenizer=tokenizer())
+    rounded = convert_from_float8_training(freeze_in_float8(model.requires_grad_(False)))
+    assert error(rounded, servers.vllm, tmp_path) < BF16
 
 
 @pytest.mark.parametrize(
