@@ -167,8 +167,9 @@ def amax_with_rotated(source, index, found, spare, x, plain, rotated, length):
 
 @triton.jit
 def _amax_of_runs(values):
-    bits = tl.max(tl.reshape(magnitude_bits(values), (TILE // 16, 16, TILE)), 1)
-    return bits.to(tl.float32, bitcast=True)
+    # A shift drops the sign. A mask would become a float's `abs`, with a register for each value.
+    bits = tl.reshape(values.to(tl.uint32, bitcast=True) << 1, (TILE // 16, 16, TILE))
+    return (tl.max(bits, 1) >> 1).to(tl.float32, bitcast=True)
 
 
 @triton.jit
