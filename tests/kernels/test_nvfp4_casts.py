@@ -10,6 +10,8 @@ import torch
 
 from fp8dist import kernels
 from fp8dist.config import named_recipe
+from fp8dist.diagnostics import kernel_checks
+from fp8dist.diagnostics.compare import Mismatch
 from fp8dist.kernels import Rows, Target, copy
 from fp8dist.kernels.cast import nvfp4
 from fp8dist.kernels.cast.nvfp4 import reference
@@ -288,6 +290,21 @@ def test_the_custom_ops_run_the_kernels_and_keep_nothing(device):
         for q, t in zip(casts, GRADIENT, strict=True)
         for part in q.parts
     )
+
+
+@on_triton
+def test_the_doctor_checks_both_kernels(device):
+    checks = kernel_checks.recipe_checks(named_recipe("nvfp4"), torch.device(device))
+    with mock.patch.object(kernel_checks, "_PROBLEMS", [((20, 30, 60), 100)]):
+        with launches() as names:
+            checks["casts"]()
+            checks["amax"]()
+        assert {"amax_with_rotated", "quantize_nvfp4"} <= set(names)
+        # The kernels keep their signs, so each check must notice a difference.
+        with mock.patch.object(reference, "NEGATED", 0):
+            for name in ("casts", "amax"):
+                with pytest.raises(Mismatch):
+                    checks[name]()
 
 
 def meta(*shape, dtype=torch.bfloat16):
