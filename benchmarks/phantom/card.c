@@ -94,7 +94,7 @@ cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr which, int in
 // PyTorch's attention refuses a kernel that was built for another card.
 cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *of, const void *kernel) {
   *of = (struct cudaFuncAttributes){
-      .maxThreadsPerBlock = THREADS, .numRegs = 32, .ptxVersion = sm() == 89 ? 86 : sm(), .binaryVersion = sm()};
+      .maxThreadsPerBlock = THREADS, .numRegs = 32, .ptxVersion = sm() == 89 ? 86 : sm() / 10 * 10, .binaryVersion = sm()};
   return 0;
 }
 
