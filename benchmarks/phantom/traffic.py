@@ -57,9 +57,9 @@ class _Counter(PlainOps):
         name, out = op._opname, op(*args, **kwargs)
         if name in _MATMULS:
             a = args[name.startswith("addmm")]
-            precision = "float8" if a.element_size() == 1 else "high precision"
-            # Two values in a byte, at twice the rate, count as one in float8.
-            self.traffic.flops[precision] += 2 * a.numel() * out.shape[-1]
+            is_packed = a.dtype in (torch.uint8, torch.float4_e2m1fn_x2)  # bf16 for an H100
+            precision = "float8" if a.element_size() == 1 and not is_packed else "high precision"
+            self.traffic.flops[precision] += (4 if is_packed else 2) * a.numel() * out.shape[-1]
         elif "attention" in name:
             named = dict(zip((a.name for a in op._schema.arguments), args, strict=False)) | kwargs
             # Forward has two matmuls, and backward five.
