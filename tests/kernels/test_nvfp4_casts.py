@@ -92,9 +92,9 @@ def test_non_finite_zero_and_extreme_values(device, value):
         x[30:, 49] = value  # whose rotated sum overflows, or is inf minus inf
     check(x, GRADIENT)
     check(x, [WEIGHT[1], INPUT[0]])
-    # Scales that have not seen the value.
+    # Scales that have not seen the value. A block's amax never misses a NaN.
     one = torch.ones(1, 1, device=device)
-    blind = GRADIENT[0]._replace(amax=one.expand(33, 4))
+    blind = GRADIENT[0]._replace(amax=one.where(~amax(x, (1, 16), (0, 0)).isnan(), math.nan))
     check(x, given([blind, INPUT[1]], outer_amax=one))
 
 
@@ -111,15 +111,15 @@ def test_every_rounding_of_a_value(device):
 
 @on_triton
 def test_values_at_the_very_edge_of_their_noise(device):
-    """One that equals its noise rounds down, and the next float32 up. Chance would not hit them."""
+    """Its noise brings one just short of the next value, and one to it. Chance would miss them."""
     x, one = torch.empty(128, 128), torch.ones(1, 1)
     target = GRADIENT[0]._replace(amax=6 * one.expand(128, 8), outer_amax=2688 * one)
-    keys = reference._keys(one.to(torch.float8_e4m3fn), target.outer_amax, 1)
-    noise, steps = reference._uniform(x, target, keys), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-    below = torch.randint(7, x.shape)
-    x = steps[below] + noise * steps.diff()[below]
+    keys = reference._keys(one.to(torch.float8_e4m3fn), target.outer_amax, 1).expand(128, 8)
+    noise = reference._noise(x.shape, target, (0, 0), keys)
+    steps, below = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]), torch.randint(7, x.shape)
+    short, enough = (steps[below] + (1 - (noise + n) / 2**22) * steps.diff()[below] for n in (1, 0))
     moved = target._replace(amax=target.amax.to(device), outer_amax=target.outer_amax.to(device))
-    for values, expected in [(x, steps[below]), (x.nextafter(x + 1), steps[below + 1])]:
+    for values, expected in [(short, steps[below]), (enough, steps[below + 1])]:
         check(values.to(device), [moved])
         assert_same(kernels.dequantize(reference.cast(values, target, (0, 0))), expected)
 
@@ -345,7 +345,7 @@ def test_they_build_round_exactly_and_move_vectors_without_spills(case):
     for kernel in built:
         used, ptx = builds.resources(kernel), kernel.asm["ptx"]
         assert used["STACK"] == 0
-        assert used["REG"] <= 128 or (is_noisy and kernel is casts)
+        assert used["REG"] <= 128 or (call == "experts" and kernel is casts)
         assert not re.search(r"div\.(full|approx)|\.ftz|(add|sub|mul)\.f32", ptx)
         assert not re.search(r"ld\.global\.[bu](8|16)", ptx)
     ptx = casts.asm["ptx"]

@@ -82,6 +82,19 @@ def test_the_noise_is_independent_between_neighbours_and_between_casts():
         assert by_rows.sum(dim).std().item() == pytest.approx(0.25 * 512**0.5, 0.15)
 
 
+@pytest.mark.parametrize("target", UNROTATED)
+def test_any_two_values_of_a_block_round_independently(target):
+    x = torch.full((16384, 16), 0.25)
+    x = x if target.dim == 1 else x.t()
+    one = torch.ones(1, 1)
+    known = target._replace(
+        amax=6 * kernels.amax(x * 4, target.format.block, (0, 0)), outer_amax=2688 * one
+    )
+    values = kernels.dequantize(reference.cast(x, known, (0, 0)))
+    values = values if target.dim == 1 else values.t()
+    assert (values.t().corrcoef() - torch.eye(16)).abs().max() < 0.035  # 4.5 standard errors
+
+
 def test_a_power_of_two_keeps_the_noise_and_another_factor_draws_it_anew():
     x = matrix(128, 128, torch.bfloat16).float()
     casts = kernels.quantize(x, GRADIENT)

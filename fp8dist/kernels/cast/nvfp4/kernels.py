@@ -31,7 +31,7 @@ TILE = tl.constexpr(MAX_EXTENT)
 WARPS = 8
 """A thread holds four blocks."""
 REGISTERS = 128
-"""Two programs then fit an SM. A cast with noise would spill, so it gets as many as it wants."""
+"""Two programs then fit an SM. Experts' casts with noise would spill, so they get no limit."""
 _NEGATED, _KEY_STRIDE = tl.constexpr(NEGATED), tl.constexpr(KEY_STRIDE)
 
 
@@ -115,16 +115,17 @@ def _write_cast(
     scale, code = _block_scales(amax, outer)
 
     scaled = values * spread(tl.div_rn(tl.div_rn(1.0, outer), scale), TILE, TILE)
-    scaled = tl.where(scaled == scaled, scaled, 0.0)
     if out.STOCHASTIC:
         mantissa = (largest.to(tl.int32, bitcast=True) >> 16) & 0x7F
         keys = (code | mantissa << 8 | out.DIM << 15).to(tl.uint32) * _KEY_STRIDE
-        noise = _noise(spread(keys, TILE, TILE), positions, out, x, top, left)
+        noise = _noise(keys, positions, out, x, top, left)
         low, high = _pairs(_round_by_noise(scaled, noise), out.DIM)
         pairs = (low | high << 4).to(tl.uint8)
     else:
         low, high = _pairs(scaled, out.DIM)
         pairs = _nearest_pairs(low, high)
+    # Only a scale can show a NaN, so its block gets zeros.
+    pairs = tl.where(spread(code, TILE >> (1 - out.DIM), TILE >> out.DIM) == 0x7F, 0, pairs)
 
     half = tl.multiple_of((left if out.DIM == 1 else top) // 2, TILE // 2 if ALIGNED else 1)
     if out.DIM == 1:
@@ -303,16 +304,11 @@ def _nearest(values):
 
 @triton.jit
 def _round_by_noise(values, noise):
-    """The e2m1 code above where the way there exceeds `noise / 2**16`, and else the one below.
-
-    From 1 on, float32's bits hold the code, with 22 bits of that way behind it. Smaller magnitudes
-    are moved there, and rounded up so that the comparison stays exact.
+    """The e2m1 codes. Times 2**-126, float32's subnormals fall on those of e2m1, so its bits hold
+    the code below, and behind that 22 bits of the way to the next.
     """
-    size = tl.minimum(tl.abs(values), 6.0)
-    moved = size + 1.0
-    small = moved.to(tl.int32, bitcast=True) + (moved - 1.0 < size).to(tl.int32) - (1 << 23)
-    fixed = tl.where(size < 1.0, small, size.to(tl.int32, bitcast=True)) - (126 << 23)
-    return (fixed - (noise << 6) + ((1 << 22) - 1)) >> 22 | _sign(values)
+    fixed = (tl.minimum(tl.abs(values), 6.0) * 2.0**-126).to(tl.int32, bitcast=True)
+    return (fixed + noise) >> 22 | _sign(values)
 
 
 @triton.jit
@@ -322,13 +318,17 @@ def _sign(values):
 
 @triton.jit
 def _noise(keys, positions, out, x, top, left):
-    """16 bits for each element of a tile."""
-    row = top + tl.arange(0, TILE)
+    """22 bits for each element of a tile, from a key for each block."""
+    ROWS: tl.constexpr = out.scale.ROWS
+    COLS: tl.constexpr = out.scale.COLS
+    row = top + ROWS * tl.arange(0, TILE // ROWS)
     if positions is not None:
-        count = (x.rows + 15) // 16 * 16 if out.ROTATED else x.rows
-        row = tl.load(positions + row, (row >= 0) & (row < count), other=0)
-    column = (out.first_column + left + tl.arange(0, TILE)).to(tl.uint32)
-    return (mix((mix(row.to(tl.uint32))[:, None] + column[None, :]) ^ keys) >> 16).to(tl.int32)
+        row = tl.load(positions + row, (row >= 0) & (row < x.rows), other=0)
+    column = (out.first_column + left + COLS * tl.arange(0, TILE // COLS)).to(tl.uint32)
+    first = mix((mix(row.to(tl.uint32))[:, None] + column[None, :]) ^ keys)
+    step = mix(first ^ _KEY_STRIDE)
+    places = tl.expand_dims((tl.arange(0, TILE) % 16).to(tl.uint32), 1 - out.DIM)
+    return ((spread(first, TILE, TILE) + places * spread(step, TILE, TILE)) >> 10).to(tl.int32)
 
 
 @triton.jit

@@ -86,6 +86,7 @@ def quantize(
     outputs = [_output(cast, request) for cast, request in zip(casts, requests, strict=True)]
     height, width = (round_up(size, 2 * ALIGNMENT) for size in shape[-2:])  # with any padding
     programs = SQUARE.programs(height, width, shift)
+    would_spill = any(request[0].stochastic for request in requests) and casts[0].outer[0] > 1
     launch = Launch(
         kernels.quantize_nvfp4,
         programs * math.prod(shape[:-2]),
@@ -99,7 +100,7 @@ def quantize(
         strides[-2] == 1 and strides[-1] != 1,
         warps=kernels.WARPS,
         fuses_multiply_add=False,
-        registers=None if any(f.stochastic for f, *_ in requests) else kernels.REGISTERS,
+        registers=None if would_spill else kernels.REGISTERS,
         sees_bytes=True,
     )
     return QuantizePlan(found, launch, tuple(casts))

@@ -80,10 +80,11 @@ def _cast(
         """The scales that bring each block's amax to `top`, and the values under them."""
         scale = block_scales(amax, of_blocks, top)
         scaled = x * spread(of_blocks.reciprocal() / scale.float(), x.shape, block, offset)
+        scaled = scaled.nan_to_num_(0.0).clamp_(-E2M1_MAX, E2M1_MAX)  # only scales can show a NaN
         if not format.stochastic:
-            return scale.float(), _to_e2m1(scaled, None)
-        keys = spread(_keys(scale, outer_amax[:: block[0]], target.dim), x.shape, block, offset)
-        return scale.float(), _to_e2m1(scaled, _uniform(x, target, keys))
+            return scale.float(), _nearest(scaled)
+        keys = _keys(scale, outer_amax[:: block[0]], target.dim)
+        return scale.float(), _round_by_noise(scaled, _noise(x.shape, target, offset, keys))
 
     def squared_error(scale: Tensor, values: Tensor) -> Tensor:
         error = values * spread(scale, x.shape, block, offset) - x / outer
@@ -107,18 +108,22 @@ def _divide(x: Tensor, by: float) -> Tensor:
     return x / x.new_full((), by)
 
 
-def _to_e2m1(x: Tensor, uniform: Tensor | None) -> Tensor:
-    """To the nearest, with ties to even, or else up or down by noise, so that the mean is right.
-
-    e2m1 has no NaN, so only the scales show one.
-    """
-    x = x.nan_to_num_(0.0).clamp_(-E2M1_MAX, E2M1_MAX)
+def _nearest(x: Tensor) -> Tensor:
+    """The nearest e2m1 values, with ties to even."""
     size = x.abs()
     step = torch.where(size < 2, 0.5, torch.where(size < 4, 1.0, 2.0)).to(x.dtype)
-    if uniform is None:
-        return x.div_(step).round_().mul_(step)
-    below = size.div_(step).floor()
-    return below.add_(size.sub_(below) > uniform).mul_(step).copysign_(x)
+    return x.div_(step).round_().mul_(step)
+
+
+def _round_by_noise(x: Tensor, noise: Tensor) -> Tensor:
+    """The e2m1 values below or above, by 22 bits of noise, so that their mean is right."""
+    size, bias = x.abs(), 126 << 23
+    # The code below, and behind it 22 bits of the way to the next.
+    fixed = torch.where(size < 1, (size * 2.0**23).round_().int(), size.view(torch.int32) - bias)
+    codes = (fixed + noise) >> 22
+    return torch.where(
+        codes < 2, codes.float() / 2, ((codes << 22) + bias).view(x.dtype)
+    ).copysign_(x)
 
 
 def _keys(scale: Tensor, outer_amax: Tensor, dim: int) -> Tensor:
@@ -132,15 +137,25 @@ def _keys(scale: Tensor, outer_amax: Tensor, dim: int) -> Tensor:
     return key * noise.as_int32(noise.KEY_STRIDE)
 
 
-def _uniform(x: Tensor, target: Target, keys: Tensor) -> Tensor:
-    """From 0 to below 1 for each element of a matrix, by its place in the global one."""
-    rows, first = target.position
-    if rows is None:
-        rows = torch.arange(x.shape[0], dtype=torch.int32, device=x.device)
-    columns = torch.arange(first, first + x.shape[1], dtype=torch.int32, device=x.device)
-    return (
-        noise.high_half(noise.mix((noise.mix(rows)[:, None] + columns) ^ keys)).float() * 2.0**-16
-    )
+def _noise(shape: torch.Size, target: Target, offset: tuple[int, ...], keys: Tensor) -> Tensor:
+    """22 bits for each element of a matrix, by its place in the global one.
+
+    A block hashes a first value and a step. That leaves any two of its elements independent, which
+    gives a sum the variance of fully independent noise, for a sixteenth of the hashing.
+    """
+    (rows, column), block, dim = target.position, target.format.block, target.dim
+    assert block[1] is not None
+
+    def count(length: int) -> Tensor:
+        return torch.arange(length, dtype=torch.int32, device=keys.device)
+
+    rows = count(offset[0] + shape[0]) - offset[0] if rows is None else pad(rows, 0, offset[0], 0)
+    columns = column - offset[1] + count(keys.shape[1]) * block[1]
+    first = noise.mix((noise.mix(rows[:: block[0], None]) + columns) ^ keys)
+    step = noise.mix(first ^ noise.as_int32(noise.KEY_STRIDE))
+    places = ((count(shape[dim]) + offset[dim]) % NVFP4_BLOCK).unsqueeze(1 - dim)
+    first, step = (spread(each, shape, block, offset) for each in (first, step))
+    return ((first + places * step) >> 10) & 0x3FFFFF
 
 
 def _block_sums(x: Tensor, block: Block, offset: tuple[int, ...]) -> Tensor:
