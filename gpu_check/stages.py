@@ -204,12 +204,15 @@ def check(names, size, device, out, seconds):
     from fp8dist.config import recipe_names
     from fp8dist.diagnostics import environment
     from fp8dist.diagnostics.device import find_device
+    from fp8dist.kernels import hardware
 
     size = size._replace(recipes=size.recipes or tuple(recipe_names()))
     results, deadline = Results(out), time.monotonic() + seconds
     can_fork = device == "cpu" or process.is_loaded()  # a real driver does not survive one
     context = multiprocessing.get_context("forkserver" if can_fork else "spawn")
     on = find_device(device)
+    if "nvfp4" in hardware.support(on).kinds:  # where an emulated job would say nothing of speed
+        size = size._replace(job_recipes=("mxfp8", "nvfp4"))
     found = environment.summary(on) | environment.details(on)
     results.write(f"# GPU check, {time.strftime('%Y-%m-%d %H:%M')}\n")
     results.write("".join(f"    {name}: {value}\n" for name, value in found.items()))
