@@ -15,6 +15,11 @@ SPLITTABLE = (
     *("qwen3_moe", "smollm3"),
 )
 """The families that are compared with one rank under both `cp` and `pp`."""
+NO_NOISE = (
+    "cast_config_grad_output: {stochastic_rounding: false}\n"
+    "cast_config_grad_output_for_grad_weight: {stochastic_rounding: false}\n"
+)
+"""Lines for a recipe that extends nvfp4, whose noise differs where a layout regroups tokens."""
 _BARE = {"hidden_size": 32, "num_attention_heads": 4, "vocab_size": 256}
 _WINDOWS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"] * 2}
 _SETTINGS = {

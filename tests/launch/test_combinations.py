@@ -14,6 +14,7 @@ from tests import ranks
 from tests.architectures import load, tiny
 from tests.helpers import RECIPES, sampled
 from tests.launch import jobs
+from tests.launch.layouts import NO_NOISE
 
 DENSE = ["", "parallel.tp=2", "parallel.cp=2", "parallel.pp=2", "parallel.dp_replicate=2"]
 WITH_EXPERTS = [
@@ -43,6 +44,9 @@ class Case(NamedTuple):
     job: list[str]
     """What one rank runs too."""
     layout: list[str]
+
+    def draws_other_noise(self):
+        return self.recipe == "nvfp4" and bool({"parallel.cp=2", "parallel.ep=2"} & {*self.layout})
 
     def pools_the_tokens_of_two_batches(self):
         parallel = {option for option in self.layout if option.endswith("=2")}
@@ -93,13 +97,14 @@ def test_a_job_starts_as_on_one_rank_resumes_exactly_and_exports(base, tmp_path,
         during = jobs.traced_but_not_lowered
         return jobs.train(size, jobs.TINY, tmp_path / folder, *overrides, during=during)
 
-    as_one_batch = []
+    as_one_batch, changes = [], NO_NOISE if case.draws_other_noise() else ""
     if case.pools_the_tokens_of_two_batches():
         # An expert's scale then spans both batches. Make all do so, as on one rank with both.
-        recipe = tmp_path / "recipe.yaml"
-        recipe.write_text(f"extends: {case.recipe}\nreduce_amax_over_data_parallel: true\n")
-        case.job.append(f"float8.recipe={recipe}")
+        changes += "reduce_amax_over_data_parallel: true\n"
         as_one_batch = ["train.micro_batch_size=2"]
+    if changes:
+        (recipe := tmp_path / "recipe.yaml").write_text(f"extends: {case.recipe}\n{changes}")
+        case.job.append(f"float8.recipe={recipe}")
 
     (alone,) = train(1, "alone", 1, *as_one_batch)
     straight = train(2, "straight", 3, *case.layout)

@@ -8,7 +8,7 @@ from fp8dist.launch.export.command import export_run
 from tests.architectures import load, stored
 from tests.helpers import assert_identical
 from tests.launch import jobs
-from tests.launch.layouts import Comparer, slow
+from tests.launch.layouts import NO_NOISE, Comparer, slow
 from tests.launch.test_lora import Runs
 from tests.launch.test_nvfp4 import quantize_folder
 from tests.test_export_nvfp4 import forward_weights, values
@@ -52,11 +52,7 @@ def test_every_layout_rounds_the_layers_that_one_rank_does(layouts, ranks, layou
 @pytest.mark.parametrize(("family", "pp"), [("deepseek_v3", 1), ("gpt_oss", 2)])
 def test_divided_experts_give_one_ranks_step_without_the_noise(layouts, family, pp, tmp_path):
     """Under tensor parallelism an expert gets one batch's tokens, as on one rank."""
-    off = "{stochastic_rounding: false}"
-    (recipe := tmp_path / "recipe.yaml").write_text(
-        f"extends: nvfp4\ncast_config_grad_output: {off}\n"
-        f"cast_config_grad_output_for_grad_weight: {off}\n"
-    )
+    (recipe := tmp_path / "recipe.yaml").write_text(f"extends: nvfp4\n{NO_NOISE}")
     job = f"float8.recipe={recipe} train.steps=1"
     (ours,) = layouts.train(2 * pp, f"{job} parallel.ep=2 parallel.tp=2 parallel.pp={pp}", family)
     (alone,) = layouts.one_rank(job, family)
