@@ -110,7 +110,7 @@ def test_the_tensors_are_new_and_leave_autograd_alone():
 def test_it_warns_where_the_server_gets_other_values(recipe, format):
     model = float8(mlp(128, 128, 100), recipe)  # the second layer ends inside a block
     count = 1 if recipe == "blockwise" else 2
-    with pytest.warns(UserWarning, match=f"other values than training does in {count} float8"):
+    with pytest.warns(UserWarning, match=f"other values than training does in {count} layers"):
         serving_weights(model, format=format)
 
 

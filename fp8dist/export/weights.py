@@ -41,7 +41,7 @@ def serving_weights(model: nn.Module, *, format: str) -> "ServingWeights":
     if weights.plan.casts and (others := weights.plan.not_as_trained):
         warnings.warn(
             f"The server will multiply by other values than training does in {len(others)} "
-            f"float8 layers, such as {printable(others[0])}. Print the result's `report` for the "
+            f"layers, such as {printable(others[0])}. Print the result's `report` for the "
             "cause. compressed-tensors holds the recipe rowwise, fp8 holds blockwise where a "
             "layer's sides are multiples of 128, and nvfp4 holds nvfp4. None holds a merged "
             "adapter exactly.",
