@@ -42,9 +42,8 @@ class SharingScales:
         if is_trained and is_own and isinstance(shard.local, FrozenWeight):
             return shard.cast(format)
         q = shard.cast(format, _amax_that_gives(outers.amax(0), format))
-        is_frozen = (
-            format == FOUR_OVER_SIX or frozen_shard(self.plain.layers[name].weight) is not None
-        )
+        weight = self.plain.layers[name].get_parameter("weight")
+        is_frozen = format == FOUR_OVER_SIX or frozen_shard(weight) is not None
         if is_trained and (is_frozen or not is_own):
             trained = shard.values if is_frozen else kernels.dequantize(shard.cast(format))
             if _largest(kernels.dequantize(q) - trained, shard) > 0:

@@ -5,6 +5,8 @@ import pytest
 
 from fp8dist import convert_from_float8_training, convert_to_float8_training, freeze_in_float8
 from fp8dist.launch.export.command import export_run
+from fp8dist.launch.report.advice import findings
+from fp8dist.launch.report.runs import load_runs
 from tests.architectures import load, stored
 from tests.helpers import assert_identical
 from tests.launch import jobs
@@ -79,6 +81,16 @@ def test_a_resume_is_exact_and_eval_gives_the_runs_loss(runs, job, family, tmp_p
     assert_identical(stored(tmp_path / "resumed"), stored(tmp_path / "straight"))
     layout = [option for option in job.split() if option.startswith("parallel.")]
     assert jobs.evaluated(2, tmp_path, *layout) == pytest.approx(straight[1]["val_loss"], abs=1e-6)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("layout", "family"), [("tp", "llama"), ("ep", "mixtral")])
+def test_the_monitor_changes_nothing_and_finds_no_fault_in_a_sound_job(runs, layout, family):
+    job = f"{WHOLE} parallel.{layout}=2"
+    watched = runs.run(2, f"{job} log.numerics_every=1", family)
+    assert jobs.trajectory(jobs.metrics(watched)) == jobs.trajectory(runs.steps(2, job, family))
+    (run,), _ = load_runs([watched], None)
+    assert {(f.cast.bits, f.cast.clipped, f.remedy) for f in findings(run)} == {(4, 0, None)}
 
 
 def test_a_checkpoint_is_exported_with_the_weights_of_its_next_forward(runs, tmp_path):
