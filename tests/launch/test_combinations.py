@@ -116,7 +116,10 @@ def test_a_job_starts_as_on_one_rank_resumes_exactly_and_exports(base, tmp_path,
     resumed = train(2, "resumed", 3, *case.layout)
     assert jobs.trajectory(resumed)[-1] == jobs.trajectory(straight)[-1]
 
-    export_run(tmp_path / "resumed", tmp_path / "exported")
+    # A four-bit base is exact in bf16, which would round three steps of an adapter away.
+    is_on_four_bits = "lora.rank=4" in case.job and any(o.endswith("=nvfp4") for o in case.job)
+    format = "float32" if is_on_four_bits else "bf16"
+    export_run(tmp_path / "resumed", tmp_path / "exported", format=format)
     load(tmp_path / "exported")
 
 
