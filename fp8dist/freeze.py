@@ -52,8 +52,9 @@ def freeze_in_float8(model: M, *, format: Literal["float8", "nvfp4"] = "float8")
         shard = frozen_shard(weight)
         if shard is not None and weights_of(layer)[name].frozen_as != FORMATS[format]:
             raise ValueError(
-                f"This model has weights that are frozen in {shard.format_name}, and {format} "
-                "would round them a second time. Load the model again, and freeze it once."
+                f"This model has weights that are frozen in {shard.format_name} already, and "
+                f"format={format!r} would round them a second time, to other blocks. Load the "
+                "model again, and freeze it once."
             )
     for layer, name, _ in chosen:
         layer._freeze(name, FORMATS[format])

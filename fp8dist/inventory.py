@@ -56,7 +56,8 @@ class ConversionReport:
         }
         converted = sum(layer.recipe is not None for layer in self.layers)
         in_nvfp4 = sum(
-            layer.recipe == "nvfp4" or "frozen in nvfp4" in layer.notes for layer in self.layers
+            bool({layer.recipe, *layer.notes} & {"nvfp4", "in nvfp4", "frozen in nvfp4"})
+            for layer in self.layers
         )
         formats = (
             "float8" if not in_nvfp4 else "nvfp4" if in_nvfp4 == converted else "float8 or nvfp4"
@@ -158,7 +159,9 @@ def _frozen(state: WeightState, weight: Tensor) -> list[str]:
 
 
 def _notes(weight: WeightState, tied: bool) -> list[str]:
-    config, notes = weight.config, []
+    config, forward = weight.config, weight.config._casts.weight
+    is_variant = forward and forward.format.outer_block and recipe_name(config) != "nvfp4"
+    notes = ["in nvfp4"] if is_variant else []
     if tied or weight.tied:
         notes.append("its weight is tied, so FSDP gathers it in high precision")
     elif not travels_as_float8(config, "weight"):

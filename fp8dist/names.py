@@ -29,29 +29,34 @@ def is_in_block(name: str) -> bool:
 def last_blocks(names: Sequence[str], share: float) -> set[str]:
     """Those of these layers that are in the last `share` of a list of blocks, or in no block.
 
-    The share is rounded up, but never takes a list's first block. A model that has no list of
-    several blocks has no such layers.
+    The share is rounded up, but never takes a list's first block. Unless most of the layers are in
+    blocks, the model is taken to have none, and there are no such layers.
     """
-    places = {name: _places(unwrapped(name)) for name in names}
-    lists: dict[str, set[int]] = {}
-    for owner, index in itertools.chain(*places.values()):
-        lists.setdefault(owner, set()).add(index)
-    lists = {owner: indices for owner, indices in lists.items() if len(indices) > 1}
-
-    def is_last(name: str) -> bool:
-        for owner, index in places[name]:
-            if indices := lists.get(owner):
+    places = {name: _places(unwrapped(name)) for name in names if share}
+    alike: dict[tuple[str, str], set[int]] = {}
+    for owner, index, rest in itertools.chain(*places.values()):
+        alike.setdefault((owner, rest), set()).add(index)
+    # Blocks have layers of the same names. The parts of a `Sequential(stem, body, head)` do not.
+    blocks: dict[str, set[int]] = {}
+    for (owner, _), indices in alike.items():
+        blocks.setdefault(owner, set()).update(indices if len(indices) > 1 else ())
+    is_last = {}
+    for name, found in places.items():
+        for owner, index, _ in reversed(found):  # the outermost list decides
+            if index in (indices := blocks[owner]):
                 later = sum(other > index for other in indices)
-                return later < min(round(share * len(indices), 6), len(indices) - 1)
-        return True
+                is_last[name] = later < min(round(share * len(indices), 6), len(indices) - 1)
+    if 2 * len(is_last) <= len(names):
+        return set()
+    return {name for name in names if is_last.get(name, True)}
 
-    return set(filter(is_last, names)) if share and lists else set()
 
-
-def _places(name: str) -> list[tuple[str, int]]:
-    """Each list that holds a module around this one, from the outermost, with the index there."""
-    found = [(name[: at.start()], int(at[1])) for at in re.finditer(r"(?<![^.])(\d+)\.", name)]
-    return [(owner, index) for owner, index in found if not owner.endswith("experts.")]
+def _places(name: str) -> list[tuple[str, int, str]]:
+    """The name around each number that ends a module's, as in `layers.3.` or `block3.`."""
+    found = [
+        (name[: at.start()], int(at[1]), name[at.end() :]) for at in re.finditer(r"(\d+)\.", name)
+    ]
+    return [place for place in found if "expert" not in place[0].rstrip(".").rpartition(".")[2]]
 
 
 def class_before(kind: type, added: type) -> Any:

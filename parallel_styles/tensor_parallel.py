@@ -16,7 +16,6 @@ from fp8dist.parallel_styles.plain import as_dtensor
 from fp8dist.runtime import checks, state_of, weights_of
 from fp8dist.runtime.model import ensure_state
 from fp8dist.scaling.spans import mesh_axis
-from fp8dist.tensor.cast_and_gather import can_gather_both
 from fp8dist.tensor.casts import cast_and_redistribute, is_float8
 from fp8dist.text import suggest
 
@@ -179,8 +178,6 @@ def _casts_for(x: DTensor, layers: list[nn.Linear], placement: Placement) -> tup
     if not (isinstance(current, Shard) and placement.is_replicate() and ranks > 1):
         return ()  # four bits are only for a gather, since few other ops can take them
     seconds = readers.second_casts(layers, trains=torch.is_grad_enabled())
-    if (seconds or current.dim == x.ndim - 1) and not can_gather_both(x.shape, current.dim, ranks):
-        return ()
     probes = tuple([probe for target in seconds for probe in target.probes])
     return (first, seconds[0]._replace(probes=probes)) if seconds else (first,)
 

@@ -41,7 +41,7 @@ def _groups_of(state: Any) -> list[Any]:
 def gather_flat(vectors: Sequence[Tensor], layer: nn.Module, *, along: int) -> None:
     """Has FSDP take these results of `fsdp_pre_all_gather` as they are, and lay them end to end.
 
-    They are equally long on all ranks, and their metadata has `is_flat`. FSDP assumes one element
+    They are equally long on all ranks, and their metadata has a `flat`. FSDP assumes one element
     for each of the shard's: it asserts that where it has padded the shard, and counts on it where
     it joins shards `along` a later dim.
     """
@@ -67,7 +67,7 @@ def _wait_for_flat(group: Any) -> None:
         (param, param.fsdp_placement)
         for param in group.fsdp_params
         if hasattr(param, "_extensions_data")
-        and getattr(param._extensions_data.all_gather_metadata, "is_flat", False)
+        and getattr(param._extensions_data.all_gather_metadata, "flat", None)
     ]
     for param, _ in placements:
         param.fsdp_placement = Shard(0)

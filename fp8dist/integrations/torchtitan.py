@@ -15,7 +15,7 @@ from torchtitan.models.common.feed_forward import FeedForward
 from torchtitan.models.common.moe import GroupedExperts
 
 from fp8dist.config import Float8LinearConfig, Recipe, load_recipe
-from fp8dist.convert import convert_to_float8_training, recipes_for
+from fp8dist.convert import convert_to_float8_training, leave_out, recipes_for
 from fp8dist.layers import Float8Experts, Float8Linear
 from fp8dist.layers.base import convert_layer
 from fp8dist.layers.routing import Order, find_route
@@ -53,12 +53,23 @@ def with_float8(
             )
         modules = dict(model.named_modules())
         experts = [name for name, m in modules.items() if type(m).forward is GroupedExperts.forward]
-        recipes = recipes_for([*linears(model), *experts], recipe)
+        # A pipeline hands over one stage at a time, so this stands in for the other blocks.
+        names = [*linears(model), *experts]
+        within = {name.split(".", 2)[2] for name in names if name.startswith("layers.")}
+        others = [f"layers.{at}.{n}" for at in range(len(model_spec.model.layers)) for n in within]
+        recipes = recipes_for([*dict.fromkeys(names + others)], recipe)
         for name in experts:
             own = recipes[name]
             if isinstance(own, Float8LinearConfig) and is_wanted(modules[name], name):
                 _convert_experts(modules[name], own, parallel_dims)
-        convert_to_float8_training(model, config=recipe, module_filter_fn=is_wanted)
+        left_out = {name: why for name in names if isinstance(why := recipes[name], str)}
+        convert_to_float8_training(
+            model,
+            config=_without_a_tail(recipe),
+            module_filter_fn=lambda module, name: name not in left_out and is_wanted(module, name),
+        )
+        for name, why in left_out.items():
+            leave_out(modules[name], why)
         if parallel_dims.tp_enabled and parallelism.enable_sequence_parallel:
             for block in model.get_submodule("layers").children():
                 _gather_in_float8(block, parallel_dims.get_mesh("tp"))
@@ -66,6 +77,11 @@ def with_float8(
         return model_spec.parallelize_fn(model, **options)
 
     return dataclasses.replace(model_spec, parallelize_fn=parallelize)
+
+
+def _without_a_tail(recipe: Float8LinearConfig) -> Float8LinearConfig:
+    layers = tuple((pattern, own and _without_a_tail(own)) for pattern, own in recipe.layers)
+    return dataclasses.replace(recipe, high_precision_tail=0, layers=layers)
 
 
 def _gather_in_float8(block: nn.Module, mesh: DeviceMesh) -> None:

@@ -30,7 +30,7 @@ from fp8dist.scaling.dynamic import CastRequest, cast_together
 from fp8dist.scaling.spans import Span
 from fp8dist.tensor import blocks, collectives
 from fp8dist.tensor.blocks import as_matrix
-from fp8dist.tensor.cast_and_gather import can_gather_both, start_cast_and_gather
+from fp8dist.tensor.cast_and_gather import start_cast_and_gather
 
 
 def of_operands(
@@ -73,7 +73,7 @@ def _requests(
         warn_if_cast_otherwise(blocks.to_matrix(g), spec.casts.grad_output, "gradient", spec.weight)
     arriving, gathering, travels = None, None, False
     if spec.scatter is not None:
-        gathering, travels = _start_gather(g, x_shape, spec.scatter, spec), True
+        gathering, travels = _start_gather(g, x_shape[spec.scatter.dim], spec.scatter, spec), True
     elif routing is not None:
         arriving = to_experts(as_matrix(g), "grad_output", routing.outputs, spec)
         travels = routing.route.exchange is not None and routing.outputs is not Order.GROUPS
@@ -115,15 +115,15 @@ def _of_saved(
 
 
 def _start_gather(
-    g: Operand, x_shape: torch.Size, scatter: Scatter, spec: MatmulSpec
+    g: Operand, size: int, scatter: Scatter, spec: MatmulSpec
 ) -> Callable[[], Sequence[Operand | Rows]]:
     """What it waits for is the whole gradient as a matrix, and its second cast if that travels."""
-    (dim, axis), size = scatter, x_shape[scatter.dim]
+    dim, axis = scatter
     if isinstance(g, Quantized):
         in_float8 = collectives.start_gather(g, dim, size, axis)
         return lambda: [as_matrix(in_float8())]
     count = casts_to_gather(spec.weight.config, "grad_output", both_casts=spec.needs_dw)
-    if count == 0 or (count == 2 and not can_gather_both((*x_shape[:-1], 1), dim, axis.ranks)):
+    if count == 0:
         plain = collectives.start_gather_tensor(g, dim, size, axis)
         return lambda: [as_matrix(plain())]
     both: Any = spec.casts.grad_output, spec.casts.grad_output_for_grad_weight

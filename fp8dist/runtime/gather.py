@@ -18,7 +18,7 @@ from fp8dist.runtime.model import (
     weights_of,
 )
 from fp8dist.tensor.casts import is_float8
-from fp8dist.weights import fsdp, packed
+from fp8dist.weights import fsdp
 
 
 def gather_in_float8(weight: Tensor, name: str) -> None:
@@ -56,7 +56,7 @@ def _extend(shard: Tensor, name: str) -> Tensor:
         # FSDP pads, pins and moves the shard with these, and then looks for the extension.
         {method: extending(method) for method in ("new_zeros", "narrow", "pin_memory", "to")},
         fsdp_pre_all_gather=before,
-        fsdp_post_all_gather=packed.after_gather,
+        fsdp_post_all_gather=fsdp.after_gather,
         __reduce_ex__=lambda protocol: this().detach().__reduce_ex__(protocol),
         __deepcopy__=lambda memo: this().detach().clone(),
     )
@@ -87,14 +87,9 @@ def _before_gather(
                 forward.wait_for_amaxes()
                 table = forward.amaxes_of(weight, parameter)
                 scales = None if table is None else forward.weight_scales[weight]
-            q, scales, outer = fsdp.cast_for_gather(
-                weight, parameter, this().detach(), table, scales
-            )
-            if outer is None:
-                message = fsdp.before_gather(weight, parameter, q, scales, mesh, outer_size)
-            else:
-                spans = weight.spans(parameter)
-                message = packed.before_gather(weight, q, scales, outer, spans, mesh, module)
+            cast = fsdp.cast_for_gather(weight, parameter, this().detach(), table, scales)
+            spans = weight.spans(parameter)
+            message = fsdp.before_gather(weight, cast, spans, mesh, outer_size, module)
             if forward is not None:
                 forward.keep_shard(weight, parameter, message)
             return message

@@ -70,9 +70,12 @@ def _is_packed_along(q: Quantized, dim: int) -> bool:
     return q.packing is not None and q.packing.dim == dim
 
 
-def _refuse_two_levels(q: Quantized, what: str) -> None:
+def refuse_two_levels(q: Quantized, what: str) -> None:
     if q.outer is not None or q.packing is not None:
-        raise RuntimeError(f"Four-bit values cannot be {what}. Call dequantize() first.")
+        raise RuntimeError(
+            f"Four-bit values cannot be {what}. Call dequantize() first. If they are a module's "
+            "input, prepare it with PyTorch's PrepareModuleInput, not PrepareFloat8ModuleInput."
+        )
 
 
 def reshape(q: Quantized, shape: Sequence[int]) -> Quantized:
@@ -88,7 +91,7 @@ def reshape(q: Quantized, shape: Sequence[int]) -> Quantized:
             outer=q.outer.reshape([1] * len(shape)),
             packing=Packing(len(rows), q.packing.spare),
         )
-    _refuse_two_levels(q, "reshaped")
+    refuse_two_levels(q, "reshaped")
     data = q.data.reshape(shape)
     shape, rank = data.shape, data.ndim
     block: list[int | None] = [None if is_tensorwise(q) else 1] * rank
@@ -235,7 +238,7 @@ def joinable(q: Quantized, dim: int, length: int, offset: int = 0) -> Quantized:
 def cat(pieces: Sequence[Quantized], dim: int) -> Quantized:
     """Joins arrays. Where a seam falls inside a finite block, the blocks are refined."""
     first = pieces[0]
-    _refuse_two_levels(first, "concatenated")
+    refuse_two_levels(first, "concatenated")
     if any(_layout(piece, dim) != _layout(first, dim) for piece in pieces):
         raise RuntimeError(
             "Float8 tensors of different dtypes or blocks cannot be concatenated. "

@@ -27,25 +27,37 @@ def start_cast_and_gather(
 ) -> Callable[[], list[Quantized]]:
     """Casts a shard, and starts to gather its `dim`, which is `whole`. Returns what waits for it.
 
-    The first cast has the rank of `local`. A second, if `can_gather_both`, is a matrix.
+    The first cast has the rank of `local`, and a second is a matrix.
     """
     assert whole.size is not None
     (axis,), is_tokens = whole.axes, dim != local.ndim - 1
+    shape = (*local.shape[:dim], whole.size, *local.shape[dim + 1 :])
+
+    def cast(x: Tensor, spans: Spans, known: KnownCasts | None = None) -> list[Quantized]:
+        casts: list[Any] = cast_together(CastRequest(blocks.as_matrix(x), targets, spans, known))[0]
+        first = casts[0]._replace(data=casts[0].data.contiguous())
+        return [blocks.from_matrix(first, x.shape), *casts[1:]]
+
+    has_four_bit_blocks = len(targets) > 1 if is_tokens else targets[0].format.outer_block
+    if has_four_bit_blocks and not _has_whole_blocks(shape, dim, axis.ranks):
+        # The casts are still made here, since ranks with other batches may share their all-reduce.
+        plain = collectives.start_gather_tensor(local, dim, whole.size, axis)
+        return lambda: cast(plain(), tuple([span.without(axis.group) for span in spans]))
     if targets[0].format.stochastic or targets[-1].format.stochastic:
-        position = Position(_rows_among_all(local, dim, whole) if is_tokens else None)
+        position = Position(_rows_among_all(shape, dim, whole, local.device) if is_tokens else None)
         targets = tuple([target._replace(position=position) for target in targets])
-    casts: list[Any] = cast_together(CastRequest(blocks.as_matrix(local), targets, spans, known))[0]
-    first = blocks.from_matrix(casts[0]._replace(data=casts[0].data.contiguous()), local.shape)
+    first, *seconds = cast(local, spans, known)
     arriving = [collectives.start_gather(first, dim, whole.size, axis)]
-    if len(casts) > 1 and is_tokens:
-        arriving.append(collectives.start_gather_rows(casts[1], math.prod(local.shape[:dim]), axis))
-    elif len(casts) > 1:
-        arriving.append(collectives.start_gather(casts[1], 1, whole.size, axis))
+    for second in seconds:
+        if is_tokens:
+            arriving.append(collectives.start_gather_rows(second, math.prod(shape[:dim]), axis))
+        else:
+            arriving.append(collectives.start_gather(second, 1, whole.size, axis))
     return lambda: [finish() for finish in arriving]
 
 
-def can_gather_both(shape: Sequence[int], dim: int, ranks: int) -> bool:
-    """Whether the shards of `dim` hold whole four-bit blocks. If not, it warns of the cost."""
+def _has_whole_blocks(shape: Sequence[int], dim: int, ranks: int) -> bool:
+    """Whether each shard of `dim` does, in four bits. If not, it warns of the cost."""
     run = shape[dim] // ranks * math.prod(shape[dim + 1 : -1])
     if math.prod(shape) == 0:
         return False
@@ -63,9 +75,7 @@ def _warn_of_cut_blocks(ranks: int) -> bool:
     return False
 
 
-def _rows_among_all(local: Tensor, dim: int, whole: Span) -> Tensor:
+def _rows_among_all(shape: Sequence[int], dim: int, whole: Span, device: torch.device) -> Tensor:
     """Where each of a shard's flattened tokens lies among those of the whole tensor."""
-    assert whole.size is not None
-    shape = [*local.shape[:dim], whole.size, *local.shape[dim + 1 : -1]]
-    rows = torch.arange(math.prod(shape), dtype=torch.int32, device=local.device)
-    return rows.view(shape).narrow(dim, *whole.bounds()).flatten()
+    rows = torch.arange(math.prod(shape[:-1]), dtype=torch.int32, device=device)
+    return rows.view(shape[:-1]).narrow(dim, *whole.bounds()).flatten()

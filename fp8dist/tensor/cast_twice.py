@@ -1,5 +1,6 @@
 """A layer's gathered input in four bits, with the cast that its backward needs beside it."""
 
+import math
 from typing import Any
 
 import torch
@@ -75,4 +76,5 @@ def second_cast(x: Tensor, wanted: Target) -> Quantized | None:
     if wanted.format.dtype != E2M1 or wanted.format.rotated != x._rotated:
         return None
     data, scale, outer = x._second_data, x._second_scale, x._second_outer
-    return Quantized(data, scale, (NVFP4_BLOCK, 1), (0, 0), outer=outer, packing=Packing(0))
+    packing = Packing(0, 0 if x._rotated else math.prod(x.shape[:-1]) % 2)
+    return Quantized(data, scale, (NVFP4_BLOCK, 1), (0, 0), outer=outer, packing=packing)

@@ -89,6 +89,7 @@ def _transpose(op: Any, x: Float8Tensor, a: int = 0, b: int = -1) -> Tensor:
 
 @implements(aten.expand.default)
 def _expand(op: Any, x: Float8Tensor, shape: Sequence[int], **kwargs: Any) -> Tensor:
+    blocks.refuse_two_levels(quantized(x), "expanded")
     q = blocks.reshape(quantized(x), [1] * (len(shape) - x.ndim) + list(x.shape))
     data = op(q.data, shape)
     grown = [old != new for old, new in zip(q.shape, data.shape, strict=True)]

@@ -164,10 +164,6 @@ class FrozenWeight(ReadableWeight):
         )
 
     @property
-    def format_name(self) -> str:
-        return "float8" if self._packing is None else "nvfp4"
-
-    @property
     def data(self) -> Tensor:
         alias = super().data
         vars(alias)["_is_data"] = True
@@ -264,22 +260,15 @@ class FrozenWeight(ReadableWeight):
 
     def fsdp_pre_all_gather(
         self, mesh: DeviceMesh, whole: torch.Size, stride: Any, module: Any, mp_policy: Any
-    ) -> tuple[tuple[Tensor, ...], Any]:
+    ) -> fsdp.Message:
         table = self.table
         assert table is not None
-        if table.outer is not None:
-            scales = None if table.travels else table.scale.to(self.device)
-            known = quantized(self), scales, table.outer.to(self.device)
-            return packed.before_gather(table.state, *known, table.spans, mesh, module)
-        data = fsdp.pad_shard(self._data.view(torch.uint8), mesh, whole)
-        gathered = torch.empty(whole, dtype=self._data.dtype, device="meta")
-        if table.travels:
-            q = quantized(self)._replace(data=gathered)
-            return (data, q.scale.contiguous()), fsdp.Gathering(table.state, q)
-        q = table.quantized(gathered, None, fsdp.spans_after_gather(table.spans, mesh))
-        return (data,), fsdp.Gathering(table.state, q._replace(scale=q.scale.to(self.device)))
+        scales = None if table.travels else table.scale.to(self.device)
+        outer = None if table.outer is None else table.outer.to(self.device)
+        cast = fsdp.ShardCast(quantized(self), scales, outer)
+        return fsdp.before_gather(table.state, cast, table.spans, mesh, whole, module)
 
-    fsdp_post_all_gather = staticmethod(packed.after_gather)
+    fsdp_post_all_gather = staticmethod(fsdp.after_gather)
 
 
 def frozen_shard(weight: Tensor | None) -> FrozenWeight | None:

@@ -1,19 +1,20 @@
-"""FSDP's all-gather of a weight as float8: what happens before it, and after."""
+"""FSDP's all-gather of a weight as its cast: what happens before it, and after."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from fp8dist import compat
-from fp8dist.kernels import Quantized, needs_amax
+from fp8dist.kernels import Format, Quantized, needs_amax
 from fp8dist.kernels.grid import ceil_div
 from fp8dist.kernels.padding import pad
 from fp8dist.scaling import dynamic
 from fp8dist.scaling.spans import Spans
-from fp8dist.weights import amax
+from fp8dist.tensor.float8_tensor import quantized
+from fp8dist.weights import amax, packed
 from fp8dist.weights.gathered import GatheredWeight
 from fp8dist.weights.state import WeightState
 
@@ -26,14 +27,26 @@ class Gathering(NamedTuple):
     """The gathered weight, with a meta tensor in place of its bytes."""
     source: object = None
     """Gathers with the very same one have equal scales."""
+    flat: packed.Flat | None = None
+    """For four bits. See `compat.gather_flat`."""
+
+
+class ShardCast(NamedTuple):
+    """The cast of a shard, and what every rank knows of the whole weight's."""
+
+    shard: Quantized
+    scales: Tensor | None
+    """`None` if they travel beside the bytes."""
+    outer: Tensor | None = None
+    source: object = None
+    """See `Gathering`."""
 
 
 class Message(NamedTuple):
     """What `fsdp_pre_all_gather` returns."""
 
     tensors: tuple[Tensor, ...]
-    gathering: Any
-    """A `Gathering`, or that of `packed`."""
+    gathering: Gathering | None
 
 
 def pad_shard(shard: Tensor, mesh: DeviceMesh, whole: torch.Size) -> Tensor:
@@ -43,25 +56,21 @@ def pad_shard(shard: Tensor, mesh: DeviceMesh, whole: torch.Size) -> Tensor:
     return shard.contiguous()
 
 
-def spans_after_gather(spans: Spans, mesh: DeviceMesh) -> Spans:
-    group = mesh.get_group().group_name
-    return tuple(span.without(group) for span in spans)
-
-
 def cast_for_gather(
     state: WeightState, weight: DTensor, shard: Tensor, table: Tensor | None, scales: Tensor | None
-) -> tuple[Quantized, Tensor | None, Tensor | None]:
-    """The cast of a shard, and the whole weight's scales and outer ones, unless they travel.
+) -> ShardCast:
+    """`table` holds the weight's amaxes, if the ranks have agreed on them for this forward.
 
-    `table` holds the weight's amaxes, if the ranks have agreed on them for this forward. Its
-    `scales` may then be known too.
+    Its `scales` may then be known too.
     """
     target, spans = state.stored_cast(), state.spans(weight)
     assert target is not None
     format = target.format
     sharded = amax.ShardedWeight(weight, spans, amax.agreed_block(format, spans))
     whole: tuple[Tensor | None, Tensor | None] = None, None
-    if format.outer_block or (needs_amax(target) and not amax.scales_travel_with_data(sharded)):
+    travels = format.outer_block is None and amax.scales_travel_with_data(sharded)
+    is_dynamic = needs_amax(target)
+    if is_dynamic and not travels:
         if table is None:
             (table,) = amax.agree([sharded])
         if target.earlier is not None:
@@ -72,34 +81,53 @@ def cast_for_gather(
         else:
             whole = (None, scales) if format.outer_block else (scales, None)
     (q,) = dynamic.cast_shard(shard, [target], spans)
+    if not (is_dynamic or travels):  # one scale serves the whole weight
+        whole = _for_each_matrix(q.scale, weight, format), None
     probe = state.probes.get("weight")
     if probe and state.transposed:
         probe(shard.mT, q.t(), (*spans[:-2], spans[-1], spans[-2]))
     elif probe:
         probe(shard, q, spans)
-    return q, *whole
+    return ShardCast(q, *whole, source=object() if scales is None else scales)
+
+
+def _for_each_matrix(scale: Tensor, weight: DTensor, format: Format) -> Tensor:
+    """A rank may hold none of a stack's matrices, which can only have a static scale."""
+    if weight.ndim == 2:
+        return scale
+    assert format.static_scale is not None
+    return scale.new_full((len(weight), 1, 1), format.static_scale).reciprocal()
 
 
 def before_gather(
     state: WeightState,
-    weight: DTensor,
-    q: Quantized,
-    scales: Tensor | None,
+    cast: ShardCast,
+    spans: Spans,
     mesh: DeviceMesh,
     whole: torch.Size,
+    layer: nn.Module,
 ) -> Message:
-    """The tensors to gather over `mesh` into the shape `whole`, from `cast_for_gather`."""
-    spans, block = state.spans(weight), q.block
-    tensors: tuple[Tensor, ...] = (pad_shard(q.data, mesh, whole).view(torch.uint8),)
-    if scales is not None:
-        after = spans_after_gather(spans, mesh)
-        offset, straddles = dynamic.offset(after, block), dynamic.straddles(after, block)
-        scale = amax.shard_amax(scales, after, block)
-        q = q._replace(scale=scale, offset=offset, straddles=straddles)
-    elif amax.scales_travel_with_data(amax.ShardedWeight(weight, spans, block)):
-        tensors += (q.scale.contiguous(),)
-    q = q._replace(data=torch.empty(whole, dtype=q.data.dtype, device="meta"))
-    return Message(tensors, Gathering(state, q, object() if scales is None else scales))
+    """What to gather over `mesh` into the shape `whole`, for a shard that lies at `spans`."""
+    q, block, group = cast.shard, cast.shard.block, mesh.get_group().group_name
+    after, flat = tuple(span.without(group) for span in spans), None
+    scales = None if cast.scales is None else amax.shard_amax(cast.scales, after, block)
+    tensors: tuple[Tensor, ...]
+    if cast.outer is None:
+        data = pad_shard(q.data.view(torch.uint8), mesh, whole)
+        tensors = (data, q.scale.contiguous()) if scales is None else (data,)
+        weight = q._replace(
+            data=torch.empty(whole, dtype=q.data.dtype, device="meta"),
+            scale=q.scale if scales is None else scales,
+            offset=dynamic.offset(after, block),
+            straddles=dynamic.straddles(after, block),
+        )
+    else:
+        dim = next((dim for dim, span in enumerate(spans) if span != after[dim]), 0)
+        tensors, weight, flat = packed.flatten(q, scales, after, dim, mesh.size(), layer)
+        weight = weight._replace(
+            outer=amax.shard_amax(cast.outer, after, (*block[:-2], None, None))
+        )
+    return Message(tensors, Gathering(state, weight, cast.source, flat))
 
 
 def after_gather(
@@ -110,24 +138,27 @@ def after_gather(
     out: Tensor | None = None,
 ) -> tuple[Tensor, tuple[Tensor, ...]] | None:
     """FSDP's `fsdp_post_all_gather`. Without `gathering`, the weight came in high precision."""
-    if out is None:
-        return _after_first_gather(outputs, gathering, dtype) if gathering else outputs[0], ()
-    if gathering:
-        gathered_again(out, gathering.weight, gathering.source, has_scales=len(outputs) > 1)
-    return None
+    if gathering is None:
+        return (outputs[0], ()) if out is None else None
+    state, q, source, flat = gathering
+    has_scales = flat is not None or len(outputs) > 1
+    own: list[Tensor] = []
+    if out is not None:
+        weight = _gathered_again(out, q, source, has_scales)
+    elif flat is not None:
+        q, own = flat.allocate(q, outputs)
+        weight = _first_gathered(q, dtype, state, has_scales)
+    else:
+        data = outputs[0].view(q.data.dtype).as_strided(q.shape, q.data.stride())
+        q = q._replace(data=data, scale=outputs[1] if has_scales else q.scale)
+        weight = _first_gathered(q, dtype, state, has_scales)
+    if flat is not None:
+        flat.fill(quantized(weight), outputs)
+    return (weight, (*own,)) if out is None else None
 
 
-def _after_first_gather(
-    outputs: tuple[Tensor, ...], gathering: Gathering, dtype: torch.dtype
-) -> GatheredWeight:
-    q, has_scales = gathering.weight, len(outputs) > 1
-    data = outputs[0].view(q.data.dtype).as_strided(q.shape, q.data.stride())
-    q = q._replace(data=data, scale=outputs[1] if has_scales else q.scale)
-    return first_gathered(q, dtype, gathering.state, has_scales=has_scales)
-
-
-def first_gathered(
-    q: Quantized, dtype: torch.dtype, state: WeightState, *, has_scales: bool
+def _first_gathered(
+    q: Quantized, dtype: torch.dtype, state: WeightState, has_scales: bool
 ) -> GatheredWeight:
     """The weight that the layer sees. What has travelled stays in buffers that FSDP refills."""
     with torch.inference_mode(False):  # later gathers write to these, in any mode
@@ -139,9 +170,7 @@ def first_gathered(
     return GatheredWeight.of(q, dtype, state)
 
 
-def gathered_again(
-    out: Tensor, q: Quantized, source: object = None, *, has_scales: bool
-) -> GatheredWeight:
+def _gathered_again(out: Tensor, q: Quantized, source: object, has_scales: bool) -> GatheredWeight:
     """Brings the scales of the weight that the first gather made up to date."""
     weight = compat.local_tensor(out)
     assert isinstance(weight, GatheredWeight)

@@ -58,8 +58,8 @@ class GatheredWeight(ReadableWeight):
 
     def _cannot_change(self, how: object) -> RuntimeError:
         return RuntimeError(
-            f"{how} would change a copy of {self._describe()}, which FSDP has gathered in float8 "
-            "and will discard. Call reshard() on its FSDP module first."
+            f"{how} would change a copy of {self._describe()}, which FSDP has gathered in "
+            f"{self.format_name} and will discard. Call reshard() on its FSDP module first."
         )
 
     def _read(self) -> Tensor:
@@ -69,8 +69,9 @@ class GatheredWeight(ReadableWeight):
         if is_rounded and (state is None or state.is_first_warning("read")):
             warnings.warn(
                 f"Code outside the layer reads {self._describe()}, which FSDP has gathered in "
-                "float8, so it gets rounded values. To keep them exact, leave the layer out with "
-                "module_filter_fn (float8.skip in a job). Between steps, call reshard() first.",
+                f"{self.format_name}, so it gets rounded values. To keep them exact, leave the "
+                "layer out with module_filter_fn (float8.skip in a job). Between steps, call "
+                "reshard() first.",
                 stacklevel=2,
             )
         return super()._read()

@@ -17,6 +17,10 @@ class ReadableWeight(Float8Tensor):
     Autograd works above this level, so gradients reach the weight as they would a plain one.
     """
 
+    @property
+    def format_name(self) -> str:
+        return "float8" if self._outer is None and self._packing is None else "nvfp4"
+
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: tuple[type, ...], args: Any = (), kwargs: Any = None

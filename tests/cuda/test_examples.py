@@ -1,14 +1,18 @@
 """Each script in examples/ runs on GPUs, through Triton's casts and native float8 matmuls."""
 
+import dataclasses
 import json
 import os
 import runpy
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from benchmarks.phantom import device
+from fp8dist import conversion_report
 from fp8dist.launch.model.hub import byte_tokenizer
 from tests.cuda import cards
 from tests.cuda.jobs import float8_matmuls
@@ -101,3 +105,28 @@ def test_torchtitan_captures_the_float8_step_and_replays_it(tmp_path):
     # Of four steps, the first is eager, and the second is captured before its replay.
     assert len(issued.names("replay")) == 3
     assert float8_matmuls(issued) > 0
+
+
+def _left_out_by_torchtitan(stages):
+    from torchtitan.models.llama3 import model_registry
+
+    from fp8dist.integrations.torchtitan import with_float8
+
+    spec = dataclasses.replace(model_registry("8B"), parallelize_fn=lambda model, **_: model)
+    spec, left = with_float8(spec, "nvfp4"), set()
+    options = {
+        "parallel_dims": SimpleNamespace(tp_enabled=False),
+        "parallelism": SimpleNamespace(spmd_backend="partial_dtensor"),
+    }
+    for stage in range(stages):
+        with torch.device("meta"):
+            model = spec.model.build()
+        for key in [key for key in model.layers if int(key) * stages // 32 != stage]:
+            del model.layers[key]
+        layers = conversion_report(spec.parallelize_fn(model, **options)).layers
+        left |= {layer.name for layer in layers if not layer.recipe and "layers" in layer.name}
+    return sorted({int(name.split(".")[1]) for name in left})
+
+
+def test_torchtitans_pipeline_stages_leave_out_the_last_blocks_of_the_whole_model():
+    assert cards.run(_left_out_by_torchtitan, 4) == [27, 28, 29, 30, 31]

@@ -10,7 +10,13 @@ from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils.checkpoint import checkpoint
 
-from fp8dist import conversion_report, convert_to_float8_training
+from fp8dist import (
+    CastConfig,
+    Float8LinearConfig,
+    ScalingType,
+    conversion_report,
+    convert_to_float8_training,
+)
 from fp8dist.parallel_styles import Float8ExpertParallel, fully_shard_float8
 from tests import ranks
 from tests.experts import Experts, expert_step, float8, routed
@@ -96,6 +102,12 @@ def equals_one_device(name, recipe):
 def test_experts_equal_one_device(name, recipe):
     replicas, shards, ep = LAYOUTS[name][0]
     ranks.run(replicas * shards * ep, equals_one_device, name, recipe)
+
+
+@on_ranks(3)
+def test_static_scales_on_uneven_shards_of_experts():
+    static = CastConfig(ScalingType.STATIC, static_scale=64)
+    equals_one_device("fsdp_uneven", Float8LinearConfig(cast_config_weight=static))
 
 
 def traffic(recipe):

@@ -142,6 +142,20 @@ def test_shards_that_cut_blocks_of_tokens_travel_in_high_precision():
         assert_same_but_for_summation(*pair)
 
 
+@pytest.mark.filterwarnings("ignore:Tensor parallelism cuts")
+@on_ranks(4)
+def test_replicas_share_their_amaxes_when_only_one_has_whole_blocks():
+    mesh, plain = ranks.mesh(shard=2, tp=2), SwiGLU(bias=False)
+    plain.gate.requires_grad_(False)  # which, left to itself, would not ask for the rotated amax
+    model = converted(plain, "nvfp4", reduce_amax_over_data_parallel=True)
+    fully_shard_float8(tensor_parallel(model, mesh["tp"]), mesh=mesh["shard"])
+    own, batches = mesh["shard"].get_local_rank(), torch.randn(1, 54, 32).split([32, 22], 1)
+    half = mesh["tp"].get_local_rank()
+    y = step(model, batches[own].chunk(2, 1)[half])[0]
+    expected = converted(plain, "nvfp4")(torch.cat(batches, 1)).split([32, 22], 1)
+    assert_same_but_for_summation(y, expected[own].chunk(2, 1)[half].detach())
+
+
 @on_ranks(2)
 def test_reordered_tokens_do_not_meet_the_second_cast_of_others():
     with pytest.warns(UserWarning, match="rounds them twice"):

@@ -185,6 +185,7 @@ def test_recipes_of_ones_own(text):
     plain, x, recipe = nn.Linear(70, 41), torch.randn(2, 9, 70), variant(text)
     assert max(map(relative_error, step(converted(plain, recipe), x), step(plain, x))) < 0.25
     assert recipe_file.parse(Float8LinearConfig, recipe.to_yaml(), "again") == recipe
+    assert ("are nvfp4" in str(conversion_report(converted(plain, recipe)))) == ("mx" not in text)
 
 
 @pytest.mark.parametrize(
@@ -250,6 +251,11 @@ def test_the_recipe_that_a_layer_gets_has_its_tail():
         ("1.0.q 1.1.q 2", "1.1.q 2"),
         ("eyes.0.q eyes.1.q between text.0.q text.1.q", "eyes.1.q between text.1.q"),
         ("h.0.mlp.0.w h.0.mlp.1.w h.1.mlp.0.w h.1.mlp.1.w", "h.1.mlp.0.w h.1.mlp.1.w"),
+        ("0.h.0.q 0.h.1.q 0.h.2.q 1.fc", "0.h.2.q 1.fc"),
+        ("0.stem 1.0.q 1.1.q 1.2.q", "0.stem 1.2.q"),
+        ("block0.q block1.q block2.q heads.0.fc heads.1.fc", "block2.q heads.1.fc"),
+        ("a.q b.q c.q heads.0.fc heads.1.fc", ""),
+        ("h.0.ssm h.1.q h.2.ssm h.3.q", "h.3.q"),
         ("experts.0.w experts.1.w gate", ""),
         (" ".join(f"h.{at}.q" for at in range(20)), "h.17.q h.18.q h.19.q"),
     ],
