@@ -299,7 +299,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--task", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--variant", nargs="+", help="Only these, beside the baseline.")
-    parser.add_argument("--seeds", type=int, help="Only the first so many.")
+    parser.add_argument("--seeds", type=int, help="How many, in place of the task's own number.")
     parser.add_argument("--results", type=Path, default=Path("runs/convergence"))
     parser.add_argument("--plot", type=Path, help="The image to write.")
     args = parser.parse_args()
@@ -308,8 +308,9 @@ def main():
     tasks = {}
     for name in args.task:
         task = TASKS[name]
+        seeds = task.seeds if args.seeds is None else range(args.seeds)
         tasks[name] = {
-            variant: [run(args.results, name, variant, seed) for seed in task.seeds[: args.seeds]]
+            variant: [run(args.results, name, variant, seed) for seed in seeds]
             for variant in task.variants
             if variant in (BASELINE, *(args.variant or task.variants))
         }
