@@ -1,6 +1,5 @@
 """Turns a model's linear layers into float8 layers, and back."""
 
-import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -226,18 +225,11 @@ def recipes_for(
     names: Sequence[str], recipe: Float8LinearConfig
 ) -> dict[str, Float8LinearConfig | str]:
     """The recipe of each of a model's layers, or why `recipe` leaves it out."""
-    decisions = {name: _recipe_for(name, recipe) for name in names}
-    tail = functools.cache(functools.partial(last_blocks, names))
-    for name, own in decisions.items():
-        if not isinstance(own, str) and name in tail(own.high_precision_tail):
-            decisions[name] = (
-                "the recipe's high_precision_tail leaves out the last "
-                f"{own.high_precision_tail:.0%} of the blocks, and layers outside blocks"
-            )
-    return decisions
+    last = last_blocks(names, recipe.high_precision_tail)
+    return {name: _recipe_for(name, recipe, name in last) for name in names}
 
 
-def _recipe_for(name: str, recipe: Float8LinearConfig) -> Float8LinearConfig | str:
+def _recipe_for(name: str, recipe: Float8LinearConfig, is_last: bool) -> Float8LinearConfig | str:
     for pattern, own in recipe.layers:
         if matches(name, pattern):
             if own is None:
@@ -245,6 +237,11 @@ def _recipe_for(name: str, recipe: Float8LinearConfig) -> Float8LinearConfig | s
             gather = own.enable_fsdp_float8_all_gather or recipe.enable_fsdp_float8_all_gather
             emulate = own.emulate or recipe.emulate
             return replace(own, enable_fsdp_float8_all_gather=gather, emulate=emulate)
+    if is_last:
+        return (
+            "the recipe's high_precision_tail leaves out the last "
+            f"{recipe.high_precision_tail:.0%} of the blocks, and layers outside blocks"
+        )
     return replace(recipe, layers=()) if recipe.layers else recipe
 
 

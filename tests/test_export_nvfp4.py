@@ -125,7 +125,9 @@ def test_other_formats_take_the_master_weights_of_the_recipe():
 
 def test_a_set_whose_layers_have_other_casts_still_shares_its_global_scale():
     recipe = named_recipe("nvfp4")
-    recipe = replace(recipe, layers={"*.0.self_attn.q_proj": named_recipe("rowwise")})
+    free = replace(recipe.cast_config_weight, round_scales_to_power_of_2=False)
+    other = replace(recipe, cast_config_weight=free, cast_config_weight_for_grad_input=free)
+    recipe = replace(recipe, layers={"*.0.self_attn.q_proj": other})
     model = in_training(tiny("llama", num_hidden_layers=2), recipe)
     with pytest.warns(UserWarning, match="other values than training does in 1"):
         tensors = dict(weights := serving_weights(model, format="nvfp4"))
@@ -133,6 +135,27 @@ def test_a_set_whose_layers_have_other_casts_still_shares_its_global_scale():
     assert weights.report.cast_afresh == [q]
     assert len({tensors[f"{name}.weight_global_scale"].item() for name in (q, k, v)}) == 1
     assert_identical([values(tensors, k), values(tensors, v)], forward_weights(model)[1:3])
+
+
+def test_layers_that_a_run_kept_in_float8_are_not_rounded_to_four_bits():
+    recipe = replace(named_recipe("nvfp4"), layers={"model.layers.1": named_recipe("mxfp8")})
+    model = in_training(tiny("llama", num_hidden_layers=2), recipe)
+    with pytest.warns(UserWarning, match="other values than training does in 7"):
+        report = serving_weights(model, format="nvfp4").report
+    assert (len(report.as_trained), report.cast_afresh, len(report.high_precision)) == (7, [], 8)
+
+
+@ranks.on_ranks(2)
+def test_adapters_merge_into_the_rounded_base_whether_or_not_it_is_frozen():
+    def merged(prepare):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+        model = peft.get_peft_model(in_training(tiny("llama", num_hidden_layers=2)), config)
+        return dict(serving_weights(prepare(model), format="float32"))
+
+    expected = merged(freeze_in_float8)
+    assert_identical(merged(lambda model: model), expected)
+    assert_identical(merged(lambda model: fully_shard_float8(model, mesh=ranks.mesh())), expected)
 
 
 def test_other_weights_are_cast_afresh_or_left(tmp_path):

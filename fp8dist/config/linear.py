@@ -51,7 +51,8 @@ class Float8LinearConfig:
     high_precision_tail: float = 0.0
     """The share of a model's blocks, from the last, that a conversion leaves in high precision.
 
-    Unless it is 0, the layers outside those blocks, such as the output head, are left too."""
+    Unless it is 0, the layers outside those blocks, such as the output head, are left too. A
+    pattern in `layers` overrules it."""
     layers: tuple[tuple[str, "Float8LinearConfig | None"], ...] = ()
     """Pairs of a name pattern and the recipe, or `None`, for the layers that match it."""
     _casts: ClassVar[Casts]  # set on each instance; as a field, it would be part of the recipe
@@ -117,7 +118,6 @@ class Float8LinearConfig:
                 "drops it. Set one of them."
             )
         layers = tuple(dict(self.layers).items())
-        object.__setattr__(self, "layers", layers)
         for pattern, config in layers:
             plain = config is None or (isinstance(config, Float8LinearConfig) and not config.layers)
             if not isinstance(pattern, str) or not plain:
@@ -125,6 +125,9 @@ class Float8LinearConfig:
                     f"layers[{pattern!r}] must map a name pattern to None, or to a "
                     "Float8LinearConfig that has no layers of its own."
                 )
+        # A pattern names its layers outright, so the tail of a named recipe does not come along.
+        layers = tuple((key, own and replace(own, high_precision_tail=0)) for key, own in layers)
+        object.__setattr__(self, "layers", layers)
 
     def _check_casts(self) -> None:
         for left, right in MATMULS:

@@ -115,6 +115,9 @@ def _layers(
             layers[str(pattern)] = None
         else:
             fields = recipe if isinstance(recipe, dict) else {"extends": recipe}
+            if fields.get("high_precision_tail"):
+                problem = "high_precision_tail is for the whole model. Set it outside `layers`."
+                raise document.error((*keys, str(pattern), "high_precision_tail"), problem)
             layers[str(pattern)] = _config(kind, document, (*keys, str(pattern)), fields)
     return layers
 

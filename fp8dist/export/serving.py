@@ -184,10 +184,13 @@ def plan_serving(
     linears = {name: layer for name, layer in plain.layers.items() if float8_kind(layer)}
     head = None if target is None else output_head(target)
     trained = {name: cast for name, layer in linears.items() if (cast := _weight_cast(layer))}
+    wanted = set(trained)
+    if format == "nvfp4":  # layers that a four-bit run has kept in float8 could not bear four bits
+        wanted = {name for name, cast in trained.items() if cast.outer_block} or wanted
     loadable = _loadable(plain, target, conversions, format)
     blocks, casts, report = _BLOCKS[format], {}, ExportReport(format)
     for name, layer in linears.items():
-        is_wanted = name in trained if trained else name != head
+        is_wanted = name in wanted if trained else name != head
         if blocks and is_wanted and name not in loadable and experts_kind(layer):
             report.stacked.append(name)
         elif not (blocks and is_wanted and name in loadable):

@@ -14,8 +14,11 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from fp8dist import compat
 from fp8dist.convert import strip_float8_state
 from fp8dist.export.shards import Shard, part_of
+from fp8dist.kernels import Format, dequantize
 from fp8dist.names import tied_parameters, unwrapped
+from fp8dist.runtime import weights_of
 from fp8dist.scaling.spans import spans_of
+from fp8dist.weights.frozen import frozen_shard
 
 
 class PlainModel:
@@ -82,6 +85,7 @@ class PlainModel:
             if name in self._enabled or not _leaves_base_alone(adapter)
         }
         """The layers that are read through PEFT's merge, and not as they are."""
+        self._four_bit_bases = _four_bit_bases(self.root) if self.merged else {}
 
     def is_merged(self, key: str) -> bool:
         return self._adapter_around(key) in self.merged
@@ -89,10 +93,10 @@ class PlainModel:
     def shard(self, key: str, *, adapted: bool = True) -> Shard:
         """This rank's part. If the model is sharded, all ranks read the same keys in order."""
         if (name := self._adapter_around(key)) is None:
-            return Shard.of(self._read(self._keys[key]))
+            return self._as_adapters_saw(key)
         adapter, is_enabled = self.adapters[name], adapted and name in self._enabled
         if not is_enabled and _leaves_base_alone(adapter):
-            return Shard.of(self._read(self._keys[self._bases[key]]))
+            return self._as_adapters_saw(self._bases[key])
         clone = self._copy(adapter, name, _only_adds(adapter))
         with torch.autocast(next(clone.parameters()).device.type, enabled=False):
             merged = _merge(clone, is_enabled)
@@ -101,6 +105,13 @@ class PlainModel:
         if spans is None or whole.shape != self.shapes[key].shape:
             return Shard.of(whole)
         return Shard(part_of(whole, spans), spans)
+
+    def _as_adapters_saw(self, key: str) -> Shard:
+        """Adapters learn the error of a base in four bits, so they must be merged into that."""
+        shard = Shard.of(self._read(self._keys[key]))
+        if (format := self._four_bit_bases.get(key)) is None:
+            return shard
+        return shard._replace(local=dequantize(shard.cast(format)))
 
     def _adapter_around(self, key: str) -> str | None:
         while key := key.rpartition(".")[0]:
@@ -123,7 +134,7 @@ class PlainModel:
             clone.add_module(attribute, self._copy(child, f"{name}.{attribute}", only_adds))
         for attribute, own in module.named_parameters(recurse=False):
             key = unwrapped(f"{name}.{attribute}")
-            shard = Shard.of(self._read(self._keys[key]) if key in self._keys else own)
+            shard = self._as_adapters_saw(key) if key in self._keys else Shard.of(own)
             if only_adds and key in self._bases.values():
                 whole = shard.among_zeros()
             else:
@@ -131,6 +142,17 @@ class PlainModel:
             # Not an assignment, which a float8 layer would report to the state that it shares.
             vars(clone)["_parameters"][attribute] = nn.Parameter(whole)
         return clone
+
+
+def _four_bit_bases(root: nn.Module) -> dict[str, Format]:
+    """The weights that do not train, and that each forward casts to four bits, by their keys."""
+    casts = {
+        unwrapped(f"{path}.{kind}").lstrip("."): state.stored_cast()
+        for path, layer in root.named_modules()
+        for kind, state in weights_of(layer).items()
+        if not (weight := getattr(layer, kind)).requires_grad and frozen_shard(weight) is None
+    }
+    return {key: cast.format for key, cast in casts.items() if cast and cast.format.outer_block}
 
 
 def _innermost(model: Any) -> nn.Module:

@@ -65,7 +65,7 @@ def with_float8(
         left_out = {name: why for name in names if isinstance(why := recipes[name], str)}
         convert_to_float8_training(
             model,
-            config=_without_a_tail(recipe),
+            config=dataclasses.replace(recipe, high_precision_tail=0),
             module_filter_fn=lambda module, name: name not in left_out and is_wanted(module, name),
         )
         for name, why in left_out.items():
@@ -77,11 +77,6 @@ def with_float8(
         return model_spec.parallelize_fn(model, **options)
 
     return dataclasses.replace(model_spec, parallelize_fn=parallelize)
-
-
-def _without_a_tail(recipe: Float8LinearConfig) -> Float8LinearConfig:
-    layers = tuple((pattern, own and _without_a_tail(own)) for pattern, own in recipe.layers)
-    return dataclasses.replace(recipe, high_precision_tail=0, layers=layers)
 
 
 def _gather_in_float8(block: nn.Module, mesh: DeviceMesh) -> None:

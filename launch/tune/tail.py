@@ -27,7 +27,7 @@ def open_tail(job: Job, construct: Constructor) -> Opened:
     config, model = recipe(job), build_model(job, construct)
     assert config is not None
     left = last_blocks([*linears(model)], config.high_precision_tail)
-    layers = {name: own and replace(own, high_precision_tail=0) for name, own in config.layers}
+    layers = dict(config.layers)
     for name in sorted(name for name in left if not is_in_block(name)):
         layers.setdefault(glob.escape(name), None)
     opened = replace(config, high_precision_tail=0, layers=(*layers.items(),))

@@ -207,6 +207,7 @@ def test_recipes_of_ones_own(text):
             "which is for the operands of dW",
         ),
         ("requantize_for_backward: true", "twice"),
+        ("layers: {a: {high_precision_tail: 0.5}}", "Set it outside"),
         ("high_precision_tail: 4", "a share of the blocks"),
         ("high_precision_tail: 15%", "a share of the blocks"),
     ],
@@ -229,14 +230,14 @@ def test_the_last_blocks_and_the_head_stay_in_high_precision():
     assert all("high_precision_tail" in reason for reason in left.values())
 
 
-def test_the_recipe_that_a_layer_gets_has_its_tail():
+def test_a_pattern_overrules_the_tail_and_brings_none():
     def blocks():
         return nn.Sequential(*(SwiGLU() for _ in range(3)))
 
     assert not left_out(blocks(), dataclasses.replace(load_recipe("nvfp4"), high_precision_tail=0))
     assert left_out(blocks(), variant("layers: {2.up: mxfp8}")).keys() == {"2.gate", "2.down"}
     mixed = dataclasses.replace(load_recipe("rowwise"), layers=(("*.up", load_recipe("nvfp4")),))
-    assert left_out(blocks(), mixed).keys() == {"2.up"}
+    assert not left_out(blocks(), mixed)
     with pytest.warns(UserWarning, match="Convert the whole model at once"):
         assert not left_out(blocks()[2], "nvfp4")
 
