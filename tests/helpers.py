@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fp8dist import Float8Tensor, compat, convert_to_float8_training, kernels
+from fp8dist import Float8Tensor, ScalingGranularity, compat, convert_to_float8_training, kernels
 from fp8dist.config import load_recipe, recipe_names
 from fp8dist.kernels import grid
 from fp8dist.kernels.cast import reference
@@ -33,6 +33,8 @@ from fp8dist.tensor import blocks
 RECIPES = recipe_names()
 EIGHT_BITS = [name for name in RECIPES if name != "nvfp4"]
 """For bounds on errors and bytes. The files named test_nvfp4.py have those of four bits."""
+GRANULARITIES = [each for each in ScalingGranularity if "nvfp4" not in each.value]
+"""Those of float8."""
 ALL_FLOAT8 = [name for name in EIGHT_BITS if name != "rowwise_with_gw_hp"]
 
 

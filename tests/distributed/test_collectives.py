@@ -13,10 +13,10 @@ from fp8dist.scaling.spans import mesh_axis
 from fp8dist.tensor import collectives
 from fp8dist.tensor.float8_tensor import quantized, wrap
 from tests import ranks
-from tests.helpers import Wire, assert_identical, sampled
+from tests.helpers import GRANULARITIES, Wire, assert_identical, sampled
 from tests.ranks import on_ranks
 
-CASTS = [CastConfig(scaling_granularity=granularity) for granularity in ScalingGranularity]
+CASTS = [CastConfig(scaling_granularity=granularity) for granularity in GRANULARITIES]
 ROWWISE = CastConfig(scaling_granularity=ScalingGranularity.AXISWISE)
 
 

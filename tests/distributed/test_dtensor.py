@@ -25,10 +25,16 @@ from fp8dist import (
 )
 from fp8dist.tensor.float8_tensor import quantized, wrap
 from tests import ranks
-from tests.helpers import Wire, assert_identical, assert_same_but_for_summation, sampled
+from tests.helpers import (
+    GRANULARITIES,
+    Wire,
+    assert_identical,
+    assert_same_but_for_summation,
+    sampled,
+)
 from tests.ranks import on_ranks
 
-CASTS = [CastConfig(scaling_granularity=granularity) for granularity in ScalingGranularity]
+CASTS = [CastConfig(scaling_granularity=granularity) for granularity in GRANULARITIES]
 
 
 def spread(tensor, *placements, mesh=None):

@@ -206,6 +206,6 @@ paths = list(pathlib.Path().glob("*.pt2"))
 for path in paths:
     x, expected = torch.load(path.with_suffix(".pt"))
     assert torch.equal(torch.export.load(path).module()(x), expected), path
-assert len(paths) == 6 and "fp8dist" not in sys.modules
+assert len(paths) == 7 and "fp8dist" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=300)

@@ -17,7 +17,6 @@ from fp8dist import (
     CastConfig,
     Float8Linear,
     Float8LinearConfig,
-    ScalingGranularity,
     ScalingType,
     kernels,
     sync_float8_amax_and_scale_history,
@@ -27,6 +26,7 @@ from fp8dist.config.casts import FLOAT8_DTYPES
 from tests.helpers import (
     ALL_FLOAT8,
     EIGHT_BITS,
+    GRANULARITIES,
     RECIPES,
     SwiGLU,
     assert_identical,
@@ -284,7 +284,7 @@ def test_nothing_outlives_backward():
 
 
 @pytest.mark.parametrize("dtype", FLOAT8_DTYPES.values(), ids=str)
-@pytest.mark.parametrize("granularity", [g for g in ScalingGranularity if "nvfp4" not in g.value])
+@pytest.mark.parametrize("granularity", GRANULARITIES)
 def test_any_dtype_and_granularity_for_each_operand(dtype, granularity):
     special, x = CastConfig(scaling_granularity=granularity, target_dtype=dtype), torch.randn(9, 40)
     plain, usual = nn.Linear(40, 24), CastConfig(target_dtype=torch.float8_e4m3fn)

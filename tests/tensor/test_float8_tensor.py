@@ -21,10 +21,15 @@ from fp8dist import (
 from fp8dist.kernels import Format, Target
 from fp8dist.kernels.cast import reference
 from fp8dist.tensor.float8_tensor import quantized, wrap
-from tests.helpers import assert_identical, assert_same_but_for_summation, relative_error
+from tests.helpers import (
+    GRANULARITIES,
+    assert_identical,
+    assert_same_but_for_summation,
+    relative_error,
+)
 
 ROWWISE = CastConfig(scaling_granularity=ScalingGranularity.AXISWISE)
-CASTS = [CastConfig(scaling_granularity=granularity) for granularity in ScalingGranularity]
+CASTS = [CastConfig(scaling_granularity=granularity) for granularity in GRANULARITIES]
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 
 
