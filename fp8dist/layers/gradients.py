@@ -32,6 +32,9 @@ from fp8dist.tensor import blocks, collectives
 from fp8dist.tensor.blocks import as_matrix
 from fp8dist.tensor.cast_and_gather import start_cast_and_gather
 
+_Arriving = Callable[[], Sequence[Operand | Rows]]
+"""Waits for the gradient as a matrix, and for its second cast if that travels too."""
+
 
 def of_operands(
     g: Operand,
@@ -71,17 +74,12 @@ def _requests(
     routing, second = spec.routing, spec.casts.grad_output_for_grad_weight
     if isinstance(g, Quantized) and routing is None:
         warn_if_cast_otherwise(blocks.to_matrix(g), spec.casts.grad_output, "gradient", spec.weight)
-    arriving, gathering, travels = None, None, False
-    if spec.scatter is not None:
-        gathering, travels = _start_gather(g, x_shape[spec.scatter.dim], spec.scatter, spec), True
-    elif routing is not None:
-        arriving = to_experts(as_matrix(g), "grad_output", routing.outputs, spec)
-        travels = routing.route.exchange is not None and routing.outputs is not Order.GROUPS
+    arriving, travels = _start_moving(g, x_shape, spec)
     others = _of_saved(x, weight, g, spec)
     # If ranks share the tokens' amaxes, casting these apart would take a second all-reduce.
     if travels and not spec.tokens.axes:
         others = [CastRequest(cast, (None,)) for (cast,) in cast_together(*others)]
-    rows, *brought = gathering() if gathering else [arriving() if arriving else as_matrix(g)]
+    rows, *brought = arriving()
     if brought and second is not None:  # both casts have been made, and shown to the monitor
         made = KnownCasts({second[:2]: cast for cast in brought if isinstance(cast, Quantized)})
         return [CastRequest(rows, (None, second._replace(probes=())), known=made), *others]
@@ -114,10 +112,19 @@ def _of_saved(
     return requests
 
 
-def _start_gather(
-    g: Operand, size: int, scatter: Scatter, spec: MatmulSpec
-) -> Callable[[], Sequence[Operand | Rows]]:
-    """What it waits for is the whole gradient as a matrix, and its second cast if that travels."""
+def _start_moving(g: Operand, x_shape: torch.Size, spec: MatmulSpec) -> tuple[_Arriving, bool]:
+    """Starts the gradient towards its matmuls. Also returns whether it crosses between ranks."""
+    routing, scatter = spec.routing, spec.scatter
+    if scatter is not None:
+        return _start_gather(g, x_shape[scatter.dim], scatter, spec), True
+    if routing is None:
+        return lambda: [as_matrix(g)], False
+    rows = to_experts(as_matrix(g), "grad_output", routing.outputs, spec)
+    travels = routing.route.exchange is not None and routing.outputs is not Order.GROUPS
+    return lambda: [rows()], travels
+
+
+def _start_gather(g: Operand, size: int, scatter: Scatter, spec: MatmulSpec) -> _Arriving:
     dim, axis = scatter
     if isinstance(g, Quantized):
         in_float8 = collectives.start_gather(g, dim, size, axis)
