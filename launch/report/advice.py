@@ -44,7 +44,7 @@ def findings(run: Results) -> list[Finding]:
 
 def _remedy(weak: list[CastFigures]) -> str:
     """The cheapest change that answers all of a layer's weak casts."""
-    if any(cast.bits == 4 for cast in weak):  # an export would round a float8 layer to four bits
+    if any(cast.bits == 4 for cast in weak):  # an nvfp4 export cannot hold a float8 layer
         return "none"
     recipe = weak[0].recipe
     is_coarse = recipe not in ("blockwise", "mxfp8", "custom")
