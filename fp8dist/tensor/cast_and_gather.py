@@ -17,6 +17,15 @@ from fp8dist.scaling.spans import Span, Spans
 from fp8dist.tensor import blocks, collectives
 
 
+def cast_local(
+    local: Tensor, targets: tuple[Target, ...], spans: Spans, known: KnownCasts | None = None
+) -> list[Quantized]:
+    """Casts a shard of any rank. The first cast keeps that rank, and a second is a matrix."""
+    casts: list[Any] = cast_together(CastRequest(blocks.as_matrix(local), targets, spans, known))[0]
+    first = casts[0]._replace(data=casts[0].data.contiguous())
+    return [blocks.from_matrix(first, local.shape), *casts[1:]]
+
+
 def start_cast_and_gather(
     local: Tensor,
     targets: tuple[Target, ...],
@@ -25,28 +34,20 @@ def start_cast_and_gather(
     whole: Span,
     known: KnownCasts | None = None,
 ) -> Callable[[], list[Quantized]]:
-    """Casts a shard, and starts to gather its `dim`, which is `whole`. Returns what waits for it.
-
-    The first cast has the rank of `local`, and a second is a matrix.
-    """
+    """`cast_local`, and a gather of `dim`, which is `whole`. Returns what waits for that."""
     assert whole.size is not None
     (axis,), is_tokens = whole.axes, dim != local.ndim - 1
     shape = (*local.shape[:dim], whole.size, *local.shape[dim + 1 :])
-
-    def cast(x: Tensor, spans: Spans, known: KnownCasts | None = None) -> list[Quantized]:
-        casts: list[Any] = cast_together(CastRequest(blocks.as_matrix(x), targets, spans, known))[0]
-        first = casts[0]._replace(data=casts[0].data.contiguous())
-        return [blocks.from_matrix(first, x.shape), *casts[1:]]
-
     has_four_bit_blocks = len(targets) > 1 if is_tokens else targets[0].format.outer_block
     if has_four_bit_blocks and not _has_whole_blocks(shape, dim, axis.ranks):
         # The casts are still made here, since ranks with other batches may share their all-reduce.
         plain = collectives.start_gather_tensor(local, dim, whole.size, axis)
-        return lambda: cast(plain(), tuple([span.without(axis.group) for span in spans]))
+        after = tuple([span.without(axis.group) for span in spans])
+        return lambda: cast_local(plain(), targets, after)
     if targets[0].format.stochastic or targets[-1].format.stochastic:
         position = Position(_rows_among_all(shape, dim, whole, local.device) if is_tokens else None)
         targets = tuple([target._replace(position=position) for target in targets])
-    first, *seconds = cast(local, spans, known)
+    first, *seconds = cast_local(local, targets, spans, known)
     arriving = [collectives.start_gather(first, dim, whole.size, axis)]
     for second in seconds:
         if is_tokens:

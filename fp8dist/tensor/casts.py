@@ -13,11 +13,9 @@ from fp8dist.config import CastConfig, ScalingType, cast_format
 from fp8dist.kernels import Quantized, Target
 from fp8dist.kernels.packing import E2M1
 from fp8dist.scaling.cache import KnownCasts
-from fp8dist.scaling.dynamic import CastRequest, cast_together
 from fp8dist.scaling.spans import UNSPLIT, MeshAxis, Span, Spans, matrix_spans, mesh_axis, spans_of
 from fp8dist.tensor import blocks
-from fp8dist.tensor.blocks import as_matrix
-from fp8dist.tensor.cast_and_gather import start_cast_and_gather
+from fp8dist.tensor.cast_and_gather import cast_local, start_cast_and_gather
 from fp8dist.tensor.cast_twice import wrap_both
 from fp8dist.tensor.float8_tensor import Float8Tensor, wrap
 
@@ -83,15 +81,6 @@ def summed(tensor: Tensor) -> Tensor:
     return tensor.redistribute(placements=_without_partial(tensor.placements))
 
 
-def cast_local(
-    local: Tensor, target: Target, spans: Spans, known: KnownCasts | None = None
-) -> Quantized:
-    """Casts a shard of any rank."""
-    ((q,),) = cast_together(CastRequest(as_matrix(local), (target,), spans, known))
-    assert isinstance(q, Quantized)
-    return blocks.from_matrix(q._replace(data=q.data.contiguous()), local.shape)
-
-
 def _without_partial(placements: Sequence[Placement]) -> list[Placement]:
     return [Replicate() if placement.is_partial() else placement for placement in placements]
 
@@ -129,7 +118,7 @@ def _cast(
 ) -> Tensor:
     format = targets[0].format
     if not isinstance(tensor, DTensor):
-        return wrap(cast_local(compat.wait(tensor), targets[0], UNSPLIT), tensor.dtype)
+        return wrap(cast_local(compat.wait(tensor), targets, UNSPLIT)[0], tensor.dtype)
     mesh, placements = tensor.device_mesh, tensor.placements
     rows, columns = matrix_spans(mesh, placements, tensor.shape)
     if batch_axes and (format.outer_block or format.block)[0] is None:
@@ -139,7 +128,7 @@ def _cast(
         whole = Span(tensor.shape[gather_dim], (mesh_axis(mesh, 0),))
         q, *second = start_cast_and_gather(local, targets, spans, gather_dim, whole, known)()
     else:
-        q, second = cast_local(local, targets[0], spans, known), []
+        q, *second = cast_local(local, targets[:1], spans, known)
     if mesh.ndim > 1:
         q = _with_blocks_inside_shards(q, spans_of(tensor))
     result = wrap(q, tensor.dtype)

@@ -4,7 +4,7 @@ import inspect
 import math
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -160,14 +160,13 @@ def _total(storages: Iterable[torch.UntypedStorage]) -> int:
     return sum(storage.nbytes() for storage in storages)
 
 
-def _frames(package: str) -> list[FrameType]:
+def _frames(package: str) -> Iterator[FrameType]:
     """The calls that have led to the op, in modules whose names begin so, from the innermost."""
-    frame, found = inspect.currentframe(), []
+    frame = inspect.currentframe()
     while frame is not None:
         if frame.f_globals.get("__name__", "").startswith(package):
-            found.append(frame)
+            yield frame
         frame = frame.f_back
-    return found
 
 
 def _caller(package: str) -> str | None:

@@ -29,17 +29,15 @@ def for_quantize(quantize: Quantize) -> Quantize:
     ) -> list[Tensor]:
         targets = _join(tensors, numbers)
         casts = quantize(x if index is None else Rows(x, index), targets, (*start,))
-        wanted = empty(x, index, tensors, numbers, start, "meta")
+        shape, meta = _shape(x, index), torch.device("meta")
+        wanted = [part for t in targets for part in _empty(shape, t, start, meta)]
         parts = [part for cast in casts for part in cast.parts]
         return [_laid_out(part, like) for part, like in zip(parts, wanted, strict=True)]
 
-    def empty(
-        x: Tensor, index: Tensor | None, tensors: Any, numbers: Any, start: Any, device: Any = None
-    ) -> list[Tensor]:
+    @op.register_fake
+    def _(x: Tensor, index: Tensor | None, tensors: Any, numbers: Any, start: Any) -> list[Tensor]:
         shape, targets = _shape(x, index), _join(tensors, numbers)
-        return [part for t in targets for part in _empty(shape, t, start, device or x.device)]
-
-    op.register_fake(empty)
+        return [part for t in targets for part in _empty(shape, t, start, x.device)]
 
     def call(
         x: Tensor | Rows, targets: Sequence[Target], start: tuple[int, ...]
